@@ -1,0 +1,65 @@
+"""Prompt caching for LLM agents: the cached price, the true bill, and the cause of every miss."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from keepwarm.accounting.events import LedgerReconciled, TokenUsage
+    from keepwarm.accounting.record import Record
+    from keepwarm.clients import wrap
+    from keepwarm.dialects.usage import Usage
+    from keepwarm.engine.call import Call
+    from keepwarm.engine.core import Engine
+    from keepwarm.engine.hinting import hints
+    from keepwarm.errors import BudgetExceeded, ConfigError, KeepwarmError
+    from keepwarm.runtime import flush, session_totals, subscribe
+    from keepwarm.settings import Settings
+
+__all__ = [
+    "BudgetExceeded",
+    "Call",
+    "ConfigError",
+    "Engine",
+    "KeepwarmError",
+    "LedgerReconciled",
+    "Record",
+    "Settings",
+    "TokenUsage",
+    "Usage",
+    "flush",
+    "hints",
+    "session_totals",
+    "subscribe",
+    "wrap",
+]
+
+# Names load on first use, so that a program pays only for the parts that it touches.
+_HOMES = {
+    "BudgetExceeded": "errors",
+    "Call": "engine.call",
+    "ConfigError": "errors",
+    "Engine": "engine.core",
+    "KeepwarmError": "errors",
+    "LedgerReconciled": "accounting.events",
+    "Record": "accounting.record",
+    "Settings": "settings",
+    "TokenUsage": "accounting.events",
+    "Usage": "dialects.usage",
+    "flush": "runtime",
+    "hints": "engine.hinting",
+    "session_totals": "runtime",
+    "subscribe": "runtime",
+    "wrap": "clients",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'keepwarm' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"keepwarm.{_HOMES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,112 @@
+"""What is known about one finished call. It holds no prompt text and no credential."""
+
+from decimal import Decimal
+from enum import StrEnum
+from functools import cached_property
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from keepwarm.accounting.prices import PriceBook
+from keepwarm.dialects.usage import Usage
+
+
+class Flag(StrEnum):
+    """Reasons to read a record with care."""
+
+    CLAMPED = "clamped"  # more cached than prompt tokens were reported
+    CACHE_UNREPORTED = "cache_unreported"  # the usage has no cache fields: reads are unknown
+    TTL_ASSUMED = "ttl_assumed"  # writes came with no full split by lifetime
+    SERVER_TOOLS = "server_tools"  # usage sums inner turns, so it is not the prompt's size
+    FALLBACK = "fallback"  # sent again without keepwarm's metadata, after a rejection
+    EDITS_OFF = "edits_off"  # an edit was withheld, because it was rejected earlier
+    SIGNED = "signed"  # the body was already signed, so it was only metered
+    UNREAD = "unread"  # the request could not be parsed, so it was only metered
+
+
+class Record(Struct, kw_only=True, dict=True):
+    id: str
+    at: float  # when the call began, by the engine's clock
+    kind: Literal["call", "ping", "warm"] = "call"
+    provider: str = ""  # `Endpoint.name`
+    profile: str = ""
+    dialect: str | None = None  # None for a path that is no model call; such is never stored
+    model: str = ""  # as asked for, after the user's aliases
+    served_model: str | None = None  # as the reply names it
+    served_by: str | None = None  # the upstream that a gateway chose
+    service_tier: str | None = None  # "flex", "priority", "fast", ... when not the standard one
+    account: str = ""  # a keyed hash of endpoint and credential
+    conversation: str = ""  # a keyed hash, shared by calls that extend one another
+    session: str = ""  # the user's name for it, else `conversation`
+    tenant: str | None = None
+    status: int | None = None  # None when no reply began
+    streamed: bool = False
+    partial: bool = False  # the reply was cut short, so its usage may be too low
+    simulated: bool = False  # the reply came from keepwarm's simulator
+    flags: tuple[str, ...] = ()
+    seconds: float = 0.0
+    usage: Usage | None = None  # None when the provider reported none
+    raw_usage: dict[str, Any] | None = None
+    reported_cost: Decimal | None = None  # where the provider states its own charge
+    # An estimate of the usage with only the caller's markers and the provider's automatic cache.
+    baseline: Usage | None = None
+    estimated_input: int = 0  # before the call
+    estimated_read: int = 0
+    shared_tokens: int = 0  # the prefix shared with the conversation's earlier calls, estimated
+    markers: tuple[str, ...] = ()  # those that keepwarm added, as "system[0] 5m"
+    miss: None = None
+    prices: PriceBook | None = None
+
+    # Pricing loads a large table, so it waits until someone asks: off the request's path.
+    @cached_property
+    def cost(self) -> Decimal | None:
+        """US dollars, or None when the usage is unreported or the model unpriced."""
+        return self._price(self.usage) if self.reported_cost is None else self.reported_cost
+
+    @cached_property
+    def uncached_cost(self) -> Decimal | None:
+        """The cost with no caching at all, in which case no ping would have been sent."""
+        return self._instead(self.usage and self.usage.without_cache())
+
+    @cached_property
+    def baseline_cost(self) -> Decimal | None:
+        """An estimate of the cost without keepwarm."""
+        return self._instead(self.baseline)
+
+    @cached_property
+    def output_cost(self) -> Decimal | None:
+        """The part of `cost` that paid for output."""
+        if self.usage is None:
+            return None
+        whole = self._price(self.usage)
+        inputs = self._price(
+            Usage(
+                uncached=self.usage.uncached,
+                cache_read=self.usage.cache_read,
+                cache_write_by_ttl=self.usage.cache_write_by_ttl,
+            )
+        )
+        return None if whole is None or inputs is None else whole - inputs
+
+    def _instead(self, usage: Usage | None) -> Decimal | None:
+        if self.cost is None:
+            return None
+        if self.kind != "call":
+            return Decimal(0)
+        if usage == self.usage:
+            return self.cost
+        # As a difference, so that fees inside a provider's own figure never count as a loss.
+        other, actual = self._price(usage), self._price(self.usage)
+        return None if other is None or actual is None else self.cost + other - actual
+
+    def _price(self, usage: Usage | None) -> Decimal | None:
+        if usage is None or self.prices is None:
+            return None
+        return self.prices.cost(
+            usage,
+            profile=self.profile,
+            model=self.model,
+            served_model=self.served_model,
+            service_tier=self.service_tier,
+            at=self.at,
+        )

@@ -1,0 +1,1 @@
+"""One call's life: read, plan, write, meter."""

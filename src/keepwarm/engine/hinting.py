@@ -1,0 +1,59 @@
+"""What a caller knows about its calls and the request does not say."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from urllib.parse import unquote
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+HEADER_PREFIX = "x-keepwarm-"
+
+
+class Hints(Struct, frozen=True):
+    session: str | None = None
+    tenant: str | None = None
+    stable_prefix: str | None = None
+    cache: bool | None = None
+
+    def over(self, other: "Hints") -> "Hints":
+        """These hints, with their gaps filled from `other`."""
+        pairs = zip(astuple(self), astuple(other), strict=True)
+        return Hints(*(theirs if ours is None else ours for ours, theirs in pairs))
+
+
+NO_HINTS = Hints()
+_current: ContextVar[Hints] = ContextVar("keepwarm_hints", default=NO_HINTS)
+
+
+@contextmanager
+def hints(
+    *,
+    session: str | None = None,
+    tenant: str | None = None,
+    stable_prefix: str | None = None,
+    cache: bool | None = None,
+) -> Iterator[None]:
+    """Describe the calls made inside this block. An inner block adds to an outer one."""
+    token = _current.set(Hints(session, tenant, stable_prefix, cache).over(_current.get()))
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def hints_for(lowered_headers: Mapping[str, str], defaults: Hints) -> Hints:
+    """The nearest source wins: a call's headers, then the enclosing block, then `defaults`."""
+    given = {
+        name.removeprefix(HEADER_PREFIX): unquote(value)
+        for name, value in lowered_headers.items()
+        if name.startswith(HEADER_PREFIX)
+    }
+    cache = given.get("cache")
+    return Hints(
+        given.get("session"),
+        given.get("tenant"),
+        given.get("stable-prefix"),
+        None if cache is None else cache.strip().lower() not in ("0", "false", "no", "off"),
+    ).over(_current.get().over(defaults))

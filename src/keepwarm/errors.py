@@ -1,0 +1,13 @@
+"""Every error that keepwarm raises on purpose."""
+
+
+class KeepwarmError(Exception):
+    """Its message is complete: a command prints it as it is, with no traceback."""
+
+
+class ConfigError(KeepwarmError, ValueError):
+    """A setting is unknown, or has a value that is not allowed."""
+
+
+class BudgetExceeded(KeepwarmError):
+    """A budget that the user set is spent, so the call was not sent."""

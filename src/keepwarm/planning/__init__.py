@@ -1,0 +1,1 @@
+"""Where to cache, and for how long."""

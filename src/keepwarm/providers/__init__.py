@@ -1,0 +1,1 @@
+"""Provider and model rules, as dated and sourced data."""

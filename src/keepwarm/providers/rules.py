@@ -1,0 +1,79 @@
+"""The shape of what is known about one model's cache on one endpoint."""
+
+from enum import StrEnum
+from typing import Literal
+
+from msgspec import Struct
+
+DialectName = Literal["anthropic", "converse", "openai-chat", "openai-responses", "gemini"]
+
+
+class Control(StrEnum):
+    """How a request steers the cache."""
+
+    NONE = "none"  # the model has no cache
+    AUTOMATIC = "automatic"  # the provider decides alone; no marker is taken
+    MARKERS = "markers"  # cache_control or cachePoint; nothing is cached without one
+    OPTIONAL_MARKERS = "optional-markers"  # a marker trades a free cache for paid writes
+    BREAKPOINTS = "breakpoints"  # prompt_cache_breakpoint, beside an implicit one at the tail
+    REQUEST_MARKER = "request-marker"  # only a top-level cache_control is obeyed
+
+
+class Routing(StrEnum):
+    """What steers calls with one prefix to the machine that holds it."""
+
+    NONE = "none"
+    PREFIX_KEY = "prefix-key"  # prompt_cache_key, from the stable prefix
+    SESSION_KEY = "session-key"  # prompt_cache_key, from the conversation
+    SESSION_HEADER = "session-header"  # `Rules.session_header`, from the conversation
+
+
+class Lifetime(Struct, frozen=True):
+    name: str  # as on the wire: "5m"
+    seconds: int
+    write: float  # a multiple of the plain input price
+
+
+class TokenRates(Struct, frozen=True, kw_only=True):
+    """What the token estimator knows of a tokenizer."""
+
+    prose: float = 4.0  # bytes a token
+    tools: float = 4.0  # bytes a token, of tool definitions as compact JSON
+    tool_overhead: int = 0  # tokens added to a request that has tools
+    framing: int = 0  # tokens added to every request
+
+
+class Rules(Struct, frozen=True, kw_only=True):
+    """Everything that decisions may rest on, for one endpoint, dialect and model."""
+
+    control: Control = Control.AUTOMATIC
+    minimum: int = 1024  # tokens in the shortest prefix that is cached
+    read: float = 0.1  # a multiple of the plain input price
+    automatic_read: float | None = None  # with optional markers: `read` when none is sent
+    # Shortest first. The first is what the provider gives unasked; only those after it can be
+    # asked for by name. Never empty: an automatic cache lists its usual lifetime.
+    lifetimes: tuple[Lifetime, ...] = (Lifetime("5m", 300, 1.0),)
+    step: int = 1  # an automatic cache reports reads in multiples of this
+    max_markers: int = 4
+    lookback: int = 20  # positions searched from a marker, its own included
+    merges_tool_runs: bool = False  # a run of tool calls, or of results, is one position
+    marks_tools: bool = True
+    caches_instructions: bool = True  # false where Responses puts `instructions` after `input`
+    routing: Routing = Routing.NONE
+    session_header: str | None = None
+    asks_stream_usage: bool = False  # Chat needs, and is known to accept, `include_usage`
+    native_tools: bool = True
+    vision: bool = True
+    binds_thinking: bool = False  # thinking is rejected if the prefix before it changed
+    system_messages: bool = False  # a system message may be appended in mid-conversation
+    deferred_tools: bool = False
+    tokens: TokenRates = TokenRates()
+
+
+class Endpoint(Struct, frozen=True, kw_only=True):
+    """Where a call goes."""
+
+    name: str  # a key of the user's `[providers]`, a built-in profile's name, or else the host
+    profile: str  # a built-in profile's canonical name
+    origin: str  # scheme, host, port and any path that tells two accounts' caches apart
+    edits: bool  # false: the body stays byte-identical, and is only metered
