@@ -1,0 +1,8 @@
+# The README's test command, with every service running.
+for service in .ci/services/*.sh; do
+    source "$service"
+done
+
+# The frameworks stage runs the file that is left out here.
+PYTEST_ADDOPTS='--ignore=tests/clients/test_frameworks.py' readme_command \
+    'python3 -m venv .venv && .venv/bin/pip install -q -e ".[test]" && .venv/bin/pytest'
