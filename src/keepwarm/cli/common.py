@@ -1,0 +1,38 @@
+"""What the commands share: two options, and output that is safe in a terminal."""
+
+import json
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+_CONFIG = "keepwarm.config"
+
+
+def _inherit(context: typer.Context, path: Path | None) -> Path | None:
+    """Let `--config` stand before or after the command. The later one wins."""
+    if path is not None:
+        context.meta[_CONFIG] = path
+    given: Path | None = context.meta.get(_CONFIG)
+    return given
+
+
+ConfigOption = Annotated[
+    Path | None,
+    typer.Option("--config", metavar="FILE", help="The settings file to use.", callback=_inherit),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def print_json(value: object) -> None:
+    """Print plain data or msgspec structs. A Decimal becomes an exact string."""
+    from msgspec import to_builtins
+
+    plain = to_builtins(value, builtin_types=[Decimal], enc_hook=str)
+    print(json.dumps(plain, indent=2, default=lambda amount: format(amount, "f")))
+
+
+def printable(text: str) -> str:
+    """Spell out control and direction codes, which a terminal would obey."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

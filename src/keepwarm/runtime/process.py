@@ -1,0 +1,139 @@
+"""The runtimes of this process. This is on `wrap`'s path, so heavy imports wait for their use."""
+
+import logging
+import threading
+from collections.abc import Callable
+from hashlib import blake2b
+from pathlib import Path
+from typing import TYPE_CHECKING
+from weakref import WeakSet
+
+from keepwarm.errors import KeepwarmError
+from keepwarm.runtime.config import data_dir, load_settings
+from keepwarm.settings import Budgets, Settings
+from keepwarm.storage.forks import LEDGER_WORK, in_each_child
+from keepwarm.storage.location import locate
+from keepwarm.storage.secret import machine_secret
+from keepwarm.storage.writer import FLUSH_TIMEOUT, LedgerWriter, flush_all
+
+if TYPE_CHECKING:
+    from keepwarm.accounting.events import Event, Subscriber
+    from keepwarm.storage.counters import SharedCounters
+    from keepwarm.storage.totals import Totals
+
+log = logging.getLogger("keepwarm")
+
+
+class Runtime:
+    """An engine whose calls reach the ledger, the machine's budgets and the subscribers."""
+
+    def __init__(self, settings: Settings) -> None:
+        from keepwarm.engine.core import Engine
+
+        self.settings = settings
+        self.folder = data_dir()
+        self.ledger = locate(settings.ledger, self.folder)
+        self._writer = None if self.ledger == "off" else LedgerWriter(self.ledger)
+        self._counters: SharedCounters | None = None
+        if settings.budgets != Budgets():
+            from keepwarm.storage import counters
+
+            self._counters = counters.SharedCounters(self.folder.absolute() / "budgets.db")
+        secret = (
+            settings.secret.encode(errors="surrogatepass")
+            if settings.secret
+            else machine_secret(self.folder)
+        )
+        key = blake2b(secret, digest_size=32).digest()
+        self.engine = Engine(settings, secret=key, counters=self._counters)
+        self.engine.subscribe(self._publish)
+        with _lock:
+            _live.add(self)
+
+    def flush(self, timeout: float = FLUSH_TIMEOUT) -> bool:
+        """Write every finished call to the ledger. False if some could not be written."""
+        return self._writer is None or self._writer.flush(timeout)
+
+    def close(self) -> None:
+        """Flush, and let go of the thread and files. A call still open is recorded all the same."""
+        with _lock:
+            if self in _shared:
+                _shared.remove(self)
+        if self._writer is not None:
+            self._writer.close()
+        if self._counters is not None:
+            self._counters.close()
+
+    def _publish(self, event: "Event") -> None:
+        if self._writer is not None and event.type == "token_usage":
+            self._writer.put(event.record)
+        for callback in _subscribers.copy().values():
+            try:
+                callback(event)
+            except Exception as error:
+                # Only the type: the message is the subscriber's, and could hold anything.
+                log.warning("A subscriber raised %s.", type(error).__name__)
+
+
+_lock = threading.RLock()
+_live: WeakSet[Runtime] = WeakSet()
+_shared: list[Runtime] = []  # searched by equality, since settings hold mappings and have no hash
+_subscribers: dict[object, "Subscriber"] = {}
+
+
+def runtime_for(settings: Settings | None = None) -> Runtime:
+    """This process's one runtime for these settings, or for the user's, in the data folder."""
+    if settings is None:
+        settings = load_settings()
+    folder = data_dir()
+    with _lock:
+        for runtime in _shared:
+            if runtime.folder == folder and runtime.settings == settings:
+                return runtime
+        _shared.append(Runtime(settings))
+        return _shared[-1]
+
+
+def flush(timeout: float = FLUSH_TIMEOUT) -> bool:
+    """Write every finished call to the ledger now. False if some could not be written."""
+    return flush_all(timeout)
+
+
+def subscribe(callback: "Subscriber") -> Callable[[], None]:
+    """Hear of every call through any wrapped client. Call the result to stop."""
+    token = object()
+    _subscribers[token] = callback
+
+    def unsubscribe() -> None:
+        _subscribers.pop(token, None)
+
+    return unsubscribe
+
+
+def session_totals(session: str) -> "Totals":
+    """What the ledger holds for a session, from every process, once this one has flushed."""
+    folder = data_dir()
+    with _lock:
+        ledgers = {runtime.ledger for runtime in _live if runtime.folder == folder}
+    ledgers = ledgers or {locate(load_settings().ledger, folder)}
+    files = {ledger.resolve() for ledger in ledgers if isinstance(ledger, Path)}
+    if not files:
+        raise KeepwarmError(
+            'Session totals are read from the ledger, and with ledger = "stdout" or "off" there '
+            "is none to read. Add up the events from keepwarm.subscribe instead."
+        )
+    flush()
+    with LEDGER_WORK:
+        from keepwarm.storage.totals import Selection, summarize
+
+        return summarize(sorted(files), Selection(session=session), by="session").totals
+
+
+def _in_child() -> None:
+    global _lock
+    _lock = threading.RLock()
+    for runtime in _live:
+        runtime.engine.after_fork()
+
+
+in_each_child(_in_child)
