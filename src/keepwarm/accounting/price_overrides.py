@@ -1,0 +1,33 @@
+"""What the genai-prices table cannot say, or does not. Each entry names its source."""
+
+from datetime import date, datetime
+from decimal import Decimal
+
+from keepwarm.providers.names import Model
+
+# A virtual clock, which starts near 1970, is priced as on this day.
+TABLE_DATE = date(2026, 12, 31)
+
+# https://api-docs.deepseek.com/updates, as the table's comments quote it. Chinese public
+# holidays are off-peak too, which is not modelled.
+_DEEPSEEK_PEAK_HOURS = (1, 2, 3, 6, 7, 8, 9)
+_DEEPSEEK_PEAKS_FROM = date(2026, 8, 17)
+_DEEPSEEK_WEEKENDS_FROM = date(2026, 8, 23)
+
+
+def has_peak_hours(table: str, model_id: str) -> bool:
+    return table == "deepseek" and model_id.startswith(("deepseek-v4", "deepseek-flash"))
+
+
+def peak_factor(when: datetime) -> Decimal:
+    day = when.date()
+    weekend = day.weekday() >= 5 and day >= _DEEPSEEK_WEEKENDS_FROM
+    peak = day >= _DEEPSEEK_PEAKS_FROM and when.hour in _DEEPSEEK_PEAK_HOURS and not weekend
+    return Decimal(2 if peak else 1)
+
+
+def regional_factor(profile: str, model: Model) -> Decimal:
+    """https://cloud.google.com/vertex-ai/generative-ai/pricing. Bedrock's is in the table."""
+    since = {"claude": (4, 5), "gemini": (4, 0)}.get(model.family or "")
+    dearer = profile == "vertex-regional" and since is not None and model.version >= since
+    return Decimal("1.1") if dearer else Decimal(1)

@@ -1,0 +1,119 @@
+"""Reading genai-prices' bundled table. Importing this module loads it, which is slow."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any
+
+from genai_prices import types
+from genai_prices.data import providers
+
+from keepwarm.accounting.price_overrides import has_peak_hours, peak_factor, regional_factor
+from keepwarm.providers.names import Model, identify
+from keepwarm.providers.profiles import Profile
+
+# Prices by the prompt's size: (tokens above which it holds, USD per million), smallest first.
+Steps = tuple[tuple[int, Decimal], ...]
+Listing = tuple[str, types.ModelInfo]
+
+_TABLES = {provider.id: provider.models for provider in providers}
+_FIELDS = {
+    "input": "input_mtok",
+    "output": "output_mtok",
+    "read": "cache_read_mtok",
+    "write": "cache_write_mtok",
+    "1h": "cache_write_1h_mtok",
+}
+_CLOSED_FAMILIES = ("claude", "gpt", "o", "gemini")
+
+
+def listed_prices(
+    profile: Profile, name: str, served: str | None, tier: str | None, when: datetime
+) -> dict[str, Steps] | None:
+    """The table's prices under the keys of `_FIELDS`, or None if it has none for this call."""
+    for candidate in _billed_names(profile, name, served):
+        model = identify(candidate)
+        if profile.name == "openai-compatible" and model.family not in _CLOSED_FAMILIES:
+            continue
+        if listing := _find(profile.price_tables, candidate.lower()):
+            break
+    else:
+        return None
+    table, info = listing
+    factor = regional_factor(profile.name, identify(info.id))
+    if has_peak_hours(table, info.id):
+        factor *= peak_factor(when)
+        when = when.replace(hour=12)  # off-peak, where the table's dated prices are right
+    prices = vars(info.get_prices(when))
+    if tier is not None:
+        # Another provider's tiers say nothing about a reseller's.
+        own = table == profile.price_tables[0] or profile.name == "openai-compatible"
+        standard, prices = prices, _tier_prices(info, tier, when) if own else {}
+        if standard.get("cache_read_mtok") is not None and "cache_read_mtok" not in prices:
+            prices["cache_read_mtok"] = ()  # discounted, but by how much is unknown
+    if prices.get("input_mtok") is None:
+        return None
+    found = ((key, prices.get(field)) for key, field in _FIELDS.items())
+    return {key: _steps(price, factor) for key, price in found if price is not None}
+
+
+def _billed_names(profile: Profile, name: str, served: str | None) -> Iterator[str]:
+    # Only the request shows Bedrock's region, or a variant such as OpenRouter's ":free".
+    if not served or profile.name == "bedrock" or (profile.name == "openrouter" and ":" in name):
+        yield name
+        return
+    yield served
+    # If the reply names some other model, the one asked for is not what was billed.
+    reply = identify(served)
+    if reply.family is None or reply.key == identify(name).key:
+        yield name
+
+
+@lru_cache(1024)
+def _find(tables: tuple[str, ...], name: str) -> Listing | None:
+    model = identify(name)
+    listings = [(table, info) for table in tables for info in _TABLES.get(table, ())]
+    on_bedrock = tables == ("aws",)
+    for spelling in (name,) if on_bedrock else (name, model.bare):
+        for table, info in listings:
+            if info.is_match(spelling) and _is_same_model(info, spelling, model):
+                return table, info
+    # Claude's snapshots share a price, so any spelling will do, but not any Bedrock region.
+    if model.family == "claude" and not name.startswith("us-gov."):
+        for table, info in listings:
+            same_region = info.id.startswith("global.") == name.startswith("global.")
+            if identify(info.id).key == model.key and (same_region or not on_bedrock):
+                return table, info
+    return None
+
+
+def _is_same_model(info: types.ModelInfo, spelling: str, model: Model) -> bool:
+    """The table matches by prefix and substring, which takes "opus-4-10" for "opus-4-1"."""
+    names = {info.id.lower(), *_names_in(info.match)}
+    return spelling in names or any(identify(name).key == model.key for name in names)
+
+
+def _names_in(clause: Any) -> Iterator[str]:
+    for kind, value in vars(clause).items():
+        if isinstance(value, list):
+            for inner in value:
+                yield from _names_in(inner)
+        elif kind != "regex":
+            yield value.lower()
+
+
+def _tier_prices(info: types.ModelInfo, tier: str, when: datetime) -> dict[str, Any]:
+    """Only what the tier itself lists: the table would fill the gaps with standard prices."""
+    prices: dict[str, Any] = {}
+    for variant in reversed(info.price_variants or ()):
+        active = variant.constraint is None or variant.constraint.active(when)
+        if active and list(variant.when.values()) == [tier]:
+            prices |= {k: v for k, v in vars(variant.prices).items() if v is not None}
+    return prices
+
+
+def _steps(price: Decimal | types.TieredPrices | tuple[()], factor: Decimal) -> Steps:
+    if isinstance(price, types.TieredPrices):
+        return ((-1, price.base * factor), *((t.start, t.price * factor) for t in price.tiers))
+    return () if isinstance(price, tuple) else ((-1, price * factor),)

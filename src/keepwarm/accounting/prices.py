@@ -1,0 +1,155 @@
+"""Exact dollar prices, offline. Whatever is not known is None, never zero or a guess."""
+
+from collections.abc import Callable
+from datetime import UTC, datetime
+from decimal import Context, Decimal, localcontext
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from keepwarm.accounting.price_overrides import TABLE_DATE
+from keepwarm.dialects.usage import Usage
+from keepwarm.providers.catalog import Catalog, rules_for
+from keepwarm.providers.names import identify
+from keepwarm.providers.profiles import NAMED, Profile
+from keepwarm.providers.rules import Rules
+from keepwarm.settings import ModelSettings, Settings
+
+if TYPE_CHECKING:
+    from keepwarm.accounting.price_table import Steps
+
+_EXACT = Context(prec=60)  # the host program's own decimal precision must not round a bill
+_STANDARD_TIERS = ("", "auto", "default", "standard", "standard_only", "on_demand")
+_SHORT_LIFETIMES = ("5m", "30m")  # what a provider's plain write price is for
+_SLOT = 1800  # prices change only on the half hour
+_VIRTUAL_BEFORE = datetime(2020, 1, 1, tzinfo=UTC).timestamp()
+_LATEST = datetime(9000, 1, 1, tzinfo=UTC).timestamp()
+
+
+class PriceBook:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._catalog = Catalog(settings)
+        self._rates = lru_cache(1024)(self._find_rates)
+
+    def __reduce__(self) -> tuple[Callable[..., "PriceBook"], tuple[Settings]]:
+        return PriceBook, (self._settings,)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PriceBook) and self._settings == other._settings
+
+    def __hash__(self) -> int:
+        return hash(self._settings)
+
+    def cost(
+        self,
+        usage: Usage,
+        *,
+        profile: str,
+        model: str,
+        served_model: str | None = None,
+        service_tier: str | None = None,
+        at: float,
+    ) -> Decimal | None:
+        """US dollars, or None if the model, the tier or any bucket in use has no price."""
+        rates = self._rates(profile, model, served_model, service_tier, at // _SLOT)
+        if not rates:
+            return None
+        size, total = usage.total_input, Decimal(0)
+        buckets = ("input", usage.uncached), ("read", usage.cache_read), ("output", usage.output)
+        for bucket, tokens in (*buckets, *usage.cache_write_by_ttl.items()):
+            if tokens:
+                if (rate := _rate(rates.get(bucket, ()), size)) is None:
+                    return None
+                total = _EXACT.fma(rate, tokens, total)
+        return total.scaleb(-6, _EXACT)
+
+    def input_price(
+        self, *, profile: str, model: str, at: float, tokens: int = 0
+    ) -> Decimal | None:
+        """US dollars for one uncached token, in a prompt of `tokens`."""
+        rates = self._rates(profile, model, None, None, at // _SLOT)
+        rate = _rate(rates.get("input", ()), tokens)
+        return None if rate is None else rate.scaleb(-6, _EXACT)
+
+    def _find_rates(
+        self, profile_name: str, name: str, served: str | None, tier: str | None, slot: float
+    ) -> dict[str, "Steps"]:
+        """USD per million, under "input", "read", "output" and each lifetime's name."""
+        profile = NAMED.get(profile_name, NAMED["openai-compatible"])
+        target, entries = self._catalog.resolve(name)
+        if served == name:
+            served = None  # an echo of an alias says nothing new
+        elif served and not any(entry.prices.given() for entry in entries):
+            entries = [*self._catalog.resolve(served)[1], *entries]
+        tier = None if (tier or "").lower() in _STANDARD_TIERS else (tier or "").lower()
+        own = _own_prices(entries)
+        if own and tier:
+            return {}  # the user's prices are for the standard tier
+
+        with localcontext(_EXACT):
+            listed: dict[str, Steps] = {}
+            if profile.price_tables and not {"input", "output"} <= own.keys():
+                from keepwarm.accounting.price_table import listed_prices
+
+                listed = listed_prices(profile, target, served, tier, _moment(slot * _SLOT)) or {}
+            if "input" in own:  # the list's cache prices were multiples of another input price
+                listed = {"output": listed.get("output", ())}
+            rates = listed | own
+            if "input" not in rates:
+                return {}
+            # A listed model with no read price has no discount.
+            read, writes = _multiples(profile, target, served, entries)
+            rates.setdefault("read", _times(rates["input"], read if "input" in own else 1))
+            if plain_write := rates.pop("write", None):
+                rates = dict.fromkeys(_SHORT_LIFETIMES, plain_write) | rates
+            return {key: _times(rates["input"], write) for key, write in writes.items()} | rates
+
+
+def _own_prices(entries: list[ModelSettings]) -> dict[str, "Steps"]:
+    own: dict[str, Steps] = {}
+    for entry in entries:
+        given = entry.prices
+        flat = {
+            "input": given.input,
+            "output": given.output,
+            "read": given.cache_read,
+            **given.cache_write,
+        }
+        own |= {key: ((-1, price),) for key, price in flat.items() if price is not None}
+    return own
+
+
+def _multiples(
+    profile: Profile, name: str, served: str | None, entries: list[ModelSettings]
+) -> tuple[float, dict[str, float]]:
+    """The read multiple, and the write multiple of each lifetime that a reply might report."""
+    if served and identify(name).family is None:
+        name = served
+    rules: Rules = rules_for(name, profile=profile.name)
+    # A caller can buy a lifetime that keepwarm would not ask this provider for.
+    makers = rules_for(name).lifetimes if identify(name).family in profile.families else ()
+    for entry in entries:
+        rules = replace(rules, **entry.rules.given())
+    writes = dict.fromkeys(_SHORT_LIFETIMES, rules.lifetimes[0].write)
+    writes |= {lifetime.name: lifetime.write for lifetime in (*makers, *rules.lifetimes)}
+    # With optional markers, reads are taken to come from the automatic cache.
+    return rules.automatic_read or rules.read, writes
+
+
+def _moment(at: float) -> datetime:
+    if _VIRTUAL_BEFORE <= at < _LATEST:
+        return datetime.fromtimestamp(at, UTC)
+    return datetime.combine(TABLE_DATE, datetime.fromtimestamp(at % 86400, UTC).timetz())
+
+
+def _times(steps: "Steps", multiple: float) -> "Steps":
+    return tuple((above, price * Decimal(str(multiple))) for above, price in steps)
+
+
+def _rate(steps: "Steps", size: int) -> Decimal | None:
+    for above, price in reversed(steps):
+        if size > above:
+            return price
+    return None

@@ -1,0 +1,176 @@
+"""`keepwarm config`: show, validate and set settings."""
+
+import os
+import shutil
+import tempfile
+import tomllib
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import tomlkit
+import typer
+
+from keepwarm.cli.common import ConfigOption, JsonOption, print_json
+from keepwarm.errors import ConfigError
+from keepwarm.runtime.config import (
+    build_settings,
+    config_path,
+    from_text,
+    load_settings,
+    put,
+    read_file,
+    setting_variables,
+)
+from keepwarm.settings.table import Key, Table, dotted
+
+app = typer.Typer(help="Show, validate and set settings.")
+
+
+@app.callback(invoke_without_command=True)
+def default(
+    context: typer.Context, config: ConfigOption = None, as_json: JsonOption = False
+) -> None:
+    # Options may come before the subcommand as well as after it.
+    context.meta[__name__] = config, as_json
+    if context.invoked_subcommand is None:
+        show(context)
+
+
+@app.command()
+def show(context: typer.Context, config: ConfigOption = None, as_json: JsonOption = False) -> None:
+    """Print the settings in force, with secrets masked."""
+    config, as_json = _options(context, config, as_json)
+    values = _plain(load_settings(config))
+    if as_json:
+        print_json(values)
+        return
+    file = config_path(config)
+    typer.echo(f"# {file}" if file.exists() else f"# {file} (does not exist)")
+    for variable in setting_variables(os.environ):
+        typer.echo(f"# and {variable}")
+    typer.echo(tomlkit.dumps(values), nl=False)
+
+
+@app.command()
+def validate(
+    context: typer.Context, config: ConfigOption = None, as_json: JsonOption = False
+) -> None:
+    """Check the file and the KEEPWARM_* variables."""
+    config, as_json = _options(context, config, as_json)
+    load_settings(config)
+    file = config_path(config)
+    found = str(file) if file.exists() else f"there is no file at {file}"
+    _say(as_json, f"The settings are valid ({found}).", valid=True, path=str(file))
+
+
+@app.command()
+def path(context: typer.Context, config: ConfigOption = None, as_json: JsonOption = False) -> None:
+    """Print where the settings file is."""
+    config, as_json = _options(context, config, as_json)
+    file = config_path(config)
+    _say(as_json, str(file), path=str(file), exists=file.exists())
+
+
+# So that "-5" reaches validation as a value, and is not taken for an option.
+@app.command("set", context_settings={"ignore_unknown_options": True})
+def set_value(
+    context: typer.Context,
+    key: Annotated[str, typer.Argument(help="Such as budgets.day_usd or 'models.\"a.b\".model'.")],
+    value: str,
+    config: ConfigOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Change one setting in the file, keeping its comments and other keys."""
+    config, as_json = _options(context, config, as_json)
+    file, parts = config_path(config), _parse_key(key)
+    text = _edit(read_file(file) if file.exists() else "", file, parts, value)
+    try:
+        build_settings(text, file, {})
+    except ConfigError:
+        # The file may rely on a variable, say for a base_url. One that hides this key is left out.
+        own = "KEEPWARM_" + "__".join(parts).upper()
+        others = {k: v for k, v in os.environ.items() if not _shadows(k, own)}
+        build_settings(text, file, others)
+    _replace_file(file, text)
+    _say(as_json, f"Set {dotted(parts)} in {file}", key=dotted(parts), path=str(file))
+
+
+def _shadows(variable: str, own: str) -> bool:
+    own = "".join(char if char.isalnum() else "_" for char in own)
+    return f"{own}__".startswith(f"{variable}__") or variable.startswith(f"{own}__")
+
+
+def _options(
+    context: typer.Context, config: Path | None, as_json: bool
+) -> tuple[Path | None, bool]:
+    outer_config, outer_json = context.meta[__name__]
+    return config or outer_config, as_json or outer_json
+
+
+def _say(as_json: bool, text: str, **fields: Any) -> None:
+    if as_json:
+        print_json(fields)
+    else:
+        typer.echo(text)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Table):
+        fields = {name: _plain(value.shown(name)) for name in value.given()}
+        return {name: item for name, item in fields.items() if item != {}}
+    if isinstance(value, Mapping):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, Decimal):
+        return int(value) if value == int(value) else float(value)
+    return msgspec.to_builtins(value)
+
+
+def _parse_key(key: str) -> Key:
+    def walk(table: Any) -> Iterator[str]:
+        while isinstance(table, dict):
+            ((name, table),) = table.items()
+            yield name
+
+    try:
+        return tuple(walk(tomllib.loads(f"{key} = 0")))
+    except ValueError:
+        raise ConfigError(
+            f"{key!r} is not a key; join names with dots, and put double quotes around one "
+            "that has a dot, colon or slash of its own"
+        ) from None
+
+
+def _edit(text: str, file: Path, key: Key, value: str) -> str:
+    body = text.removeprefix("\ufeff")
+    try:
+        document = tomlkit.parse(body)
+    except ValueError as error:
+        raise ConfigError(f"{file}: is not valid TOML: {error}") from None
+    put(document, key, from_text(key, value))
+    edited = document.as_string()
+    if "\r\n" in body and "\n" not in body.replace("\r\n", ""):  # tomlkit ends new lines with LF
+        edited = edited.replace("\r\n", "\n").replace("\n", "\r\n")
+    return text.removesuffix(body) + edited
+
+
+def _replace_file(file: Path, text: str) -> None:
+    target = file.resolve()  # a symbolic link stays one
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+            draft = Path(folder, target.name)
+            draft.touch(0o600)  # it may hold a secret
+            with draft.open("wb") as stream:
+                stream.write(text.encode())
+                stream.flush()
+                os.fsync(stream.fileno())
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+    except OSError as error:
+        raise ConfigError(f"{file}: cannot be written: {error.strerror}") from None

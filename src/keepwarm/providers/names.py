@@ -1,0 +1,76 @@
+"""Which model a name means, however a gateway spells it."""
+
+import re
+
+from msgspec import Struct
+
+Version = tuple[int, int]
+NEWEST: Version = (999, 0)  # of a name with no number, such as "gemini-flash-latest"
+
+_FAMILY_OF_WORD = {
+    **{word: word for word in ("claude", "gpt", "gemini", "nova", "deepseek", "qwen", "glm")},
+    **{word: word for word in ("mimo", "minimax", "kimi", "grok", "mistral", "llama", "gemma")},
+    **dict.fromkeys(("codestral", "devstral", "magistral", "ministral"), "mistral"),
+    **dict.fromkeys(("mixtral", "pixtral", "voxtral"), "mistral"),
+    **dict.fromkeys(("qwq", "qvq"), "qwen"),
+    "chatglm": "glm",
+    "chatgpt": "gpt",
+    "codex": "gpt",
+}
+_CLAUDE_LINES = ("haiku", "sonnet", "opus", "fable", "mythos")
+# Bedrock's revision, Vertex's date, and the other suffixes that name a snapshot of one model.
+_SNAPSHOT = (
+    r"(?:-v\d(?::\d+)?|(?<=b)-\d:\d|@[\w-]+|-\d{4}-\d\d-\d\d|-\d{8}|-\d{3,4}"
+    r"|-(?:preview|exp)(?:-\d\d-(?:\d\d){1,2})?|-latest)$"
+)
+_LONGEST = 512  # no real name is longer; this bounds the work on one that is
+
+
+class Model(Struct, frozen=True):
+    family: str | None  # None when the name says nothing that we know
+    version: Version
+    words: frozenset[str]  # "sonnet", "mini", "vl", ...
+    bare: str  # lower case, without a gateway's or a region's prefix
+    key: str  # equal for all spellings and snapshots of one model
+
+
+def unwrap_arn(name: str) -> str:
+    """The model id inside a Bedrock ARN, where it holds one; else the name as it is."""
+    if name.startswith("arn:"):
+        kind, _, model = name.split(":", 5)[-1].partition("/")
+        if kind in ("foundation-model", "inference-profile") and model:
+            return model
+    return name
+
+
+def identify(name: str) -> Model:
+    name = unwrap_arn(name.strip()[:_LONGEST]).lower()
+    if name.startswith("arn:"):
+        return Model(None, NEWEST, frozenset(), name, name)
+    last = name.rpartition("/")[2]
+    bare = re.sub(r"^(?:[a-z-]+\.)+(?=[a-z])", "", last)
+    stem = bare.removesuffix("[1m]")
+    # The first "-v3" of "deepseek-v3" is the model's own number, not a revision.
+    while (shorter := re.sub(_SNAPSHOT, "", stem)) != stem and re.search(r"[\d-]", shorter):
+        stem = shorter
+    words = re.findall("[a-z]+", last)
+    family = next((_FAMILY_OF_WORD[word] for word in words if word in _FAMILY_OF_WORD), None)
+    version = NEWEST
+    if number := re.search(r"(?<!\d)(\d\d?)(?![\db])(?:[.-](\d\d?)(?![\db]))?", stem):
+        version = int(number[1]), int(number[2] or 0)
+    key = stem.replace(".", "-")
+
+    if re.match(r"o\d(?:-|$)", stem):
+        family = "o"
+    elif family == "gpt" and "oss" in words:
+        family = "gpt-oss"
+    elif family == "gpt" and version == (35, 0):  # Azure's spelling
+        version = 3, 5
+    elif family == "gpt" and version == NEWEST and "codex" in words:
+        version = 4, 1  # codex-mini, which is older than its lack of a number suggests
+    elif family == "claude" and version != NEWEST:
+        # Line and number come in either order, and a ".0" may be left out.
+        key = "-".join([*re.findall("[a-z]+", stem), *map(str, version)])
+    elif family is None and words and words[0] in _CLAUDE_LINES:
+        family = "claude"
+    return Model(family, version, frozenset(words), bare, key)

@@ -1,0 +1,361 @@
+"""The providers that keepwarm knows: where they are, and how they differ from a model's maker."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from keepwarm.providers.families import FREE_5M, PAID_1H, PAID_5M, PAID_30M, Case
+from keepwarm.providers.rules import Control, DialectName, Lifetime, Routing
+
+
+class Profile(Struct, frozen=True, kw_only=True):
+    name: str
+    aliases: tuple[str, ...] = ()
+    variant_of: str | None = None  # the same service, at an address where prices differ
+    base_url: str | None = None  # None where each account or region has its own
+    hosts: tuple[str, ...] = ()  # "*" stands for any text
+    port: int | None = None  # a local server's default, where it is distinctive
+    dialect: DialectName = "openai-chat"  # the usual one
+    families: tuple[str, ...] = ()  # those whose maker's cache rules hold here
+    assumes: str | None = None  # the family of an unknown name, where only one is served
+    cases: tuple[Case, ...] = ()  # applied after the family's
+    price_tables: tuple[str, ...] = ()  # providers in genai-prices, in order; none: unpriced
+    sources: tuple[str, ...]
+    checked: str = "2026-12-31"
+
+
+_CHAT = "openai-chat"
+_OPENAI = "openai-chat openai-responses"
+_STREAM_USAGE = Case(on=_CHAT, asks_stream_usage=True)
+_GPT_WITHOUT_BREAKPOINTS = Case("gpt", since=(5, 6), control=Control.AUTOMATIC)
+_GPT_30M_ONLY = Case("gpt", since=(5, 6), lifetimes=(PAID_30M,))
+_NO_KEY = Case(routing=Routing.NONE)
+_CLAUDE_UNMARKED = Case("claude", on=_OPENAI, control=Control.AUTOMATIC, lifetimes=(PAID_5M,))
+_CLAUDE_DOCS = "https://platform.claude.com/docs/en/build-with-claude/prompt-caching"
+_GEMINI_DOCS = "https://ai.google.dev/gemini-api/docs/caching"
+_PRICES = "genai-prices 0.4.2"
+
+_VERTEX = Profile(
+    name="vertex",
+    aliases=("vertex-ai",),
+    base_url="https://aiplatform.googleapis.com",
+    hosts=(
+        "aiplatform.googleapis.com",
+        "*-aiplatform.googleapis.com",
+        "aiplatform.*.rep.googleapis.com",
+    ),
+    dialect="gemini",
+    families=("claude", "gemini"),
+    cases=(Case("claude", before=(4, 0), lifetimes=(PAID_5M,)), _CLAUDE_UNMARKED),
+    price_tables=("google", "anthropic"),
+    sources=(_CLAUDE_DOCS, _GEMINI_DOCS, "anthropic 2.25.0", "google-genai 3.12.0"),
+)
+_DEEPSEEK = Profile(
+    name="deepseek",
+    base_url="https://api.deepseek.com",
+    hosts=("api.deepseek.com",),
+    families=("deepseek",),
+    assumes="deepseek",
+    price_tables=("deepseek",),
+    sources=("https://api-docs.deepseek.com/guides/kv_cache",),
+)
+_GLM = Profile(
+    name="glm",
+    aliases=("zai",),
+    base_url="https://api.z.ai/api/paas/v4",
+    hosts=("api.z.ai",),
+    families=("glm",),
+    assumes="glm",
+    price_tables=("zai",),
+    sources=(_PRICES,),
+)
+_LOCAL = Case(minimum=1, read=0.0)  # a hit costs no compute
+
+_ALL = (
+    Profile(
+        name="anthropic",
+        aliases=("claude",),
+        base_url="https://api.anthropic.com",
+        hosts=("api.anthropic.com", "claude.googleapis.com", "aws-external-anthropic.*.api.aws"),
+        dialect="anthropic",
+        families=("claude",),
+        cases=(
+            Case("claude", on="anthropic", merges_tool_runs=True),
+            Case("claude", on=_OPENAI, control=Control.NONE, lifetimes=(PAID_5M,)),
+        ),
+        price_tables=("anthropic",),
+        sources=(_CLAUDE_DOCS, "anthropic 2.25.0"),
+    ),
+    Profile(
+        name="bedrock",
+        aliases=("aws",),
+        hosts=(
+            "bedrock-runtime.*.amazonaws.com",
+            "bedrock-runtime-fips.*.amazonaws.com",
+            "*.bedrock-runtime.*.vpce.amazonaws.com",
+            "bedrock-runtime.*.api.aws",
+            "bedrock-mantle.*.api.aws",
+        ),
+        dialect="converse",
+        families=("claude", "nova", "gpt"),
+        cases=(
+            Case("claude", before=(4, 5), lifetimes=(PAID_5M,)),
+            Case("claude", before=(3, 7), control=Control.NONE),
+            Case("claude", "haiku", since=(3, 5), control=Control.MARKERS),
+            Case("claude", "opus", since=(4, 7), before=(4, 8), minimum=4096),
+            _CLAUDE_UNMARKED,
+            _GPT_WITHOUT_BREAKPOINTS,
+            _GPT_30M_ONLY,
+            _NO_KEY,
+        ),
+        price_tables=("aws",),
+        sources=(
+            "https://docs.aws.amazon.com/bedrock/latest/userguide/prompt-caching.html",
+            "botocore 1.45.11",
+        ),
+    ),
+    _VERTEX,
+    replace(
+        _VERTEX, name="vertex-regional", variant_of="vertex", aliases=(), hosts=(), base_url=None
+    ),
+    Profile(
+        name="openai",
+        base_url="https://api.openai.com/v1",
+        hosts=("api.openai.com", "*.api.openai.com"),
+        dialect="openai-responses",
+        families=("gpt", "o"),
+        cases=(_STREAM_USAGE,),
+        price_tables=("openai",),
+        sources=("https://developers.openai.com/api/docs/guides/prompt-caching", "openai 3.76.1"),
+    ),
+    Profile(
+        name="azure",
+        aliases=("azure-openai",),
+        hosts=("*.openai.azure.com", "*.services.ai.azure.com", "*.cognitiveservices.azure.com"),
+        dialect="openai-responses",
+        families=("gpt", "o", "claude"),
+        # Other makers' models on Azure may refuse fields that they do not know.
+        cases=(Case("gpt o", on=_CHAT, asks_stream_usage=True), _CLAUDE_UNMARKED),
+        price_tables=("azure", "openai", "anthropic", "deepseek", "x-ai", "moonshotai"),
+        sources=("https://learn.microsoft.com/en-us/azure/foundry/openai/how-to/prompt-caching",),
+    ),
+    Profile(
+        name="gemini",
+        aliases=("google",),
+        base_url="https://generativelanguage.googleapis.com",
+        hosts=("generativelanguage.googleapis.com",),
+        dialect="gemini",
+        families=("gemini",),
+        price_tables=("google",),
+        sources=(_GEMINI_DOCS, "google-genai 3.12.0"),
+    ),
+    Profile(
+        name="openrouter",
+        base_url="https://openrouter.ai/api/v1",
+        hosts=("openrouter.ai", "*.openrouter.ai"),
+        families=(
+            "claude",
+            "gpt",
+            "o",
+            "gemini",
+            "deepseek",
+            "qwen",
+            "glm",
+            "mimo",
+            "minimax",
+            "kimi",
+            "grok",
+            "mistral",
+        ),
+        cases=(
+            Case(routing=Routing.SESSION_HEADER, session_header="x-session-id"),
+            Case(system_messages=False, deferred_tools=False),
+            Case("claude", on="openai-responses", control=Control.AUTOMATIC, lifetimes=(PAID_5M,)),
+            Case("gpt", since=(5, 6), on="anthropic", control=Control.AUTOMATIC),
+            _GPT_30M_ONLY,
+        ),
+        price_tables=("openrouter",),
+        sources=("OpenRouter's prompt caching guide, 2026-11-22", _PRICES),
+    ),
+    _DEEPSEEK,
+    # The same automatic cache: DeepSeek documents that this route ignores `cache_control`.
+    replace(
+        _DEEPSEEK,
+        name="deepseek-anthropic",
+        aliases=("deepseek-claude",),
+        base_url="https://api.deepseek.com/anthropic",
+        hosts=(),
+        dialect="anthropic",
+        sources=("https://api-docs.deepseek.com/guides/anthropic_api",),
+    ),
+    Profile(
+        name="qwen",
+        aliases=("dashscope",),
+        base_url="https://dashscope-intl.aliyuncs.com/compatible-mode/v1",
+        hosts=("dashscope*.aliyuncs.com", "*.dashscope.aliyuncs.com", "*.maas.aliyuncs.com"),
+        families=("qwen",),
+        cases=(
+            _STREAM_USAGE,
+            Case(
+                "qwen",
+                on="openai-chat anthropic",
+                control=Control.OPTIONAL_MARKERS,
+                read=0.1,
+                automatic_read=0.2,
+                lifetimes=(PAID_5M,),
+                marks_tools=False,
+            ),
+        ),
+        sources=("https://www.alibabacloud.com/help/en/model-studio/context-cache",),
+    ),
+    _GLM,
+    replace(
+        _GLM,
+        name="glm-cn",
+        variant_of="glm",
+        aliases=("zhipu",),
+        base_url="https://open.bigmodel.cn/api/paas/v4",
+        hosts=("open.bigmodel.cn",),
+        cases=(Case(read=0.25),),
+        price_tables=("zhipuai",),
+    ),
+    Profile(
+        name="mimo",
+        aliases=("xiaomi",),
+        base_url="https://api.xiaomimimo.com/v1",
+        hosts=("*.xiaomimimo.com",),
+        families=("mimo",),
+        assumes="mimo",
+        sources=(_PRICES,),
+    ),
+    Profile(
+        name="minimax",
+        base_url="https://api.minimax.io/v1",
+        hosts=("api.minimax.io", "api.minimaxi.com"),
+        families=("minimax",),
+        assumes="minimax",
+        cases=(
+            Case(
+                "minimax",
+                since=(2, 0),
+                before=(3, 0),
+                on="anthropic",
+                control=Control.OPTIONAL_MARKERS,
+                lifetimes=(PAID_5M,),
+            ),
+            # A write has one price on both speeds, though their input prices differ.
+            Case(
+                "minimax",
+                "highspeed",
+                before=(3, 0),
+                on="anthropic",
+                lifetimes=(Lifetime("5m", 300, 0.625),),
+            ),
+        ),
+        price_tables=("minimax",),
+        sources=(
+            "https://platform.minimaxi.com/docs/api-reference/text-prompt-caching",
+            "https://platform.minimaxi.com/docs/api-reference/anthropic-api-compatible-cache",
+        ),
+    ),
+    Profile(
+        name="kimi",
+        aliases=("moonshot",),
+        base_url="https://api.moonshot.ai/v1",
+        hosts=("api.moonshot.ai", "api.moonshot.cn"),
+        families=("kimi",),
+        assumes="kimi",
+        cases=(
+            _STREAM_USAGE,
+            Case(since=(3, 0), lifetimes=(FREE_5M, PAID_1H)),
+            Case(on="anthropic", control=Control.REQUEST_MARKER),
+        ),
+        price_tables=("moonshotai",),
+        sources=("Moonshot's context caching guide, 2026-11-22", _PRICES),
+    ),
+    Profile(
+        name="xai",
+        aliases=("grok", "x-ai"),
+        base_url="https://api.x.ai/v1",
+        hosts=("api.x.ai", "*.api.x.ai"),
+        families=("grok",),
+        assumes="grok",
+        cases=(
+            _STREAM_USAGE,
+            Case(on=_CHAT, routing=Routing.SESSION_HEADER, session_header="x-grok-conv-id"),
+            Case(on="openai-responses", routing=Routing.SESSION_KEY),
+        ),
+        price_tables=("x-ai",),
+        sources=("xAI's prompt caching guide, 2026-11-22", _PRICES),
+    ),
+    Profile(
+        name="groq",
+        base_url="https://api.groq.com/openai/v1",
+        hosts=("api.groq.com",),
+        cases=(
+            Case(control=Control.NONE),
+            Case(
+                "gpt-oss",
+                control=Control.AUTOMATIC,
+                minimum=256,
+                step=256,
+                read=0.5,
+                lifetimes=(Lifetime("2h", 7200, 1.0),),
+            ),
+        ),
+        price_tables=("groq",),
+        sources=("Groq's prompt caching guide, 2026-11-22", _PRICES),
+    ),
+    Profile(
+        name="mistral",
+        base_url="https://api.mistral.ai/v1",
+        hosts=("api.mistral.ai", "codestral.mistral.ai"),
+        families=("mistral",),
+        assumes="mistral",
+        cases=(Case(on=_CHAT, routing=Routing.SESSION_KEY),),
+        price_tables=("mistral",),
+        sources=("Mistral's prompt caching guide", _PRICES),
+    ),
+    Profile(
+        name="ollama",
+        base_url="http://localhost:11434/v1",
+        port=11434,
+        cases=(_LOCAL, _STREAM_USAGE),
+        sources=("Ollama 0.40.13",),
+    ),
+    Profile(
+        name="vllm",
+        base_url="http://localhost:8000/v1",
+        cases=(_LOCAL, _STREAM_USAGE, Case(minimum=16, step=16)),
+        sources=("vLLM 0.34",),
+    ),
+    Profile(
+        name="llama.cpp",
+        aliases=("llamacpp", "llama-cpp"),
+        base_url="http://localhost:9931/v1",
+        port=9931,
+        cases=(_LOCAL, _STREAM_USAGE),
+        sources=("llama.cpp 001648d, tools/server/README.md",),
+    ),
+    Profile(
+        name="openai-compatible",
+        families=("claude", "gpt", "o", "gemini"),
+        cases=(
+            _CLAUDE_UNMARKED,
+            _GPT_WITHOUT_BREAKPOINTS,
+            _GPT_30M_ONLY,
+            Case(on=_OPENAI, routing=Routing.PREFIX_KEY),
+        ),
+        price_tables=("openai", "anthropic", "google"),
+        sources=("openai 3.76.1",),
+    ),
+)
+
+PROFILES = {profile.name: profile for profile in _ALL}
+# By canonical name or alias.
+NAMED = PROFILES | {alias: profile for profile in _ALL for alias in profile.aliases}
+# The profile of each family's maker.
+HOMES = {
+    **{family: family for family in ("gemini", "deepseek", "qwen", "glm", "mimo", "minimax")},
+    "claude": "anthropic", "gpt": "openai", "o": "openai", "nova": "bedrock",
+    "kimi": "kimi", "grok": "xai", "mistral": "mistral",
+}

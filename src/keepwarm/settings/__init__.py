@@ -1,0 +1,167 @@
+"""What the user can set. Reading files and the environment is the runtime's job."""
+
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from keepwarm.providers.families import LIFETIME_NAMES
+from keepwarm.providers.profiles import NAMED, PROFILES
+from keepwarm.providers.rules import Lifetime, Rules, TokenRates
+from keepwarm.settings.table import BadSetting, Check, Key, Table, one_of
+
+MASK = "***"
+
+
+def _is_base_url(text: str) -> bool:
+    url = urlsplit(text)
+    plain = text.isprintable() and not set(text) & set(" ?#") and "@" not in url.netloc
+    return plain and url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
+
+
+def _is_ledger(text: str) -> bool:
+    return bool(re.fullmatch(r"stdout|sqlite(\+\w+)?:///.+|postgres(ql)?(\+\w+)?://.*", text))
+
+
+def _mask_password(url: str) -> str:
+    url = re.sub(r"(?i)([?&]\w*(?:password|secret|token|key)=)[^&]*", rf"\1{MASK}", url)
+    # Up to the last "@", because a password is often pasted in with its own "@" or "/".
+    return re.sub(r"(://[^:/]*:).*@", rf"\1{MASK}@", url)
+
+
+def _are_in_order(lifetimes: tuple[Lifetime, ...]) -> bool:
+    seconds = [lifetime.seconds for lifetime in lifetimes]
+    return bool(seconds) and seconds[0] > 0 and seconds == sorted(set(seconds))
+
+
+Switch = Literal["auto", "off"]
+Secret = Annotated[str, Check("text that is not empty", bool, lambda _: MASK)]
+BaseUrl = Annotated[
+    str, Check("an http:// or https:// URL with no password or query", _is_base_url, str)
+]
+Ledger = Annotated[
+    str, Check('"stdout", "sqlite:///PATH" or "postgresql://..."', _is_ledger, _mask_password)
+]
+ProfileName = Annotated[str, Check(f"one of {one_of(list(PROFILES))}", NAMED.__contains__)]
+
+
+class Budgets(Table, frozen=True, kw_only=True):
+    """Limits on spend. Tokens are `total_input` plus output; a day is a UTC day."""
+
+    session_tokens: int | None = None
+    session_usd: Decimal | None = None
+    tenant_tokens: int | None = None
+    tenant_usd: Decimal | None = None
+    day_tokens: int | None = None
+    day_usd: Decimal | None = None
+
+
+_STRICTER_RULES: dict[str, Any] = {
+    "step": Annotated[int, Check("a whole number, 1 or more", bool)],
+    "lookback": Annotated[int, Check("a whole number, 1 or more", bool)],
+    "lifetimes": Annotated[
+        tuple[Lifetime, ...],
+        Check("a list of {name, seconds, write} tables, shortest first", _are_in_order),
+    ],
+    "session_header": Annotated[
+        str, Check("an HTTP header's name", lambda name: re.fullmatch("[A-Za-z0-9_-]+", name))
+    ],
+    "tokens": Annotated[
+        TokenRates,
+        Check(
+            "a table of prose and tools (above 0), tool_overhead and framing",
+            lambda rates: rates.prose and rates.tools,
+        ),
+    ],
+}
+
+if TYPE_CHECKING:
+
+    class RuleOverrides(Table, frozen=True): ...
+
+else:
+    # Every field of `Rules`, made optional, so that a new rule can be overridden at once.
+    _kinds = {name: kind | None for name, kind in (Rules.__annotations__ | _STRICTER_RULES).items()}
+    _body = {"__annotations__": _kinds, "__module__": __name__, **dict.fromkeys(_kinds)}
+    RuleOverrides = type(Table)("RuleOverrides", (Table,), _body, kw_only=True)
+
+
+class Prices(Table, frozen=True, kw_only=True):
+    """US dollars per million tokens."""
+
+    input: Decimal | None = None
+    output: Decimal | None = None
+    cache_read: Decimal | None = None
+    cache_write: Mapping[str, Decimal] = {}  # by lifetime
+
+
+class ProviderSettings(Table, frozen=True, kw_only=True):
+    base_url: BaseUrl | None = None
+    profile: ProfileName | None = None
+    prompt_cache: Switch | None = None
+    prompt_cache_ttl: str | None = None
+    scope: str | None = None
+    rules: RuleOverrides = RuleOverrides()
+
+
+class ModelSettings(Table, frozen=True, kw_only=True):
+    model: str | None = None  # which model this alias, deployment or ARN is
+    rules: RuleOverrides = RuleOverrides()
+    prices: Prices = Prices()
+
+
+class Settings(Table, frozen=True, kw_only=True):
+    """The names and values of the TOML file. Nested tables may be given as dicts."""
+
+    prompt_cache: Switch = "auto"
+    prompt_cache_ttl: str = "auto"
+    stabilize: bool = False
+    keep_alive: bool = False
+    scope: str | None = None
+    ledger: Ledger | None = None
+    secret: Secret | None = None
+    budgets: Budgets = Budgets()
+    providers: Mapping[str, ProviderSettings] = {}
+    models: Mapping[str, ModelSettings] = {}
+
+    if TYPE_CHECKING:
+
+        def __init__(self, **values: Any) -> None: ...
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_providers()
+        self._check_lifetimes()
+
+    def _check_providers(self) -> None:
+        for name, provider in self.providers.items():
+            if provider.base_url:
+                continue
+            if name not in NAMED:
+                problem = f"needs a base_url, or a built-in name: {one_of(list(PROFILES))}"
+                raise BadSetting(("providers", name), problem)
+            if NAMED[provider.profile or name] is not NAMED[name]:
+                raise BadSetting(("providers", name), "needs a base_url to take another profile")
+
+    def _check_lifetimes(self) -> None:
+        names = list(LIFETIME_NAMES)
+        entries: list[ProviderSettings | ModelSettings] = [
+            *self.providers.values(),
+            *self.models.values(),
+        ]
+        for entry in entries:
+            own = entry.rules.given().get("lifetimes", ())
+            names += [lifetime.name for lifetime in own if lifetime.name not in names]
+
+        def check(key: Key, value: str | None, allowed: list[str]) -> None:
+            if value is not None and value not in allowed:
+                raise BadSetting(key, f"{value!r} is not allowed; use one of {one_of(allowed)}")
+
+        check(("prompt_cache_ttl",), self.prompt_cache_ttl, ["auto", *names])
+        for name, provider in self.providers.items():
+            key = ("providers", name, "prompt_cache_ttl")
+            check(key, provider.prompt_cache_ttl, ["auto", *names])
+        for name, model in self.models.items():
+            for lifetime in model.prices.cache_write:
+                check(("models", name, "prices", "cache_write", lifetime), lifetime, names)
