@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+WRAP_LINE = "client = keepwarm.wrap(anthropic.Anthropic())"
 _CONFIG = "keepwarm.config"
 
 

@@ -84,7 +84,8 @@ class SharedCounters:
 
     def _database(self) -> sqlite3.Connection | None:
         if self._connection is None and time.monotonic() >= self._retry_at:
-            database = self._connection = sqlite_files.connect(self._path, create=True)
+            sqlite_files.create(self._path)
+            database = self._connection = sqlite_files.connect(self._path)
             [(version,)] = database.execute("PRAGMA user_version").fetchall()
             if version > _VERSION:
                 raise sqlite3.DatabaseError("a newer keepwarm wrote it")

@@ -9,14 +9,16 @@ from pathlib import Path
 PATIENCE = 2.0  # seconds to wait for another process's lock
 
 
-def connect(path: Path, *, create: bool) -> sqlite3.Connection:
-    """A connection that begins no transaction by itself."""
-    if create:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # SQLite gives its side files this file's mode. An existing file is never opened here,
-        # since closing it would drop every lock that this process holds on it.
-        with suppress(FileExistsError):
-            os.close(os.open(path.resolve(), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+def create(path: Path) -> None:
+    """Make the file, for its owner alone. SQLite gives its side files the same mode."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # An existing file is never opened here: closing it would drop this process's locks on it.
+    with suppress(FileExistsError):
+        os.close(os.open(path.resolve(), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600))
+
+
+def connect(path: Path) -> sqlite3.Connection:
+    """A connection that creates no file, and begins no transaction by itself."""
     return sqlite3.connect(
         f"{path.absolute().as_uri()}?mode=rw",
         uri=True,

@@ -7,6 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
+from decimal import Context, localcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 from weakref import WeakSet
@@ -116,7 +117,8 @@ class LedgerWriter:
         if not batch:
             return 0
         try:
-            self._write(self._rows(batch))
+            with localcontext(Context(prec=40)):  # not the precision that the program may have set
+                self._write(self._rows(batch))
         except BaseException:
             self._waiting.extendleft(reversed(batch))
             raise

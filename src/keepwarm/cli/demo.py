@@ -1,0 +1,40 @@
+"""`keepwarm demo`: a before-and-after run against the simulated provider."""
+
+from keepwarm.cli.common import WRAP_LINE, ConfigOption, JsonOption, print_json
+
+
+def demo(as_json: JsonOption = False, config: ConfigOption = None) -> None:
+    """Run a made-up agent without and with keepwarm. Simulated: no key, no network."""
+    from keepwarm.cli import demo_agent
+
+    before, after = demo_agent.run(cached=False), demo_agent.run(cached=True)
+    saved = before.cost - after.cost
+    if as_json:
+        facts = {"simulated": True, "model": demo_agent.MODEL, "calls": after.calls}
+        print_json(facts | {"before": before, "after": after, "saved": saved})
+        return
+
+    from keepwarm.cli.display import dollars, figures, percent, plain_console
+
+    rows = [
+        ("Input tokens", *(f"{run.total_input:,}" for run in (before, after))),
+        ("  read from the cache", *(f"{run.cache_read:,}" for run in (before, after))),
+        ("  written to it", *(f"{run.cache_write:,}" for run in (before, after))),
+        ("Hit rate", *(percent(run.hit_rate) for run in (before, after))),
+        ("Input cost", *(dollars(run.input_cost) for run in (before, after))),
+        ("Total cost", *(dollars(run.cost) for run in (before, after))),
+    ]
+    console = plain_console()
+    console.print("A simulated run: no key, no network, no real bill.", style="bold")
+    console.print(
+        f"A made-up support agent handles {demo_agent.TICKETS} tickets in {after.calls} calls, "
+        f"at {demo_agent.MODEL} prices.\n"
+    )
+    console.print(figures(("Simulated", "No caching", "With keepwarm"), rows))
+    console.print(
+        f"\nSaved {dollars(saved)} ({percent(saved / before.cost)}) in this simulation, "
+        "net of cache writes.",
+        style="bold",
+    )
+    console.print("Your saving depends on your traffic; `keepwarm report` shows it.")
+    console.print(f"\nThe one line to add, after `import keepwarm`:\n\n    {WRAP_LINE}")

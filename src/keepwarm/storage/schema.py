@@ -1,0 +1,95 @@
+"""The ledger's tables, in types that SQLite and PostgreSQL share."""
+
+from decimal import Decimal
+from enum import IntFlag, auto
+from typing import Any
+
+from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, MetaData, Table, Text
+
+from keepwarm.accounting.budgets import DAY
+from keepwarm.accounting.record import Flag
+from keepwarm.storage.rows import MONEY, TOKENS, Row, to_json
+
+VERSION = 1
+
+# An amount is whole microdollars, and a remainder in femtodollars (1e-15). One column fine enough
+# for a cached token's price would overflow in a large sum.
+_FEMTO_PER_MICRO = 10**9
+MONEY_PARTS = ("micro", "femto")
+SUMMED = (*TOKENS, *(f"{name}_{part}" for name in MONEY for part in MONEY_PARTS))
+_JSON = ("flags", "markers", "raw_usage", "cache_write_by_ttl")
+
+
+class Trait(IntFlag):
+    """What a report needs to tell rows apart, in one column that is cheap to group by.
+
+    The values are stored, so add new ones at the end.
+    """
+
+    SIMULATED = auto()
+    UPKEEP = auto()  # a ping or a warming request
+    FAILED = auto()
+    PARTIAL = auto()
+    CLAMPED = auto()
+    CACHE_UNREPORTED = auto()
+    NO_USAGE = auto()
+    NO_COST = auto()
+    NO_UNCACHED_COST = auto()
+    NO_BASELINE_COST = auto()
+    NO_OUTPUT_COST = auto()
+
+
+metadata = MetaData()
+version = Table("keepwarm_version", metadata, Column("version", Integer, nullable=False))
+calls = Table(
+    "keepwarm_calls",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("at", Double, nullable=False),
+    Column("day", Integer, nullable=False),  # UTC days since 1970
+    Column("traits", Integer, nullable=False),
+    *(Column(name, Text) for name in ("kind", "provider", "profile", "dialect", "model")),
+    *(Column(name, Text) for name in ("served_model", "served_by", "service_tier", "account")),
+    *(Column(name, Text) for name in ("conversation", "session", "tenant")),
+    Column("status", Integer),
+    *(Column(name, Boolean) for name in ("streamed", "partial", "simulated")),
+    Column("seconds", Double),
+    *(Column(name, BigInteger) for name in ("estimated_input", "estimated_read", "shared_tokens")),
+    *(Column(name, BigInteger) for name in SUMMED),
+    *(Column(name, Text) for name in _JSON),
+    # Both hold all that a report reads, in the order that it groups by: no sort and no row visit.
+    Index("keepwarm_calls_by_day", "day", "model", "tenant", "traits", "at", *SUMMED),
+    Index("keepwarm_calls_by_session", "session", "traits", "at", *SUMMED),
+)
+
+
+def to_columns(row: Row) -> dict[str, Any]:
+    columns = row | {"day": int(row["at"] // DAY), "traits": _traits(row)}
+    for name in _JSON:
+        columns[name] = None if row[name] is None else to_json(row[name])
+    for name in MONEY:
+        amount = columns.pop(name)
+        parts = (None, None) if amount is None else divmod(round(amount * 10**15), _FEMTO_PER_MICRO)
+        columns[f"{name}_micro"], columns[f"{name}_femto"] = parts
+    return columns
+
+
+def to_dollars(micro: int, femto: int) -> Decimal:
+    """Built from digits, so that the program's decimal precision cannot round it."""
+    amount = micro * _FEMTO_PER_MICRO + femto
+    digits = f"{abs(amount):016}"
+    return Decimal(f"{'-' * (amount < 0)}{digits[:-15]}.{digits[-15:].rstrip('0')}")
+
+
+def _traits(row: Row) -> int:
+    held = {
+        Trait.SIMULATED: row["simulated"],
+        Trait.UPKEEP: row["kind"] != "call",
+        Trait.FAILED: row["status"] is None or row["status"] >= 400,
+        Trait.PARTIAL: row["partial"],
+        Trait.CLAMPED: Flag.CLAMPED in row["flags"],
+        Trait.CACHE_UNREPORTED: Flag.CACHE_UNREPORTED in row["flags"],
+        Trait.NO_USAGE: row["uncached"] is None,
+        **{Trait[f"NO_{name.upper()}"]: row[name] is None for name in MONEY},
+    }
+    return sum(trait.value for trait, holds in held.items() if holds)
