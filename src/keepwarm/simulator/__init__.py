@@ -1,1 +1,8 @@
-"""simulator"""
+"""A model of providers' prompt caches: it answers, bills and refuses by their rules."""
+
+from keepwarm.simulator.billing import Bill, Total
+from keepwarm.simulator.clock import VirtualClock
+from keepwarm.simulator.provider import Reply, Simulator
+from keepwarm.simulator.wire.answer import ToolCall
+
+__all__ = ["Bill", "Reply", "Simulator", "ToolCall", "Total", "VirtualClock"]

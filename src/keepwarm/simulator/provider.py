@@ -1,0 +1,227 @@
+"""The simulated provider: read a request, bill it against the cache, and answer."""
+
+import importlib
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from itertools import count
+from math import ceil
+from types import ModuleType
+from typing import Any
+
+import msgspec
+from xxhash import xxh3_64_intdigest as digest
+
+from keepwarm.providers.catalog import rules_for
+from keepwarm.providers.rules import Control, TokenRates
+from keepwarm.simulator import thinking
+from keepwarm.simulator.billing import Bill, Total
+from keepwarm.simulator.cache import Cache, Charge, Visit
+from keepwarm.simulator.prompt import Json, Prompt, Refusal
+from keepwarm.simulator.route import Route, account, maker_of, route_for
+from keepwarm.simulator.wire import FORMATS, frames
+from keepwarm.simulator.wire.answer import Answer, Request, ToolCall
+
+Script = Callable[[Json], str | ToolCall | Sequence[str | ToolCall] | None]
+
+DEFAULT_TEXT = "This is a simulated reply."
+KEPT_BILLS = 100_000
+
+
+class Reply(msgspec.Struct, frozen=True):
+    status: int
+    headers: dict[str, str]
+    chunks: list[bytes]
+    bill: Bill | None = None  # None for a refusal or a token count
+
+    @property
+    def body(self) -> bytes:
+        return b"".join(self.chunks)
+
+
+class Simulator:
+    """Stands in for every provider at once; the path picks the dialect. Thread-safe.
+
+    `bytes_per_token` replaces the model family's token rates and overheads with one rate.
+    `reply` gets each decoded request, and returns text, a `ToolCall`, a list of those, or None
+    for the default. `latency` is the time until a reply begins and its writes can be read.
+    """
+
+    def __init__(
+        self,
+        clock: Callable[[], float] = time.time,
+        *,
+        bytes_per_token: float | None = None,
+        reply: Script | None = None,
+        latency: float = 0.0,
+    ) -> None:
+        if bytes_per_token is not None and not bytes_per_token > 0:
+            raise ValueError("bytes_per_token must be more than 0")
+        if not latency >= 0:
+            raise ValueError("latency must be 0 or more")
+        self.latency = latency
+        self.bills: list[Bill] = []  # at least the latest KEPT_BILLS; `total` covers all
+        self._clock = clock
+        self._script = reply
+        self._rates = (
+            TokenRates(prose=bytes_per_token, tools=bytes_per_token) if bytes_per_token else None
+        )
+        self._cache = Cache()
+        self._dropped = Total()
+        self._serials = count(1)
+        self._lock = threading.Lock()
+
+    def respond(self, url: str, headers: Mapping[str, str], body: bytes) -> Reply:
+        """Answer one POST, without waiting. `url` may be a bare path."""
+        route = route_for(url)
+        try:
+            if route is None:
+                raise Refusal("The simulator serves no API at this path", 404)
+            return self._serve(route, url, {k.lower(): v for k, v in headers.items()}, body)
+        except Refusal as refusal:
+            dialect = route.dialect if route else "openai-chat"
+            error = FORMATS["converse" if route and route.aws else dialect].error(refusal)
+            extra = {"x-amzn-errortype": "ValidationException"} if route and route.aws else {}
+            return _json_reply(error, refusal.status, extra)
+
+    def total(self) -> Total:
+        with self._lock:
+            dropped, bills = self._dropped, self.bills[:]
+        return dropped.plus(bills)
+
+    def serve(self, port: int = 0, *, chunk_delay: float = 0.0) -> AbstractContextManager[str]:
+        """Listen on loopback in a background thread, and give the base URL."""
+        from keepwarm.simulator.server import serving
+
+        return serving(self, port, chunk_delay)
+
+    def transport(self, httpx: ModuleType | None = None) -> Any:
+        """A transport for sync and async clients of `httpx2`, or of the module given."""
+        module: Any = httpx or importlib.import_module("httpx2")
+
+        class Chunks(module.SyncByteStream, module.AsyncByteStream):  # type: ignore[misc]
+            def __init__(self, chunks: list[bytes]) -> None:
+                self.chunks = chunks
+
+            def __iter__(self) -> Iterator[bytes]:
+                yield from self.chunks
+
+            async def __aiter__(self) -> Any:
+                for chunk in self.chunks:
+                    yield chunk
+
+        def handle(request: Any) -> Any:
+            reply = self.respond(str(request.url), request.headers, request.content)
+            return module.Response(reply.status, headers=reply.headers, stream=Chunks(reply.chunks))
+
+        return module.MockTransport(handle)
+
+    def _serve(self, route: Route, url: str, headers: dict[str, str], body: bytes) -> Reply:
+        request, prompt = self._read(route, headers, body)
+        wire = FORMATS[request.route.dialect]
+        if route.counts:
+            tokens = ceil(sum(block.tokens for block in prompt.blocks)) + ceil(prompt.trailing)
+            return _json_reply({FORMATS[route.dialect].COUNT_FIELD: tokens})
+
+        signed = prompt.thinks or prompt.rules.binds_thinking
+        signature = thinking.check_and_sign(prompt) if signed else ""
+        text, calls = self._compose(request, prompt)
+        size = len(text.encode()) + (len(msgspec.json.encode(calls)) if calls else 0)
+        output = ceil(size / prompt.rates.prose)
+        scope = msgspec.json.encode([account(url, headers), request.profile, request.model])
+        charge, bill = self._charge(request, prompt, digest(scope), output)
+
+        answer = Answer(
+            serial=next(self._serials),
+            at=int(bill.at),
+            text=text,
+            calls=calls,
+            signature=signature if prompt.thinks and not prompt.warms_only else "",
+            charge=charge,
+            output=output,
+            rules=prompt.rules,
+        )
+        if not request.streams:
+            return _json_reply(wire.whole(request, answer), bill=bill)
+        content_type, chunks = frames.stream(request.route, wire.events(request, answer), answer)
+        return Reply(200, _headers(content_type), chunks, bill)
+
+    def _read(self, route: Route, headers: dict[str, str], body: bytes) -> tuple[Request, Prompt]:
+        try:
+            decoded = msgspec.json.decode(body, type=dict[str, Any])
+            if route.aws and route.counts:
+                route, decoded = frames.counted_by_bedrock(route, decoded)
+            model = route.model or decoded.get("model")
+            if route.profile == "azure":  # a deployment's name need not be its model's
+                model = decoded.get("model") or model
+            if not model or not isinstance(model, str):
+                raise Refusal("model: Field required")
+            profile = route.profile or maker_of(model, route.dialect)
+            rules = rules_for(model, profile=profile, dialect=route.dialect)
+            request = Request(route, profile, model, headers, decoded)
+            prompt = Prompt(rules, self._rates or rules.tokens)
+            FORMATS[route.dialect].read(request, prompt)
+        except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+            # Readers take the shape of the body on trust, and stumble where it is wrong.
+            raise Refusal(f"Malformed request ({type(error).__name__}: {error})") from error
+        return request, prompt
+
+    def _compose(self, request: Request, prompt: Prompt) -> tuple[str, list[ToolCall]]:
+        if prompt.warms_only:
+            return "", []
+        scripted = self._script(request.body) if self._script else None
+        if scripted is None:
+            scripted = ToolCall(prompt.forced_tool) if prompt.forced_tool else DEFAULT_TEXT
+        parts = [scripted] if isinstance(scripted, str | ToolCall) else scripted
+        text = "".join(part for part in parts if isinstance(part, str))
+        return text, [part for part in parts if not isinstance(part, str)]
+
+    def _charge(
+        self, request: Request, prompt: Prompt, scope: int, output: int
+    ) -> tuple[Charge, Bill]:
+        rules, read_price = prompt.rules, prompt.rules.read
+        control = rules.control
+        if control is Control.OPTIONAL_MARKERS and not prompt.markers:
+            control, read_price = Control.AUTOMATIC, rules.automatic_read or rules.read
+        positions = prompt.positions(scope, pieces=control is Control.AUTOMATIC)
+        with self._lock:
+            visit = Visit(positions, rules, self._clock(), self.latency, ceil(prompt.trailing))
+            if control is Control.NONE:
+                charge = Charge(visit.total)
+            elif control is Control.AUTOMATIC:
+                charge = self._cache.automatic(visit, prompt.lifetime)
+            elif control is Control.BREAKPOINTS:
+                charge = self._cache.breakpoints(
+                    visit, None if prompt.explicit else prompt.lifetime
+                )
+            elif control is Control.REQUEST_MARKER and not prompt.markers:
+                charge = self._cache.read_only(visit)
+            else:
+                charge = self._cache.markers(visit)
+            bill = Bill(
+                at=visit.now,
+                profile=request.profile,
+                model=request.model,
+                uncached=charge.uncached,
+                cache_read=charge.read,
+                cache_write_by_ttl={life.name: tokens for life, tokens in charge.written.items()},
+                output=output,
+                units=charge.units(read_price),
+            )
+            self.bills.append(bill)
+            if len(self.bills) >= 2 * KEPT_BILLS:
+                self._dropped = self._dropped.plus(self.bills[:KEPT_BILLS])
+                del self.bills[:KEPT_BILLS]
+        return charge, bill
+
+
+def _headers(content_type: str) -> dict[str, str]:
+    return {"content-type": content_type, "x-keepwarm-simulated": "1"}
+
+
+def _json_reply(
+    value: Json, status: int = 200, extra: dict[str, str] | None = None, bill: Bill | None = None
+) -> Reply:
+    headers = _headers("application/json") | (extra or {})
+    return Reply(status, headers, [msgspec.json.encode(value)], bill)

@@ -1,0 +1,62 @@
+"""What every wire format is given: the request, and the answer to put into words."""
+
+import re
+from collections.abc import Iterator
+
+from msgspec import Struct
+from msgspec.json import encode
+
+from keepwarm.providers.rules import Rules
+from keepwarm.simulator.cache import Charge
+from keepwarm.simulator.prompt import Json
+from keepwarm.simulator.route import Route
+
+THOUGHT = "This is simulated thinking."
+
+
+class ToolCall(Struct, frozen=True):
+    """A tool call for a scripted reply to make."""
+
+    name: str
+    arguments: Json = {}
+
+    @property
+    def arguments_json(self) -> str:
+        return encode(self.arguments).decode()
+
+
+class Request(Struct, frozen=True):
+    route: Route
+    profile: str
+    model: str
+    headers: dict[str, str]
+    body: Json
+
+    @property
+    def streams(self) -> bool:
+        return bool(self.body.get("stream")) if self.route.streams is None else self.route.streams
+
+
+class Answer(Struct, frozen=True, kw_only=True):
+    serial: int
+    at: int
+    text: str
+    calls: list[ToolCall]
+    signature: str  # empty: no thinking
+    charge: Charge
+    output: int
+    rules: Rules
+
+    def id(self, prefix: str) -> str:
+        return f"{prefix}sim{self.serial:08}"
+
+    def calls_with_ids(self, prefix: str) -> Iterator[tuple[str, ToolCall]]:
+        return ((f"{self.id(prefix)}n{index}", call) for index, call in enumerate(self.calls))
+
+    def written(self, ttl: str) -> int:
+        return sum(tokens for life, tokens in self.charge.written.items() if life.name == ttl)
+
+
+def words(text: str) -> list[str]:
+    """The pieces in which text is streamed."""
+    return re.findall(r"\S+\s*|\s+", text)
