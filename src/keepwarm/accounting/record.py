@@ -36,7 +36,7 @@ class Record(Struct, kw_only=True, dict=True):
     served_by: str | None = None  # the upstream that a gateway chose
     service_tier: str | None = None  # "flex", "priority", "fast", ... when not the standard one
     account: str = ""  # a keyed hash of endpoint and credential
-    conversation: str = ""  # a keyed hash, shared by calls that extend one another
+    conversation: str = ""  # an id shared by calls that extend one another
     session: str = ""  # the user's name for it, else `conversation`
     tenant: str | None = None
     status: int | None = None  # None when no reply began
@@ -47,12 +47,14 @@ class Record(Struct, kw_only=True, dict=True):
     seconds: float = 0.0
     usage: Usage | None = None  # None when the provider reported none
     raw_usage: dict[str, Any] | None = None
+    # Inner turns that another model ran, such as an advisor. `cost` includes them.
+    other_models: dict[str, Usage] = {}
     reported_cost: Decimal | None = None  # where the provider states its own charge
     # An estimate of the usage with only the caller's markers and the provider's automatic cache.
     baseline: Usage | None = None
     estimated_input: int = 0  # before the call
     estimated_read: int = 0
-    shared_tokens: int = 0  # the prefix shared with the conversation's earlier calls, estimated
+    shared_tokens: int = 0  # the longest prefix that an earlier call had too, estimated
     markers: tuple[str, ...] = ()  # those that keepwarm added, as "system[0] 5m"
     miss: None = None
     prices: PriceBook | None = None
@@ -61,7 +63,13 @@ class Record(Struct, kw_only=True, dict=True):
     @cached_property
     def cost(self) -> Decimal | None:
         """US dollars, or None when the usage is unreported or the model unpriced."""
-        return self._price(self.usage) if self.reported_cost is None else self.reported_cost
+        if self.reported_cost is not None:
+            return self.reported_cost
+        total = self._price(self.usage)
+        for model, usage in self.other_models.items():
+            more = self._price(usage, model)
+            total = None if total is None or more is None else total + more
+        return total
 
     @cached_property
     def uncached_cost(self) -> Decimal | None:
@@ -99,14 +107,14 @@ class Record(Struct, kw_only=True, dict=True):
         other, actual = self._price(usage), self._price(self.usage)
         return None if other is None or actual is None else self.cost + other - actual
 
-    def _price(self, usage: Usage | None) -> Decimal | None:
+    def _price(self, usage: Usage | None, other_model: str | None = None) -> Decimal | None:
         if usage is None or self.prices is None:
             return None
         return self.prices.cost(
             usage,
             profile=self.profile,
-            model=self.model,
-            served_model=self.served_model,
+            model=other_model or self.model,
+            served_model=None if other_model else self.served_model,
             service_tier=self.service_tier,
             at=self.at,
         )

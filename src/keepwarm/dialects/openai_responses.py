@@ -1,0 +1,97 @@
+"""OpenAI Responses."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from keepwarm.dialects.base import take_markers, text_part
+from keepwarm.dialects.blocks import Block, Kind, Part, Run, Section
+from keepwarm.dialects.document import Document, Path
+from keepwarm.dialects.openai import (
+    SYSTEM_ROLES,
+    OpenAIStyle,
+    content_parts,
+    message_runs,
+    tool_part,
+)
+from keepwarm.dialects.reply import Reply, dig
+from keepwarm.providers.rules import Control, Rules
+
+_SETTINGS = ("reasoning.effort", "text.format", "text.verbosity")
+_CALLS = ("function_call", "custom_tool_call")
+_OUTPUTS = ("function_call_output", "custom_tool_call_output")
+_TERMINAL = ("response.completed", "response.incomplete", "response.failed")
+
+
+class OpenAIResponses(OpenAIStyle):
+    name = "openai-responses"
+    text_type = "input_text"
+    stores_replies = True
+    input_name = "input"
+    output_name = "output"
+
+    def serves(self, path: str) -> bool:
+        return path.endswith(("/responses", "/responses/compact"))
+
+    def editable(self, path: str) -> bool:
+        return not path.endswith("/compact")
+
+    def runs(self, document: Document, rules: Rules) -> list[Run]:
+        runs = [Run(Section.TOOLS, ("tools",), *document.items("tools"))]
+        if rules.caches_instructions:
+            runs.append(Run(Section.SYSTEM, ("instructions",), *document.items("instructions")))
+        return runs + message_runs(document, "input", _SETTINGS)
+
+    def parts(self, run: Run, item: Any) -> Iterator[Part]:
+        if run.section is Section.TOOLS:
+            yield tool_part(item)
+        elif isinstance(item, str):
+            part = text_part(item, None, "system" if run.section is Section.SYSTEM else "user")
+            part.markable = False  # `instructions`, or a bare `input`, has no parts to mark
+            yield part
+        else:
+            yield from self._item_parts(item)
+
+    def _item_parts(self, item: dict[str, Any]) -> list[Part]:
+        name = item.get("type") or "message"
+        if name == "message" and "role" in item:
+            role = "system" if item["role"] in SYSTEM_ROLES else str(item["role"])
+            parts = content_parts(item.get("content"), role, self.text_type)
+            for part in parts:
+                part.markable &= role != "assistant"
+            return parts or [Part(Kind.OTHER, role=role)]
+        if name in _OUTPUTS and (parts := content_parts(item.get("output"), "tool", "input_text")):
+            parts[0].frame = item.get("call_id")
+            return parts
+        kind = Kind.THINKING if name == "reasoning" else Kind.OTHER
+        role = "tool" if str(name).endswith("_output") else str(item.get("role", "assistant"))
+        markers = take_markers(item)
+        return [Part(Kind.TOOL_CALL if name in _CALLS else kind, item, None, role, False, markers)]
+
+    def accepts(self, block: Block, rules: Rules) -> bool:
+        return rules.control is Control.BREAKPOINTS and super().accepts(block, rules)
+
+    def continues(self, document: Document) -> str | None:
+        conversation = document.get("conversation")
+        found = document.get("previous_response_id") or dig(conversation, "id") or conversation
+        return str(found) if found else None
+
+    def content_path(self, run: Run, block: Block) -> Path | None:
+        if run.section is Section.TOOLS or run.bare:
+            return None
+        return (*run.item_path(block), "output" if block.role == "tool" else "content")
+
+    def observe(self, reply: Reply, event: dict[str, Any]) -> None:
+        name = event.get("type")
+        response = event.get("response") if name else event
+        if not isinstance(response, dict):
+            return
+        reply.merge(response.get("usage"))
+        reply.describe(
+            id=response.get("id"), model=response.get("model"), tier=response.get("service_tier")
+        )
+        reply.complete |= name in _TERMINAL
+        # The client runs every tool whose call has a `call_id`; the server ran the others.
+        reply.server_tools |= any(
+            str(dig(item, "type")).endswith("_call") and not dig(item, "call_id")
+            for item in response.get("output") or ()
+        )

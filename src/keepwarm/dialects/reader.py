@@ -1,0 +1,135 @@
+"""Turns a document into blocks, decoding only the items that it has not seen in this place."""
+
+import re
+from hashlib import blake2b
+from typing import Any
+
+from msgspec import Raw, Struct, json
+from xxhash import xxh3_64_intdigest, xxh3_128_digest
+
+from keepwarm.dialects.base import Dialect
+from keepwarm.dialects.blocks import MEDIA_BYTES, Block, Kind, Part, Request, Run, Section, weigh
+from keepwarm.dialects.document import Document
+from keepwarm.providers.rules import Rules
+
+HEAD_BYTES = 1024
+_OPENING_BLOCKS = 8  # only so many blocks of a run get a head and a gist of their own
+_GIST_WORDS = 10
+_MERGED = (Kind.TOOL_CALL, Kind.TOOL_RESULT)
+
+
+class Keyed:
+    """Keyed hashes, which can be stored and shared without giving a prompt away."""
+
+    def __init__(self, secret: bytes) -> None:
+        self._blank = blake2b(key=blake2b(secret).digest(), digest_size=8)
+
+    def of_bytes(self, data: bytes) -> int:
+        state = self._blank.copy()
+        state.update(data)
+        return int.from_bytes(state.digest()) >> 1  # 63 bits fit every store's integer
+
+    def __call__(self, *values: object) -> int:
+        return self.of_bytes(repr(values).encode())
+
+
+class _Item(Struct, frozen=True, gc=False):
+    """An item's blocks, and the state of its run once they are read."""
+
+    blocks: tuple[Block, ...] = ()
+    last: Block | None = None
+    count: int = 0
+    markers: tuple[tuple[int, str], ...] = ()
+
+
+class Reader:
+    def __init__(self, keyed: Keyed, capacity: int = 30_000) -> None:
+        self._keyed = keyed
+        self._capacity = capacity
+        # Two generations make an LRU with no bookkeeping on a hit. They turn over only between
+        # requests, so even a conversation longer than `capacity` is never decoded twice.
+        self._young: dict[int, _Item] = {}
+        self._old: dict[int, _Item] = {}
+
+    def read(self, dialect: Dialect, document: Document, rules: Rules) -> Request:
+        if len(self._young) > self._capacity:
+            self._old, self._young = self._young, {}
+        request = Request(document, [], [], [], {})
+        for run in dialect.runs(document, rules):
+            run.start = len(request.blocks)
+            end = self._read_run(dialect, run, request.blocks)
+            request.markers += [(run.start + index, ttl) for index, ttl in end.markers]
+            if end.count:
+                request.runs.append(run)
+            for name in run.settings:
+                if (value := document.get(*name.split("."))) is not None:
+                    request.settings[name] = self._keyed.of_bytes(
+                        json.encode(value, order="sorted")
+                    )
+        return request
+
+    def _read_run(self, dialect: Dialect, run: Run, blocks: list[Block]) -> _Item:
+        young, item = self._young, _Item()
+        key = self._keyed(dialect.name, int(run.section), run.path)
+        for number, raw in enumerate(run.items):
+            # Seeding with the last key makes each key stand for the whole run so far.
+            key = xxh3_64_intdigest(raw, key)
+            known = young.get(key)
+            if known is None:
+                known = self._old.get(key) or self._read_item(dialect, run, number, raw, item)
+                young[key] = known
+            item = known
+            blocks += item.blocks
+        return item
+
+    def _read_item(self, dialect: Dialect, run: Run, number: int, raw: Raw, before: _Item) -> _Item:
+        blocks: list[Block] = []
+        last, count, markers = before.last, before.count, before.markers
+        for part in dialect.parts(run, json.decode(raw)):
+            if part.kind is not None:
+                opening = count < _OPENING_BLOCKS or run.section is Section.TOOLS
+                last = self._block(part, part.kind, number, last, not blocks, opening)
+                blocks.append(last)
+                count += 1
+            if part.markers:
+                markers += tuple((count - 1, ttl) for ttl in part.markers)
+        return _Item(tuple(blocks), last, count, markers)
+
+    def _block(
+        self, part: Part, kind: Kind, item: int, last: Block | None, first: bool, opening: bool
+    ) -> Block:
+        keyed = self._keyed
+        content = json.encode((part.role, first, part.frame, _canonical(part.value)))
+        digest = head = gist = keyed.of_bytes(xxh3_128_digest(content))
+        if opening:
+            head = keyed.of_bytes(content[:HEAD_BYTES])
+            gist = keyed(part.name or _gist(part.value))
+        chain, size, position = (last.chain, last.size, last.position) if last else (0, 0, 0)
+        merged = last is not None and kind is last.kind and kind in _MERGED
+        text, media = weigh(part)
+        return Block(
+            kind,
+            part.role,
+            item,
+            part.index,
+            part.markable,
+            digest,
+            head,
+            gist,
+            keyed.of_bytes((chain << 64 | digest).to_bytes(16)),
+            size + text + media * MEDIA_BYTES,
+            position + (not merged),
+            bool(media) or (last is not None and last.after_media),
+        )
+
+
+def _canonical(value: Any) -> Any:
+    # Providers parse a block's own fields, but render schemas and arguments as they are written.
+    return sorted(value.items()) if isinstance(value, dict) else value
+
+
+def _gist(value: Any) -> list[str]:
+    if not isinstance(value, str):
+        return []
+    words = [word for word in value[:400].split() if not re.search(r"\d", word)]
+    return words[:_GIST_WORDS]

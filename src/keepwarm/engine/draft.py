@@ -1,0 +1,49 @@
+"""Everything that the engine worked out about one request, kept until its reply has ended."""
+
+from msgspec import Struct
+
+from keepwarm.accounting.record import Flag
+from keepwarm.dialects.base import Dialect
+from keepwarm.engine.hinting import Hints
+from keepwarm.engine.lineage import Conversation
+from keepwarm.engine.trust import Edits, Target
+from keepwarm.planning.forecast import Forecast
+from keepwarm.planning.holdings import Held
+from keepwarm.planning.layout import Layout, Mark
+from keepwarm.planning.plan import Plan
+from keepwarm.providers.rules import Endpoint, Rules
+
+
+class Draft(Struct, kw_only=True):
+    at: float
+    dialect: Dialect
+    endpoint: Endpoint
+    model: str
+    rules: Rules
+    account: int
+    hints: Hints
+    conversation: Conversation
+    flags: tuple[Flag, ...] = ()
+
+    # Known once the body has been read.
+    layout: Layout | None = None
+    found_at: int | None = None  # the tail by which its conversation was found
+    stateful: bool = False  # part of the prompt is stored with the provider
+    stable: int | None = None  # the block that ends the hinted prefix
+    theirs: list[Mark] = []
+    their_plan: Plan = Plan()  # what the caller's own options amount to
+
+    held: dict[int, Held] = {}  # live entries, by block index
+    shared: int = -1  # the block that ends the longest prefix sent before
+    expected: Forecast | None = None
+    expected_without_us: Forecast | None = None
+
+    # What keepwarm adds.
+    plan: Plan = Plan()
+    key: str | None = None
+    edits: Edits = frozenset()
+    rejected: Edits = frozenset()  # on a second try: what the first was rejected with
+
+    @property
+    def target(self) -> Target:
+        return self.endpoint.origin, self.dialect.name, self.model

@@ -1,0 +1,45 @@
+"""Writes a plan into a request, and names each kind of edit so that it can be switched off."""
+
+from keepwarm.dialects.blocks import Block
+from keepwarm.dialects.document import Document
+from keepwarm.engine.draft import Draft
+from keepwarm.planning.layout import Layout
+from keepwarm.providers.rules import Control, Lifetime
+
+SPLIT = "split of the system text"
+CACHE_KEY = "prompt_cache_key"
+SESSION_HEADER = "session header"
+STREAM_USAGE = "request for stream usage"
+LONG_LIFETIME = "longer lifetime"
+EXPLICIT_MODE = "explicit mode"
+REQUEST_MARKER = "marker on the request"
+
+
+def marker_on(block: Block) -> str:
+    return f"marker on {block.role} {block.kind}" if block.role else f"marker on {block.kind}"
+
+
+def write_plan(draft: Draft, layout: Layout) -> tuple[Document, set[str]]:
+    dialect, plan, rules = draft.dialect, draft.plan, draft.rules
+    document, edits = layout.request.document, set()
+
+    def asked(lifetime: Lifetime | None) -> str | None:
+        if lifetime is None or lifetime == rules.lifetimes[0]:
+            return None
+        edits.add(LONG_LIFETIME)
+        return lifetime.name
+
+    for mark in reversed(plan.marks):
+        ttl = asked(mark.lifetime) if layout.takes_markers else None
+        document = dialect.mark(document, layout.request, mark.index, ttl, rules)
+        edits.add(marker_on(layout.blocks[mark.index]))
+    if rules.control is Control.REQUEST_MARKER:
+        if plan.lifetime and draft.their_plan.lifetime is None:
+            document = dialect.mark_request(document, asked(plan.lifetime))
+            edits.add(REQUEST_MARKER)
+        return document, edits
+    explicit = plan.explicit and not draft.their_plan.explicit
+    if explicit:
+        edits.add(EXPLICIT_MODE)
+    ttl = None if draft.their_plan.lifetime else asked(plan.lifetime)
+    return dialect.set_options(document, ttl=ttl, explicit=explicit), edits

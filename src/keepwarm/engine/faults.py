@@ -1,0 +1,25 @@
+"""Reports what went wrong inside keepwarm: once, and with nothing from the request."""
+
+import logging
+from pathlib import PurePath
+
+log = logging.getLogger("keepwarm")
+
+
+class Notices:
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+
+    def once(self, message: str) -> None:
+        level = logging.DEBUG if message in self._given else logging.WARNING
+        if len(self._given) < 1000:
+            self._given.add(message)
+        log.log(level, "%s", message)
+
+    def fault(self, consequence: str, error: BaseException) -> None:
+        # An exception's own message may quote a prompt, so only its type and place are given.
+        place, trace = "", error.__traceback__
+        while trace is not None:
+            place = f" at {PurePath(trace.tb_frame.f_code.co_filename).name}:{trace.tb_lineno}"
+            trace = trace.tb_next
+        self.once(f"{consequence} ({type(error).__name__}{place}).")

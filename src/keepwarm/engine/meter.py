@@ -1,0 +1,85 @@
+"""Reads a reply from a copy of its bytes."""
+
+from collections.abc import Iterable, Mapping
+
+from keepwarm.dialects.base import Dialect
+from keepwarm.dialects.codings import decoder_for
+from keepwarm.dialects.framing import DONE, Frame, Framer, framer_for
+from keepwarm.dialects.reply import Reply
+from keepwarm.engine.faults import Notices
+
+
+class Meter:
+    def __init__(
+        self, dialect: Dialect, headers: Mapping[str, str], hide_usage: bool, notices: Notices
+    ) -> None:
+        self.reply = Reply()
+        self._dialect = dialect
+        self._notices = notices
+        self._decode = decoder_for(headers.get("content-encoding", ""))
+        self._framer: Framer | None = None
+        self._opening = b""
+        self._broken = False
+        # A coding that cannot be undone cannot be filtered either.
+        self.filters = hide_usage and self._decode is not None
+        if self._decode is None:
+            notices.once("A reply in an unknown content coding was passed on unmetered.")
+
+    @property
+    def streamed(self) -> bool:
+        return self._framer is not None and self._framer.streamed
+
+    def feed(self, chunk: bytes) -> bytes:
+        """The bytes to pass on: `chunk` itself, unless this meter filters."""
+        passed: list[bytes] = []
+        try:
+            if self._decode is not None and (self.filters or not self._broken):
+                for data in self._decode(chunk):
+                    passed.append(self._read(data))
+        except Exception as error:
+            self._notices.fault("A reply could not be decompressed for metering", error)
+            self._broken, self._decode = True, None
+            passed.append(chunk)
+        return b"".join(passed) if self.filters else chunk
+
+    def drain(self) -> bytes:
+        """Read what is left at the end of the body, and give up what was held back."""
+        held, self._opening = self._opening, b""
+        if self._framer is not None and self._framer.pending and not self._broken:
+            held = self._observe(self._framer.close())
+        return held if self.filters else b""
+
+    def _read(self, data: bytes) -> bytes:
+        if self._broken:
+            return data if self.filters else b""
+        if self._framer is None:
+            data, self._opening = self._opening + data, b""
+            self._framer = framer_for(data)
+            if self._framer is None:
+                self._opening = data[-64:]
+                return data[:-64]
+        try:
+            kept = self._observe(self._framer.feed(data))
+        except ValueError as error:
+            self._notices.fault("A reply was passed on unmetered", error)
+            self._broken = True
+            kept = bytes(self._framer.pending) if self.filters else b""
+            self._framer.pending.clear()
+        return kept if self._framer.filterable else data
+
+    def _observe(self, frames: Iterable[Frame]) -> bytes:
+        kept = []
+        for raw, value in frames:
+            if value is DONE:
+                self.reply.complete = True
+            elif isinstance(value, dict):
+                try:
+                    self._dialect.observe(self.reply, value)
+                except Exception as error:
+                    self._notices.fault("An event of a reply was not understood", error)
+                self.reply.complete |= not self.streamed
+                if self._dialect.is_usage_only(value):
+                    continue
+            if self.filters:
+                kept.append(raw)
+        return b"".join(kept)

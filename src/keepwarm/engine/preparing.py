@@ -1,0 +1,187 @@
+"""From the caller's bytes to the request that is sent: read, plan, write."""
+
+from collections.abc import Mapping
+from functools import partial
+
+from msgspec.structs import replace
+
+from keepwarm.accounting.record import Flag
+from keepwarm.dialects.base import Dialect
+from keepwarm.dialects.blocks import Block, Request
+from keepwarm.dialects.document import Document
+from keepwarm.engine import editing
+from keepwarm.engine.draft import Draft
+from keepwarm.engine.faults import Notices
+from keepwarm.engine.memory import Memory
+from keepwarm.engine.routing import prefix_name, session_name
+from keepwarm.engine.stable_prefix import locate
+from keepwarm.engine.trust import Edits
+from keepwarm.planning.forecast import forecast
+from keepwarm.planning.layout import Layout, Mark
+from keepwarm.planning.plan import Plan, Situation
+from keepwarm.providers.rules import Control, Lifetime, Routing, Rules
+
+_SPLITTABLE = (Control.MARKERS, Control.OPTIONAL_MARKERS, Control.BREAKPOINTS)
+
+
+class Preparation:
+    """Fills in a draft, and leaves what to send in `document` and `headers`."""
+
+    def __init__(self, memory: Memory, notices: Notices, draft: Draft, document: Document) -> None:
+        self.draft = draft
+        self.document = document
+        self.headers: dict[str, str] = {}
+        # What is left of the request if all metadata of keepwarm's has to go.
+        self.plain_document = document
+        self._memory = memory
+        self._notices = notices
+        self._paused: Edits = frozenset()
+        self._edits: set[str] = set()
+
+    def read(self) -> Draft:
+        """Understand the request as it came. Returns a draft for sending it unedited."""
+        draft, memory = self.draft, self._memory
+        stored = draft.dialect.continues(self.document)
+        draft.stateful = stored is not None
+        layout = self._lay_out()
+        if stored is None:
+            draft.conversation, draft.found_at = memory.lineage.find(layout, draft.account)
+        else:
+            known = memory.lineage.at(memory.keyed(draft.account, stored))
+            draft.conversation = known or draft.conversation
+        return replace(draft)
+
+    def edit(self, their_headers: Mapping[str, str]) -> None:
+        draft, rules = self.draft, self.draft.rules
+        self._paused = self._memory.trust.paused(draft.target, draft.conversation.id, draft.at)
+        if self._paused:
+            draft.flags += (Flag.EDITS_OFF,)
+        if draft.hints.stable_prefix:
+            self._split(draft.hints.stable_prefix)
+        layout = draft.layout
+        if layout is not None and layout.blocks and draft.hints.cache is not False:
+            draft.plan = self._plan(layout)
+            self.document, edits = editing.write_plan(draft, layout)
+            self._edits |= edits
+            self._route(layout, their_headers)
+            if draft.expected is not None:
+                draft.expected = forecast(layout, draft.held, draft.theirs, draft.plan)
+        if rules.asks_stream_usage:
+            self._apply(editing.STREAM_USAGE, draft.dialect.ask_usage(self.document))
+        draft.edits = frozenset(self._edits)
+
+    def _apply(self, edit: str, document: Document) -> bool:
+        applies = document is not self.document and edit not in self._paused
+        if applies:
+            self.document = document
+            self._edits.add(edit)
+        return applies
+
+    def _lay_out(self) -> Layout:
+        draft, memory, dialect = self.draft, self._memory, self.draft.dialect
+        request = memory.reader.read(dialect, self.document, draft.rules)
+        cache = memory.keyed(draft.account, dialect.name, draft.model)
+        draft.layout = layout = Layout(
+            request,
+            draft.rules,
+            keyed=memory.keyed,
+            cache=cache,
+            accepts=partial(_accepts, dialect, draft.rules, self._paused),
+            scale=memory.scales.get(cache, 1.0),
+        )
+        draft.theirs, draft.their_plan = _their_markers(draft, layout, request)
+        draft.plan = draft.their_plan
+        memory.expect(draft, layout)
+        return layout
+
+    def _split(self, prefix: str) -> None:
+        draft = self.draft
+        assert draft.layout is not None
+        request = draft.layout.request
+        found = locate(draft.dialect, request, prefix)
+        if found is None:
+            self._notices.once("The stable_prefix hint is no prefix of the system text: ignored.")
+            return
+        draft.stable, first, second = found
+        markable = draft.dialect.accepts(request.blocks[draft.stable], draft.rules)
+        if not (second and markable and draft.rules.control in _SPLITTABLE):
+            return
+        split = draft.dialect.split(request, draft.stable, first, second)
+        if draft.rules.binds_thinking:
+            # Thinking is signed over the split text, so nothing may ever take the split back.
+            self.document = self.plain_document = split
+        elif draft.hints.cache is False or not self._apply(editing.SPLIT, split):
+            return
+        self._lay_out()
+
+    def _plan(self, layout: Layout) -> Plan:
+        draft, paused = self.draft, self._paused
+        # Explicit mode is the caller's way of saying that it has placed every marker it wants.
+        if draft.their_plan.explicit or editing.REQUEST_MARKER in paused:
+            return draft.their_plan
+        if paused:
+            layout = self._lay_out()
+        plan = self._memory.planner.plan(
+            Situation(
+                layout=layout,
+                now=draft.at,
+                theirs=draft.theirs,
+                held=draft.held,
+                lifetime=self._lifetime(layout),
+                stable=draft.stable,
+            )
+        )
+        return replace(plan, marks=()) if draft.stateful else plan
+
+    def _lifetime(self, layout: Layout) -> Lifetime | None:
+        draft = self.draft
+        if draft.their_plan.lifetime is not None:
+            return draft.their_plan.lifetime
+        if editing.LONG_LIFETIME in self._paused:
+            return draft.rules.lifetimes[0]
+        return None if draft.endpoint.ttl == "auto" else layout.lifetime(draft.endpoint.ttl)
+
+    def _route(self, layout: Layout, their_headers: Mapping[str, str]) -> None:
+        draft, memory, routing = self.draft, self._memory, self.draft.rules.routing
+        if routing is Routing.NONE:
+            return
+        if draft.stateful:  # the prefix is out of sight, so only its earlier key is any use
+            key = draft.conversation.key
+        elif routing is Routing.PREFIX_KEY:
+            name = prefix_name(layout, draft.stable, memory.keyed)
+            key = memory.shards.key_for(name, draft.conversation, draft.at)
+        else:
+            key = session_name(layout, draft.hints.session, draft.account, memory.keyed)
+        header = draft.rules.session_header
+        if key is None:
+            return
+        if routing is not Routing.SESSION_HEADER or header is None:
+            if self._apply(editing.CACHE_KEY, draft.dialect.set_key(self.document, key)):
+                draft.key = key
+        elif not (
+            header.lower() in their_headers
+            or draft.dialect.has_session(self.document)
+            or editing.SESSION_HEADER in self._paused
+        ):
+            self.headers[header] = draft.key = key
+            self._edits.add(editing.SESSION_HEADER)
+
+
+def _accepts(dialect: Dialect, rules: Rules, paused: Edits, block: Block) -> bool:
+    if paused and editing.marker_on(block) in paused:
+        return False
+    return dialect.accepts(block, rules)
+
+
+def _their_markers(draft: Draft, layout: Layout, request: Request) -> tuple[list[Mark], Plan]:
+    dialect, document = draft.dialect, request.document
+    chosen = dialect.request_lifetime(document)
+    marks = [Mark(index, layout.lifetime(ttl or chosen)) for index, ttl in request.markers]
+    if (ttl := dialect.request_marker(document)) is not None:
+        if draft.rules.control is Control.REQUEST_MARKER:
+            chosen = ttl
+        else:  # it lands on the last block that can take it, and uses up a slot
+            last = (at for at in reversed(range(len(layout.blocks))) if layout.blocks[at].markable)
+            marks.append(Mark(next(last, -1), layout.lifetime(ttl)))
+    lifetime = None if chosen is None else layout.lifetime(chosen)
+    return marks, Plan(lifetime=lifetime, explicit=dialect.is_explicit(document))

@@ -1,0 +1,56 @@
+"""What a set of markers is expected to read and write."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from keepwarm.dialects.usage import Usage
+from keepwarm.planning.holdings import Held, deepest_read
+from keepwarm.planning.layout import Layout, Mark
+from keepwarm.planning.plan import Plan
+from keepwarm.providers.rules import Control
+
+
+class Forecast(Struct, frozen=True):
+    writes: tuple[Mark, ...]  # every entry that the request leaves, the provider's own included
+    read: int  # the block that the read ends with, or -1
+    paid: bool  # whether writes are billed as such
+
+    def usage(self, layout: Layout, total: int, output: int) -> Usage:
+        """In tokens, scaled to a reported `total`."""
+
+        def tokens(index: int) -> int:
+            return round(layout.tokens(index) * total / max(layout.total, 1))
+
+        covered = read = tokens(self.read)
+        by_ttl: dict[str, int] = {}
+        for mark in self.writes if self.paid else ():
+            if (more := tokens(mark.index) - covered) > 0:
+                by_ttl[mark.lifetime.name] = by_ttl.get(mark.lifetime.name, 0) + more
+                covered += more
+        return Usage(
+            uncached=total - covered, cache_read=read, cache_write_by_ttl=by_ttl, output=output
+        )
+
+
+def forecast(layout: Layout, held: dict[int, Held], theirs: Sequence[Mark], plan: Plan) -> Forecast:
+    control = layout.rules.control
+    marks = [*theirs, *plan.marks]
+    lifetime = plan.lifetime or layout.rules.lifetimes[0]
+    tail = len(layout.blocks) - 1
+    automatic = control is Control.AUTOMATIC or (control is Control.OPTIONAL_MARKERS and not marks)
+    implicit = control is Control.BREAKPOINTS and not plan.explicit
+    if control is Control.NONE:
+        marks = []
+    elif automatic:
+        ends = (layout.tools.stop - 1, layout.system.stop - 1, tail)
+        marks = [Mark(index, lifetime) for index in ends]
+    elif implicit:
+        marks.append(Mark(tail, lifetime))
+    elif control is Control.REQUEST_MARKER and plan.lifetime is not None:
+        marks = [Mark(tail, lifetime)]
+    writes = sorted((m for m in marks if m.index >= 0), key=lambda mark: mark.index)
+    writes = [mark for mark in writes if layout.long_enough(mark.index)]
+    far = automatic or implicit or control is Control.REQUEST_MARKER
+    paid = not automatic or (control is Control.AUTOMATIC and lifetime.write > 1)
+    return Forecast(tuple(writes), deepest_read(layout, held, writes, far), paid)

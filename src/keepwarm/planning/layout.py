@@ -1,0 +1,107 @@
+"""A request as the cache sees it: prefixes, their lengths in tokens, and where a marker can go."""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+
+from msgspec import Struct
+
+from keepwarm.dialects.blocks import Block, Request, Run, Section
+from keepwarm.dialects.reader import Keyed
+from keepwarm.providers.rules import Control, Lifetime, Rules
+
+# A marker just under the minimum is ignored at no charge, while a missing one just over it
+# loses the cache, so the estimate gets the benefit of the doubt.
+_DOUBT = 1.1
+
+
+class Mark(Struct, frozen=True):
+    index: int  # of the block that ends the prefix
+    lifetime: Lifetime
+
+
+class Layout:
+    def __init__(
+        self,
+        request: Request,
+        rules: Rules,
+        *,
+        keyed: Keyed,
+        cache: int,
+        accepts: Callable[[Block], bool],
+        scale: float = 1.0,
+    ) -> None:
+        """`cache` is a hash of what keeps caches apart: endpoint, account and model."""
+        self.request = request
+        self.blocks = request.blocks
+        self.rules = rules
+        self.cache = cache
+        self.scale = scale
+        self.tools, self.system, self.messages = map(request.span, Section)
+        self._accepts = accepts
+        # ids[i] names the prefix that ends with block i. Chains restart with each run, so that a
+        # changed system prompt leaves the messages' hashes valid; the salt joins them up.
+        self.ids: list[int] = []
+        self._bases: dict[int, tuple[float, float]] = {}
+        tokens = 0.0
+        for run, stop in self._stretches():
+            settings = [request.settings.get(name) for name in run.settings]
+            salt = keyed(self.ids[-1] if self.ids else cache, settings)
+            self.ids += [block.chain ^ salt for block in self.blocks[run.start : stop]]
+            rates = rules.tokens
+            rate = rates.tools if run.section is Section.TOOLS else rates.prose
+            if run.section is Section.MESSAGES:
+                tokens += rates.framing + (rates.tool_overhead if self.tools else 0)
+            self._bases[run.start] = tokens, rate
+            tokens += self.blocks[stop - 1].size / rate
+
+    def _stretches(self) -> Iterable[tuple[Run, int]]:
+        runs = self.request.runs
+        return zip(runs, [*(run.start for run in runs[1:]), len(self.blocks)], strict=False)
+
+    def tokens(self, index: int) -> int:
+        """The estimated length of the prefix that ends with block `index`; 0 for -1."""
+        if index < 0:
+            return 0
+        base, rate = self._bases[self.request.run_of(index).start]
+        return round((base + self.blocks[index].size / rate) * self.scale)
+
+    @cached_property
+    def total(self) -> int:
+        return self.tokens(len(self.blocks) - 1)
+
+    def long_enough(self, index: int) -> bool:
+        return self.tokens(index) * _DOUBT >= self.rules.minimum
+
+    def markable(self, index: int) -> bool:
+        return self._accepts(self.blocks[index])
+
+    def markable_before(self, stop: int, start: int = 0) -> int | None:
+        """The last block of `range(start, stop)` that can take a marker."""
+        return next((at for at in range(stop - 1, start - 1, -1) if self.markable(at)), None)
+
+    def reaches(self, marker: int, entry: int) -> bool:
+        """Whether the provider, looking back from `marker`, finds an entry at `entry`."""
+        distance = marker - entry
+        if self.rules.merges_tool_runs and entry in self.messages:
+            distance = self.blocks[marker].position - self.blocks[entry].position
+        return entry <= marker and distance < self.rules.lookback
+
+    @cached_property
+    def previous_turn(self) -> int | None:
+        """Where the request before this one ended, if this one adds a reply and more to it."""
+        replied = False
+        for index in reversed(self.messages):
+            if self.blocks[index].role == "assistant":
+                replied = True
+            elif replied:
+                return index
+        return None
+
+    def lifetime(self, name: str | None) -> Lifetime:
+        """The lifetime of that name, or else the one that the provider gives unasked."""
+        lifetimes = self.rules.lifetimes
+        return next((each for each in lifetimes if each.name == name), lifetimes[0])
+
+    @property
+    def takes_markers(self) -> bool:
+        return self.rules.control in (Control.MARKERS, Control.OPTIONAL_MARKERS)
