@@ -37,7 +37,8 @@ _forking = threading.local()
 def _before() -> None:
     _forking.held = held = []
     with _registering:
-        locks = sorted(_locks, key=id)  # one order, for threads that fork at once
+        # One order for all threads, and no call is held up while the slow lock is waited for.
+        locks = sorted(_locks, key=lambda each: (each is not LEDGER_WORK, id(each)))
     for each in locks:
         if each.lock.acquire(timeout=_PATIENCE):
             held.append(each.lock)

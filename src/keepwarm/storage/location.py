@@ -1,5 +1,6 @@
 """What the `ledger` setting means."""
 
+import re
 from pathlib import Path
 from typing import Literal
 
@@ -14,7 +15,7 @@ def locate(setting: str | None, folder: Path) -> Location:
         return "stdout"
     if setting == "off":
         return "off"
-    name = (setting or "ledger.db").removeprefix("sqlite:///")
+    name = re.sub(r"^sqlite(\+\w+)?:///", "", setting or "ledger.db")
     if "://" in name or name in ("", ":memory:"):
         # The value is not repeated: a database URL can hold a password.
         raise ConfigError('ledger must be "stdout", "off", a file path or a sqlite:///FILE URL.')

@@ -17,6 +17,7 @@ VERSION = 1
 _FEMTO_PER_MICRO = 10**9
 MONEY_PARTS = ("micro", "femto")
 SUMMED = (*TOKENS, *(f"{name}_{part}" for name in MONEY for part in MONEY_PARTS))
+_MAX_SECONDS = 6e10
 _JSON = ("flags", "markers", "raw_usage", "cache_write_by_ttl")
 
 
@@ -64,6 +65,8 @@ calls = Table(
 
 
 def to_columns(row: Row) -> dict[str, Any]:
+    if not abs(row["at"]) < _MAX_SECONDS:
+        raise ValueError("the time has no date")
     columns = row | {"day": int(row["at"] // DAY), "traits": _traits(row)}
     for name in _JSON:
         columns[name] = None if row[name] is None else to_json(row[name])

@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from decimal import Context, localcontext
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 from weakref import WeakSet
@@ -54,24 +55,25 @@ class LedgerWriter:
                 self._warn("behind", "The ledger cannot keep up, so some calls go unrecorded.")
             return
         self._waiting.append(record)
-        if self._closed or _exiting or _may_be_killed_unwarned() or not self._ensure_thread():
-            if not self._in_trouble:
-                self.flush(timeout=RETRY_AFTER)
-        elif not self._wake.is_set():
-            self._wake.set()
+        worker = _worker()
+        if worker is not None:
+            _flush_when_this_worker_ends()
+        behind = not (self._closed or _exiting) and self._wake_thread()
+        if (not behind or _may_be_killed_unwarned(worker)) and not self._in_trouble:
+            self.flush(timeout=RETRY_AFTER)
 
     def flush(self, timeout: float = FLUSH_TIMEOUT) -> bool:
         """Write what was put before now, on this thread. True if all of that was written.
 
         `timeout` bounds each wait for a lock, and not the writing of a long backlog.
         """
-        due = len(self._waiting)
+        due = len(self._waiting) + BATCH  # a batch that is on its way may fail, and come back
         deadline = time.monotonic() + timeout
-        # The lock is taken even with nothing waiting, for a batch that is on its way.
         while LEDGER_WORK.lock.acquire(timeout=max(deadline - time.monotonic(), 0)):
             try:
-                due -= self._write_batch()
-                if due <= 0 or not self._waiting:
+                written = self._write_batch()
+                due -= written
+                if due <= 0 or written < BATCH:
                     return True
                 deadline = time.monotonic() + timeout
             except Exception as error:
@@ -92,14 +94,15 @@ class LedgerWriter:
         self._wake.set()
         self.flush()
 
-    def _ensure_thread(self) -> bool:
+    def _wake_thread(self) -> bool:
         if self._unstarted.acquire(blocking=False):
-            _flush_when_a_worker_ends()
             try:
                 threading.Thread(target=self._run, name="keepwarm-ledger", daemon=True).start()
             except RuntimeError:  # the interpreter is shutting down, or is out of threads
                 self._unstarted.release()
                 return False
+        if not self._wake.is_set():
+            self._wake.set()
         return True
 
     def _run(self) -> None:
@@ -173,6 +176,7 @@ def _at_exit() -> None:
 def _in_child() -> None:
     global _exiting
     _exiting = False
+    _flush_when_this_worker_ends.cache_clear()
     for writer in _writers:
         writer._start_afresh()
 
@@ -185,19 +189,19 @@ def _worker() -> object:
     return None
 
 
-def _flush_when_a_worker_ends() -> None:
+@cache
+def _flush_when_this_worker_ends() -> None:
     """A multiprocessing child leaves through `os._exit`, which skips atexit."""
-    if _worker() is not None:
-        from multiprocessing.util import Finalize, is_exiting
+    from multiprocessing.util import Finalize, is_exiting
 
-        Finalize(None, _at_exit, exitpriority=0)
-        if is_exiting():
-            _at_exit()
+    Finalize(None, _at_exit, exitpriority=0)
+    if is_exiting():
+        _at_exit()
 
 
-def _may_be_killed_unwarned() -> bool:
+def _may_be_killed_unwarned(worker: object) -> bool:
     """Leaving `with Pool()` kills the workers as soon as their results are in."""
-    if not getattr(_worker(), "daemon", False):
+    if not getattr(worker, "daemon", False):
         return False
     import signal
 

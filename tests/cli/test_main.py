@@ -1,0 +1,47 @@
+import json
+from decimal import Decimal
+from importlib.metadata import version
+
+from keepwarm.runtime.config import data_dir
+from tests.storage.records import record, run_python, store
+
+
+def test_version(command):
+    assert command("--version") == (0, f"keepwarm {version('keepwarm')}\n", "")
+
+
+def test_config_can_stand_before_or_after_the_command(command, tmp_path):
+    store(tmp_path / "mine.db", record())
+    file = tmp_path / "settings.toml"
+    file.write_text(f"ledger = 'sqlite:///{tmp_path / 'mine.db'}'")
+    for args in (["--config", file, "report"], ["report", "--config", file]):
+        assert json.loads(command(*args, "--json")[1])["calls"] == 1
+    assert json.loads(command("report", "--json")[1])["calls"] == 0
+
+
+def test_a_missing_settings_file_gets_one_message(command, tmp_path):
+    code, out, errors = command("report", "--config", tmp_path / "absent.toml")
+    assert (code, out, errors.count("\n")) == (1, "", 1)
+    assert "absent.toml" in errors
+
+
+def test_starting_loads_no_commands_machinery():
+    heavy = '{"sqlalchemy", "genai_prices", "aiohttp", "keepwarm.engine.core"}'
+    assert run_python(f"import sys, keepwarm.cli; print({heavy} & set(sys.modules))") == "set()\n"
+
+
+def test_the_demo_saves_on_the_same_prompts_and_ignores_the_users_settings(command, monkeypatch):
+    monkeypatch.setenv("KEEPWARM_PROMPT_CACHE", "off")
+    data = json.loads(command("demo", "--json")[1])
+    before, after = data["before"], data["after"]
+    assert data["simulated"]
+    assert (before["cache_read"], before["total_input"]) == (0, after["total_input"])
+    assert Decimal(before["input_cost"]) == before["total_input"] * Decimal("0.000003")
+    assert Decimal(after["cost"]) < Decimal(before["cost"]) / 2
+    assert not data_dir().exists()
+
+
+def test_the_demo_says_that_it_is_simulated_and_ends_with_the_line_to_add(command):
+    lines = command("demo")[1].splitlines()
+    assert "simulated" in lines[0]
+    assert "keepwarm.wrap(" in lines[-1]
