@@ -98,8 +98,9 @@ def test_an_unwritable_folder_warns_once_and_fails_no_call(caplog):
     assert len(caplog.records) == 1
 
 
-def test_with_the_ledger_off_and_a_given_secret_nothing_is_written():
-    runtime = runtime_for(settings(ledger="off", secret="a secret for the whole fleet"))
+@pytest.mark.parametrize("ledger", ["stdout", "off"])
+def test_with_no_ledger_file_and_a_given_secret_no_file_is_made(ledger):
+    runtime = runtime_for(settings(ledger=ledger, secret="a secret for the whole fleet"))
     send(runtime)
     flush()
     assert not data_dir().exists()

@@ -27,7 +27,7 @@ def demo(as_json: JsonOption = False, config: ConfigOption = None) -> None:
     console = plain_console()
     console.print("A simulated run: no key, no network, no real bill.", style="bold")
     console.print(
-        f"A made-up support agent handles {demo_agent.TICKETS} tickets in {after.calls} calls, "
+        f"A made-up support agent: {demo_agent.TICKETS} tickets, {after.calls} calls, "
         f"at {demo_agent.MODEL} prices.\n"
     )
     console.print(figures(("Simulated", "No caching", "With keepwarm"), rows))
