@@ -8,6 +8,13 @@ from keepwarm.providers.names import Model
 # A virtual clock, which starts near 1970, is priced as on this day.
 TABLE_DATE = date(2026, 12, 31)
 
+# Models that the table lacks, by `Model.key`, and the listed one with the same prices.
+# https://platform.claude.com/docs/en/about-claude/pricing
+SAME_PRICE = {"claude-mythos-5-0": "claude-fable-5", "claude-mythos-5-1": "claude-fable-5-1"}
+
+# Those for which the table's comments give Vertex's premium outside the global endpoint.
+_DEARER_GEMINI = ("carbon", "helium", "hydrogen", "neon")
+
 # https://api-docs.deepseek.com/updates, as the table's comments quote it. Chinese public
 # holidays are off-peak too, which is not modelled.
 _DEEPSEEK_PEAK_HOURS = (1, 2, 3, 6, 7, 8, 9)
@@ -28,6 +35,8 @@ def peak_factor(when: datetime) -> Decimal:
 
 def regional_factor(profile: str, model: Model) -> Decimal:
     """https://cloud.google.com/vertex-ai/generative-ai/pricing. Bedrock's is in the table."""
-    since = {"claude": (4, 5), "gemini": (4, 0)}.get(model.family or "")
-    dearer = profile == "vertex-regional" and since is not None and model.version >= since
+    dearer = profile == "vertex-regional" and (
+        (model.family == "claude" and model.version >= (4, 5))
+        or (model.family == "gemini" and not model.words.isdisjoint(_DEARER_GEMINI))
+    )
     return Decimal("1.1") if dearer else Decimal(1)

@@ -9,7 +9,12 @@ from typing import Any
 from genai_prices import types
 from genai_prices.data import providers
 
-from keepwarm.accounting.price_overrides import has_peak_hours, peak_factor, regional_factor
+from keepwarm.accounting.price_overrides import (
+    SAME_PRICE,
+    has_peak_hours,
+    peak_factor,
+    regional_factor,
+)
 from keepwarm.providers.names import Model, identify
 from keepwarm.providers.profiles import Profile
 
@@ -85,6 +90,8 @@ def _find(tables: tuple[str, ...], name: str) -> Listing | None:
             same_region = info.id.startswith("global.") == name.startswith("global.")
             if identify(info.id).key == model.key and (same_region or not on_bedrock):
                 return table, info
+    if model.key in SAME_PRICE and "anthropic" in tables:
+        return _find(("anthropic",), SAME_PRICE[model.key])
     return None
 
 

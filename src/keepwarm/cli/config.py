@@ -26,6 +26,8 @@ from keepwarm.runtime.config import (
 )
 from keepwarm.settings.table import Key, Table, dotted
 
+_JSON = "keepwarm.json"
+
 app = typer.Typer(help="Show, validate and set settings.")
 
 
@@ -33,16 +35,15 @@ app = typer.Typer(help="Show, validate and set settings.")
 def default(
     context: typer.Context, config: ConfigOption = None, as_json: JsonOption = False
 ) -> None:
-    # Options may come before the subcommand as well as after it.
-    context.meta[__name__] = config, as_json
+    context.meta[_JSON] = as_json  # it may come before the subcommand as well as after it
     if context.invoked_subcommand is None:
-        show(context)
+        show(context, config)
 
 
 @app.command()
 def show(context: typer.Context, config: ConfigOption = None, as_json: JsonOption = False) -> None:
     """Print the settings in force, with secrets masked."""
-    config, as_json = _options(context, config, as_json)
+    as_json = as_json or context.meta[_JSON]
     values = _plain(load_settings(config))
     if as_json:
         print_json(values)
@@ -59,7 +60,7 @@ def validate(
     context: typer.Context, config: ConfigOption = None, as_json: JsonOption = False
 ) -> None:
     """Check the file and the KEEPWARM_* variables."""
-    config, as_json = _options(context, config, as_json)
+    as_json = as_json or context.meta[_JSON]
     load_settings(config)
     file = config_path(config)
     found = str(file) if file.exists() else f"there is no file at {file}"
@@ -69,7 +70,7 @@ def validate(
 @app.command()
 def path(context: typer.Context, config: ConfigOption = None, as_json: JsonOption = False) -> None:
     """Print where the settings file is."""
-    config, as_json = _options(context, config, as_json)
+    as_json = as_json or context.meta[_JSON]
     file = config_path(config)
     _say(as_json, str(file), path=str(file), exists=file.exists())
 
@@ -84,7 +85,7 @@ def set_value(
     as_json: JsonOption = False,
 ) -> None:
     """Change one setting in the file, keeping its comments and other keys."""
-    config, as_json = _options(context, config, as_json)
+    as_json = as_json or context.meta[_JSON]
     file, parts = config_path(config), _parse_key(key)
     text = _edit(read_file(file) if file.exists() else "", file, parts, value)
     try:
@@ -101,13 +102,6 @@ def set_value(
 def _shadows(variable: str, own: str) -> bool:
     own = "".join(char if char.isalnum() else "_" for char in own)
     return f"{own}__".startswith(f"{variable}__") or variable.startswith(f"{own}__")
-
-
-def _options(
-    context: typer.Context, config: Path | None, as_json: bool
-) -> tuple[Path | None, bool]:
-    outer_config, outer_json = context.meta[__name__]
-    return config or outer_config, as_json or outer_json
 
 
 def _say(as_json: bool, text: str, **fields: Any) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from keepwarm.providers.names import Model, Version
+from keepwarm.providers.names import NEWEST, Model, Version
 from keepwarm.providers.rules import Control, DialectName, Lifetime, Routing, TokenRates
 
 
@@ -116,11 +116,12 @@ CACHES = (
     Case("gpt", before=(4, 0), control=Control.NONE, routing=Routing.NONE),
     Case("gpt", since=(5, 0), read=0.1),
     Case("gpt", since=(5, 5), lifetimes=(FREE_30M,)),
-    # From here a key only separates caches, and one of the four writes is the implicit one.
+    # From here a key only separates caches.
     Case("gpt", since=(5, 6), control=Control.BREAKPOINTS, routing=Routing.NONE, step=1),
     Case("gpt", since=(5, 6), lifetimes=(PAID_30M,), marks_tools=False),
     Case("gpt", since=(5, 6), on="openai-responses", lifetimes=(PAID_30M, PAID_12H)),
     Case("gpt", since=(6, 1), read=0.05),
+    Case("gpt", "chat", since=NEWEST, read=0.1),
     Case("gpt", since=(6, 2), on="openai-responses", caches_instructions=False),
     #
     Case("gemini", before=(2, 5), control=Control.NONE, read=0.25),
@@ -134,6 +135,7 @@ CACHES = (
     #
     Case("deepseek", minimum=128, step=128, read=0.02, lifetimes=(Lifetime("2h", 7200, 1.0),)),
     Case("deepseek", "pro", read=0.033),
+    Case("deepseek", before=(4, 0), read=0.25),
     #
     Case("qwen", step=16, read=0.2),
     Case("glm", minimum=512, read=0.2),
@@ -157,7 +159,9 @@ CACHES = (
     #
     Case("grok", minimum=64, step=64, read=0.25),
     Case("grok", since=(4, 3), read=0.16),
-    Case("grok", since=(4, 6), before=(4, 20), read=0.25),
+    Case("grok", since=(4, 5), read=0.15),
+    Case("grok", since=(4, 6), read=0.25),
+    Case("grok", since=(4, 20), before=(4, 21), read=0.16),  # 4.20 came before 4.3
     Case("grok", "build", read=0.2),
     Case("grok", "code", read=0.1),
     #

@@ -20,7 +20,7 @@ _FAMILY_OF_WORD = {
 _CLAUDE_LINES = ("haiku", "sonnet", "opus", "fable", "mythos")
 # Bedrock's revision, Vertex's date, and the other suffixes that name a snapshot of one model.
 _SNAPSHOT = (
-    r"(?:-v\d(?::\d+)?|(?<=b)-\d:\d|@[\w-]+|-\d{4}-\d\d-\d\d|-\d{8}|-\d{3,4}"
+    r"(?:-v\d:\d+|(?<=b)-\d:\d|@[\w-]+|-\d{4}-\d\d-\d\d|-\d{8}|-\d{3,4}"
     r"|-(?:preview|exp)(?:-\d\d-(?:\d\d){1,2})?|-latest)$"
 )
 _LONGEST = 512  # no real name is longer; this bounds the work on one that is
@@ -50,7 +50,10 @@ def identify(name: str) -> Model:
     last = name.rpartition("/")[2]
     bare = re.sub(r"^(?:[a-z-]+\.)+(?=[a-z])", "", last)
     stem = bare.removesuffix("[1m]")
-    # The first "-v3" of "deepseek-v3" is the model's own number, not a revision.
+    if stem.startswith("ft:"):  # a fine-tune, "ft:BASE:OWNER:SUFFIX:ID"
+        stem = "ft:" + stem.split(":")[1]
+    if stem.startswith("claude-"):  # elsewhere a lone "-v3" is the model's own number
+        stem = re.sub(r"(?<=\w-\d)-v\d\b(?!:)|(?<=sonnet)-v\d(?=@)", "", stem)
     while (shorter := re.sub(_SNAPSHOT, "", stem)) != stem and re.search(r"[\d-]", shorter):
         stem = shorter
     words = re.findall("[a-z]+", last)

@@ -65,6 +65,7 @@ _GLM = Profile(
     hosts=("api.z.ai",),
     families=("glm",),
     assumes="glm",
+    cases=(_STREAM_USAGE,),
     price_tables=("zai",),
     sources=(_PRICES,),
 )
@@ -133,8 +134,12 @@ _ALL = (
         hosts=("*.openai.azure.com", "*.services.ai.azure.com", "*.cognitiveservices.azure.com"),
         dialect="openai-responses",
         families=("gpt", "o", "claude"),
-        # Other makers' models on Azure may refuse fields that they do not know.
-        cases=(Case("gpt o", on=_CHAT, asks_stream_usage=True), _CLAUDE_UNMARKED),
+        cases=(
+            _STREAM_USAGE,
+            # Other makers' models on Azure may refuse fields that they do not know.
+            Case("claude deepseek kimi llama mistral", asks_stream_usage=False),
+            _CLAUDE_UNMARKED,
+        ),
         price_tables=("azure", "openai", "anthropic", "deepseek", "x-ai", "moonshotai"),
         sources=("https://learn.microsoft.com/en-us/azure/foundry/openai/how-to/prompt-caching",),
     ),
@@ -215,7 +220,7 @@ _ALL = (
         aliases=("zhipu",),
         base_url="https://open.bigmodel.cn/api/paas/v4",
         hosts=("open.bigmodel.cn",),
-        cases=(Case(read=0.25),),
+        cases=(_STREAM_USAGE, Case(read=0.25)),
         price_tables=("zhipuai",),
     ),
     Profile(
@@ -292,6 +297,7 @@ _ALL = (
         base_url="https://api.groq.com/openai/v1",
         hosts=("api.groq.com",),
         cases=(
+            _STREAM_USAGE,
             Case(control=Control.NONE),
             Case(
                 "gpt-oss",
@@ -356,6 +362,11 @@ NAMED = PROFILES | {alias: profile for profile in _ALL for alias in profile.alia
 # The profile of each family's maker.
 HOMES = {
     **{family: family for family in ("gemini", "deepseek", "qwen", "glm", "mimo", "minimax")},
-    "claude": "anthropic", "gpt": "openai", "o": "openai", "nova": "bedrock",
-    "kimi": "kimi", "grok": "xai", "mistral": "mistral",
+    "claude": "anthropic",
+    "gpt": "openai",
+    "o": "openai",
+    "nova": "bedrock",
+    "kimi": "kimi",
+    "grok": "xai",
+    "mistral": "mistral",
 }

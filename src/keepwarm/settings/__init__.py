@@ -21,7 +21,10 @@ def _is_base_url(text: str) -> bool:
 
 
 def _is_ledger(text: str) -> bool:
-    return bool(re.fullmatch(r"stdout|sqlite(\+\w+)?:///.+|postgres(ql)?(\+\w+)?://.*", text))
+    if "://" in text:
+        return bool(re.fullmatch(r"sqlite:///(?!:memory:).+|postgres(ql)?(\+\w+)?://.*", text))
+    # A bare word is more likely a misspelt "stdout" than the name of a file.
+    return text in ("stdout", "off") or (text.isprintable() and bool(set(text) & set("./\\")))
 
 
 def _mask_password(url: str) -> str:
@@ -41,7 +44,12 @@ BaseUrl = Annotated[
     str, Check("an http:// or https:// URL with no password or query", _is_base_url, str)
 ]
 Ledger = Annotated[
-    str, Check('"stdout", "sqlite:///PATH" or "postgresql://..."', _is_ledger, _mask_password)
+    str,
+    Check(
+        '"stdout", "off", a file path or a database URL such as "sqlite:///FILE"',
+        _is_ledger,
+        _mask_password,
+    ),
 ]
 ProfileName = Annotated[str, Check(f"one of {one_of(list(PROFILES))}", NAMED.__contains__)]
 
