@@ -1,6 +1,5 @@
 """What the `ledger` setting means."""
 
-import re
 from pathlib import Path
 from typing import Literal
 
@@ -15,7 +14,7 @@ def locate(setting: str | None, folder: Path) -> Location:
         return "stdout"
     if setting == "off":
         return "off"
-    name = re.sub(r"^sqlite(\+\w+)?:///", "", setting or "ledger.db")
+    name = (setting or "ledger.db").removeprefix("sqlite:///")
     if "://" in name or name in ("", ":memory:"):
         # The value is not repeated: a database URL can hold a password.
         raise ConfigError('ledger must be "stdout", "off", a file path or a sqlite:///FILE URL.')
