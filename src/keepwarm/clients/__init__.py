@@ -1,1 +1,81 @@
-"""clients"""
+"""`wrap`: the way in for programs that use a provider's own SDK."""
+
+import logging
+from importlib import import_module
+from typing import TypeVar, cast
+
+from keepwarm.clients.attempt import Hook
+from keepwarm.clients.private import OutOfReach
+from keepwarm.engine.hinting import Hints
+from keepwarm.runtime import runtime_for
+from keepwarm.settings import Settings
+
+__all__ = ["wrap"]
+
+ClientT = TypeVar("ClientT")
+
+# A client is known by the names of its base classes, so that no SDK is imported to ask.
+# An adapter offers `hook_of(client)` and `attach(client, hook)`.
+_ADAPTERS = {
+    ("anthropic", "BaseClient"): "stainless",
+    ("openai", "BaseClient"): "stainless",
+    ("google", "Client"): "gemini",
+    ("google", "AsyncClient"): "gemini",
+    ("botocore", "BedrockRuntime"): "bedrock",
+}
+
+
+def wrap(
+    client: ClientT,
+    *,
+    settings: Settings | None = None,
+    session: str | None = None,
+    tenant: str | None = None,
+    stable_prefix: str | None = None,
+    cache: bool | None = None,
+) -> ClientT:
+    """Cache and meter the model calls of an anthropic, openai, google-genai or boto3 client.
+
+    Use the result. For anthropic and openai it is a copy that shares the original's connections;
+    the other SDKs cannot copy a client, so theirs is hooked in place. Wrapping a wrapped client
+    replaces the settings and hints that are given, and keeps the rest.
+    """
+    adapter = import_module(f"{__name__}.{_adapter_for(client)}")
+    hints = Hints(session, tenant, stable_prefix, cache)
+    try:
+        earlier: Hook | None = adapter.hook_of(client)
+        if earlier is None:
+            hook = Hook(runtime_for(settings), hints, {})
+        else:
+            runtime = earlier.runtime if settings is None else runtime_for(settings)
+            hook = Hook(runtime, hints.over(earlier.hints), earlier.hint_headers)
+        return cast(ClientT, adapter.attach(client, hook))
+    except OutOfReach as reason:
+        logging.getLogger("keepwarm").warning(
+            "This %s works as before, but keepwarm neither caches nor meters its calls: %s",
+            type(client).__name__,
+            reason,
+        )
+        return client
+
+
+def _adapter_for(client: object) -> str:
+    kind = type(client)
+    # Other Google libraries have a Client too, and aiobotocore's pass for botocore's.
+    modules = [base.__module__ for base in kind.__mro__]
+    if not any(module.startswith("aiobotocore") for module in modules):
+        for base, module in zip(kind.__mro__, modules, strict=True):
+            package = module.partition(".")[0]
+            adapter = _ADAPTERS.get((package, base.__name__))
+            if adapter and (package != "google" or module.startswith("google.genai.")):
+                return adapter
+    given = (
+        f"the class {client.__name__} itself"
+        if isinstance(client, type)
+        else f"{kind.__module__}.{kind.__name__}"
+    )
+    raise TypeError(
+        "keepwarm.wrap takes a client of the anthropic, openai or google-genai SDK, or boto3's "
+        f"'bedrock-runtime' client, but got {given}. With a framework, wrap the SDK client "
+        "that it uses."
+    )

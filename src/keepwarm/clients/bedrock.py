@@ -1,0 +1,208 @@
+"""boto3's bedrock-runtime client, hooked in place through botocore's events."""
+
+import logging
+from base64 import b64encode
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from io import BytesIO
+from queue import SimpleQueue
+from threading import Thread
+from typing import Any
+
+from keepwarm.clients import finishing, private
+from keepwarm.clients.attempt import Attempt, Hook, Message, drop_hints, lowered
+from keepwarm.clients.standin import StandIn
+
+# The name of our entry in a client's `meta` and in a request's context.
+_KEY = "keepwarm"
+_RESEND = "keepwarm_resend"
+
+# Signs that the model has finished and at most the usage is still to come: Converse's messageStop
+# header, and the metrics in InvokeModel's last chunk, at each of base64's three alignments.
+_ENDINGS = (
+    b":event-type\x07\x00\x0bmessageStop",
+    *(b64encode(b"amazon-bedrock-invocationMetrics"[skip : skip + 30]) for skip in range(3)),
+)
+_LONGEST_ENDING = max(map(len, _ENDINGS))
+
+
+def hook_of(client: Any) -> Hook | None:
+    return getattr(client.meta, _KEY, None)
+
+
+def attach(client: Any, hook: Hook) -> Any:
+    def before_sign(request: Any, request_signer: Any = None, **_: Any) -> None:
+        _prepare(hook, request, request_signer)
+
+    handlers = {
+        # Emitted for each attempt. Under its bare name, a handler runs after all of the user's.
+        "before-sign": before_sign,
+        "before-send": lambda request, **_: drop_hints(request.headers),
+        "response-received": _on_response,
+        "needs-retry": lambda request_dict, **_: 0 if _RESEND in request_dict["context"] else None,
+        "after-call-error": _on_error,
+    }
+    for event, handler in handlers.items():
+        client.meta.events.unregister(event, unique_id=f"{_KEY}-{event}")
+        client.meta.events.register_last(event, handler, unique_id=f"{_KEY}-{event}")
+    setattr(client.meta, _KEY, hook)
+    return client
+
+
+def _prepare(hook: Hook, request: Any, signer: Any) -> None:
+    body = _body_of(request.data)
+    if request.method != "POST" or not body or request.context.get("is_presign_request"):
+        drop_hints(request.headers)
+        return
+    original = Message(request.url, lowered(request.headers), body)
+    resend = request.context.pop(_RESEND, None)
+    attempt = resend or hook.begin(original, private.account_of(signer))
+    request.context[_KEY] = attempt
+    # Against the attempt's own original, so that a resend keeps botocore's fresh retry headers.
+    attempt.message.rewrite_headers(request.headers, attempt.original)
+    request.url = attempt.message.url
+    if attempt.message.body != body:
+        request.data = attempt.message.body
+
+
+def _body_of(data: Any) -> bytes | None:
+    if isinstance(data, bytes | bytearray):
+        return bytes(data)
+    if hasattr(data, "seekable") and data.seekable():
+        position = data.tell()
+        content = data.read()
+        data.seek(position)
+        data = content
+    if isinstance(data, str):
+        return data.encode()
+    return data if isinstance(data, bytes) else None
+
+
+def _on_response(
+    context: dict[str, Any], response_dict: Any, parsed_response: Any, **_: Any
+) -> None:
+    attempt: Attempt | None = context.pop(_KEY, None)
+    if attempt is None or not attempt.is_open:
+        return
+    if response_dict is None:
+        attempt.finish()
+        return
+    attempt.start(response_dict["status_code"], response_dict["headers"])
+    if attempt.fall_back():
+        context[_RESEND] = attempt
+    elif isinstance(response_dict["body"], bytes):
+        attempt.feed(response_dict["body"])
+        attempt.end()
+    else:
+        stream = parsed_response.get("stream") or parsed_response.get("body")
+        if hasattr(stream, private.RAW_STREAM):
+            setattr(stream, private.RAW_STREAM, _Tee(getattr(stream, private.RAW_STREAM), attempt))
+        else:
+            _warn_once(f"{type(stream).__name__}.{private.RAW_STREAM}")
+            attempt.finish()
+
+
+def _on_error(context: dict[str, Any], **_: Any) -> None:
+    for key in (_KEY, _RESEND):
+        if attempt := context.pop(key, None):
+            attempt.finish()
+
+
+@cache
+def _warn_once(name: str) -> None:
+    logging.getLogger("keepwarm").warning(
+        "%s is gone from this version of botocore, so the usage of such replies is unknown.", name
+    )
+
+
+class _Tee(StandIn):
+    """A urllib3 response. Bedrock's replies are never filtered, so it only listens.
+
+    Callers often stop at the end of the message, just before the usage, and never close the
+    stream. So from there a thread reads the little that is left, and queues it for the caller.
+    """
+
+    __slots__ = ("_attempt", "_closing", "_reader")
+
+    def __init__(self, raw: Any, attempt: Attempt) -> None:
+        super().__init__(raw)
+        self._attempt = attempt
+        self._reader: Thread | None = None
+        self._closing = False
+
+    def read(self, amt: int | None = None, *args: Any, **kwargs: Any) -> bytes:
+        with self._attempt.in_flight():
+            chunk: bytes = self.inner.read(amt, *args, **kwargs)
+        self._attempt.feed(chunk)
+        if amt is None or (amt and not chunk) or getattr(self.inner, "length_remaining", 1) == 0:
+            self._attempt.end()
+        return chunk
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        chunk = self.read(len(view))
+        view[: len(chunk)] = chunk
+        return len(chunk)
+
+    def readlines(self) -> list[bytes]:
+        return list(BytesIO(self.read()))
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self.readlines())
+
+    def stream(self, *args: Any, **kwargs: Any) -> Iterator[bytes]:
+        chunks, recent = self._heard(self.inner.stream(*args, **kwargs)), b""
+        for chunk in chunks:
+            recent = recent[-_LONGEST_ENDING:] + chunk
+            if any(ending in recent for ending in _ENDINGS):
+                rest = self._read_ahead(chunks)
+                yield chunk
+                yield from rest
+                return
+            yield chunk
+
+    def _heard(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        with self._attempt.in_flight():
+            for chunk in chunks:
+                self._attempt.feed(chunk)
+                yield chunk
+        self._attempt.end()
+
+    def _read_ahead(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
+        queue: SimpleQueue[bytes | BaseException | None] = SimpleQueue()
+
+        def read() -> None:
+            try:
+                for chunk in chunks:
+                    queue.put(chunk)
+            except BaseException as error:
+                queue.put(error)
+            queue.put(None)
+            if self._closing:
+                self.inner.close()
+
+        def queued() -> Iterator[bytes]:
+            while (item := queue.get()) is not None:
+                if isinstance(item, BaseException):
+                    raise item
+                yield item
+
+        try:
+            self._reader = finishing.read_in_background(read)
+        except RuntimeError:  # no thread to be had
+            return chunks
+        return queued()
+
+    def close(self) -> None:
+        reader = self._reader
+        self._closing = True
+        if reader and not finishing.in_collector():
+            reader.join(finishing.GRACE_SECONDS)
+        self._attempt.finish()
+        if reader and reader.is_alive():
+            # close() would wait for the blocked read. Wake the reader, which then closes.
+            with suppress(AttributeError, OSError, RuntimeError, ValueError):
+                self.inner.shutdown()
+        else:
+            self.inner.close()

@@ -1,0 +1,193 @@
+"""Stands in for an SDK's httpx or httpx2 client, and sends through the real one.
+
+SDKs sign between `build_request` and `send`, and retry whatever `send` raises. So the edit, and a
+budget's refusal, happen in `build_request`.
+"""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+from functools import cached_property
+from types import MethodType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from keepwarm.clients import private
+from keepwarm.clients.attempt import (
+    Attempt,
+    Hook,
+    Message,
+    drop_hints,
+    exchange,
+    run_now,
+    settled,
+)
+from keepwarm.clients.standin import StandIn, bare
+
+_SIGV4_HEADERS = ("authorization", "x-amz-date", "x-amz-security-token", "x-amz-content-sha256")
+
+
+class HttpxDelegate(StandIn):
+    __slots__ = ("__dict__", "_attempts", "hook", "signer")
+
+    def __init__(self, http_client: Any, hook: Hook, signer: Any = None) -> None:
+        """`signer` is the anthropic or openai client that authenticates the requests."""
+        super().__init__(bare(http_client))
+        self.hook = hook
+        self.signer = signer
+        self._attempts: WeakKeyDictionary[Any, Attempt] = WeakKeyDictionary()
+
+    @property
+    def is_async(self) -> bool:
+        return hasattr(self.inner, "aclose")
+
+    def build_request(self, *args: Any, **kwargs: Any) -> Any:
+        request = self.inner.build_request(*args, **kwargs)
+        body = _loaded_content(request)
+        if request.method != "POST" or not body:
+            drop_hints(request.headers)
+            return request
+        attempt = self._begin(Message(str(request.url), dict(request.headers.items()), body))
+        request = _rewritten(request, attempt.original, attempt.message)
+        if attempt.is_open:
+            self._attempts[request] = attempt
+        return request
+
+    def _begin(self, message: Message) -> Attempt:
+        return self.hook.begin(message, private.account_of(self.signer))
+
+    # google-genai looks for these two on the class.
+    @cached_property
+    def close(self) -> Any:
+        return self.inner.close
+
+    @cached_property
+    def aclose(self) -> Any:
+        return self.inner.aclose
+
+    @cached_property
+    def send(self) -> Any:
+        return private.passing_for(self.inner.send, self._send if self.is_async else self._send_now)
+
+    @cached_property
+    def request(self) -> Any:
+        # The library's own method, made to use our `build_request` and `send`.
+        return MethodType(self.inner.__class__.request, self)
+
+    def _send_now(self, request: Any, **options: Any) -> Any:
+        return run_now(self._send(request, **options))
+
+    async def _send(self, request: Any, **options: Any) -> Any:
+        drop_hints(request.headers)
+        attempt = self._attempts.get(request)
+        if attempt is None:
+            return await settled(self.inner.send(request, **options))
+        wire = _HttpxWire(self, request, attempt.message, options)
+        if not attempt.is_open:  # the SDK sends the same request again, with a fresh token
+            attempt = self._begin(attempt.original)
+        return await exchange(attempt, wire)
+
+
+class _HttpxWire:
+    def __init__(
+        self, delegate: HttpxDelegate, request: Any, built_from: Message, options: dict[str, Any]
+    ) -> None:
+        self._delegate = delegate
+        self._request = request
+        self._built_from = built_from
+        self._options = options
+
+    async def send(self, attempt: Attempt) -> Any:
+        request, signer = self._request, self._delegate.signer
+        if attempt.message is not self._built_from:
+            request = _rewritten(request, self._built_from, attempt.message)
+            if signer and request.headers.get("authorization", "").startswith("AWS4-"):
+                for name in _SIGV4_HEADERS:
+                    request.headers.pop(name, None)
+                await settled(getattr(signer, private.SIGN)(request))
+        response = await settled(self._delegate.inner.send(request, **self._options))
+        decoded = _loaded_content(response) is not None
+        attempt.start(response.status_code, response.headers, decoded=decoded)
+        return response
+
+    async def discard(self, response: Any) -> None:
+        await settled(response.aclose() if self._delegate.is_async else response.close())
+
+    def watch(self, response: Any, attempt: Attempt) -> Any:
+        if attempt.filters_reply:
+            response.headers.pop("content-encoding", None)
+            response.headers.pop("content-length", None)
+        content = _loaded_content(response)
+        if content is None:
+            response.stream = _Tee(response.stream, attempt)
+            return response
+        content = attempt.feed(content) + attempt.end()
+        if not attempt.filters_reply:
+            return response
+        # A stream that an event hook or a mock transport has already read.
+        filtered = type(response)(
+            response.status_code,
+            headers=response.headers,
+            content=content,
+            request=response.request,
+            extensions=response.extensions,
+            history=response.history,
+        )
+        with suppress(RuntimeError):
+            filtered.elapsed = response.elapsed
+        return filtered
+
+
+class _Tee(StandIn):
+    """A response's byte stream, sync or async. Each chunk is passed on as it arrives."""
+
+    __slots__ = ("_attempt",)
+
+    def __init__(self, stream: Any, attempt: Attempt) -> None:
+        super().__init__(stream)
+        self._attempt = attempt
+
+    def __iter__(self) -> Iterator[bytes]:
+        with self._attempt.in_flight():
+            for chunk in self.inner:
+                if passed := self._attempt.feed(chunk):
+                    yield passed
+        if rest := self._attempt.end():
+            yield rest
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        with self._attempt.in_flight():
+            async for chunk in self.inner:
+                if passed := self._attempt.feed(chunk):
+                    yield passed
+        if rest := self._attempt.end():
+            yield rest
+
+    def close(self) -> None:
+        self._attempt.finish()
+        self.inner.close()
+
+    async def aclose(self) -> None:
+        self._attempt.finish()
+        await self.inner.aclose()
+
+
+def _loaded_content(request_or_response: Any) -> bytes | None:
+    try:
+        content = request_or_response.content
+    except RuntimeError:  # RequestNotRead or ResponseNotRead, of either library
+        return None
+    return content if isinstance(content, bytes) else None
+
+
+def _rewritten(request: Any, before: Message, after: Message) -> Any:
+    if after == before:
+        return request
+    headers = request.headers.copy()
+    after.rewrite_headers(headers, before)
+    return type(request)(
+        request.method,
+        request.url if after.url == before.url else after.url,
+        headers=headers,
+        content=after.body,
+        extensions=request.extensions,
+    )

@@ -1,0 +1,77 @@
+"""Every private name of an SDK that keepwarm relies on. No other file spells one."""
+
+from functools import partial, reduce
+from typing import Any
+
+# anthropic and openai clients
+HTTP_CLIENT = "_client"
+DEFAULT_HEADERS = "_custom_headers"
+SIGN = "_prepare_request"
+WORKLOAD_IDENTITY = "_workload_identity_auth"
+
+# google-genai: the first is on the client, the rest on what it names
+API_CLIENT = "_api_client"
+HTTPX_CLIENTS = ("_httpx_client", "_async_httpx_client")
+HTTP_OPTIONS = "_http_options"
+USES_AIOHTTP = "_use_aiohttp"
+GET_AIOHTTP_SESSION = "_get_aiohttp_session"
+USES_REQUESTS = "_use_google_auth_sync"
+REQUEST_ONCE = "_request_once"
+
+# google-auth's wrapper of an aiohttp response
+AIOHTTP_RESPONSE = "_response"
+
+# botocore's EventStream and StreamingBody
+RAW_STREAM = "_raw_stream"
+
+# Where a signer keeps something that names its account, the most lasting first.
+_ACCOUNT_PATHS = (
+    "api_key",
+    "aws_access_key",
+    "aws_profile",
+    "credentials._service_account_email",
+    "access_token",
+    "project_id",
+    "_provider_runtime.prepare_request.__self__._config.access_key_id",
+    "_provider_runtime.prepare_request.__self__._config.profile",
+    "_credentials._account_id",
+    "_credentials.access_key",
+    "_credentials._access_key",
+)
+
+
+class OutOfReach(Exception):
+    """This client cannot be hooked. The message says why."""
+
+
+def need(owner: object, name: str) -> Any:
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        raise OutOfReach(
+            f"{type(owner).__name__}.{name} is gone from this version of the SDK."
+        ) from None
+
+
+def account_of(signer: object) -> str | None:
+    for path in _ACCOUNT_PATHS:
+        value = reduce(_stored, path.split("."), signer)
+        if value and isinstance(value, str):
+            return value
+    return None
+
+
+def _stored(owner: object, name: str) -> object:
+    # Never through a property, which may fetch fresh credentials.
+    if name == "__self__":
+        return getattr(owner, name, None)
+    return getattr(owner, "__dict__", {}).get(name)
+
+
+def passing_for(original: Any, replacement: Any) -> Any:
+    """openai reads bodies itself, with finer retry rules, only if `send` looks like httpx's own."""
+    disguised = partial(replacement)
+    for name in ("__module__", "__func__", "__wrapped__"):
+        if hasattr(original, name):
+            setattr(disguised, name, getattr(original, name))
+    return disguised

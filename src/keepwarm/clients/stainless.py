@@ -1,0 +1,62 @@
+"""The anthropic and openai SDKs, which come from one generator, and all their cloud clients.
+
+anthropic's middleware is not used: it sees a dict that would have to be encoded twice, it changes
+what Bedrock's raw streams look like, and older versions lack it.
+"""
+
+from functools import partial
+from typing import Any
+
+from keepwarm.clients import private
+from keepwarm.clients.attempt import Hook
+from keepwarm.clients.over_httpx import HttpxDelegate
+from keepwarm.clients.private import OutOfReach, need
+from keepwarm.clients.standin import bare
+
+
+def hook_of(client: Any) -> Hook | None:
+    http_client = need(client, private.HTTP_CLIENT)
+    return http_client.hook if isinstance(http_client, HttpxDelegate) else None
+
+
+def attach(client: Any, hook: Hook) -> Any:
+    need(client, private.SIGN)
+    need(client, private.DEFAULT_HEADERS)
+    if _bypasses_http_client(client):
+        raise OutOfReach("X.509 workload identity sends past the client's HTTP hooks.")
+    try:
+        twin = type(client).copy(client, http_client=bare(need(client, private.HTTP_CLIENT)))
+    except Exception as error:
+        raise OutOfReach(f"its copy() raised {type(error).__name__}.") from None
+    _restore_settings(client, twin)
+    return _install(twin, hook)
+
+
+def _bypasses_http_client(client: Any) -> bool:
+    return "X509" in type(getattr(client, private.WORKLOAD_IDENTITY, None)).__name__
+
+
+def _restore_settings(client: Any, twin: Any) -> None:
+    """copy() forgets some, such as Azure's deployment, and reads others from the environment."""
+    plain = (str, int, float, type(client.base_url))
+    for name, value in vars(client).items():
+        if isinstance(value, plain) or (value is None and isinstance(vars(twin).get(name), str)):
+            vars(twin)[name] = value
+
+
+def _install(client: Any, hook: Hook) -> Any:
+    hook, headers = hook.taking_hints_from(getattr(client, private.DEFAULT_HEADERS))
+    setattr(client, private.DEFAULT_HEADERS, headers)
+    http_client = bare(getattr(client, private.HTTP_CLIENT))
+    if not _bypasses_http_client(client):
+        http_client = HttpxDelegate(http_client, hook, signer=client)
+    setattr(client, private.HTTP_CLIENT, http_client)
+    # A copy can have other credentials or another HTTP client, so it gets a delegate of its own.
+    client.copy = client.with_options = partial(_copy, client, hook)
+    return client
+
+
+def _copy(client: Any, hook: Hook, /, **options: Any) -> Any:
+    if options.get("set_default_headers") is not None:
+        hook = hook._replace(hint_headers={})
+    return _install(type(client).copy(client, **options), hook)
