@@ -145,6 +145,13 @@ def test_claude_behind_chat_caches_only_with_markers(send):
     assert usage["prompt_tokens"] == usage["prompt_tokens_details"]["cached_tokens"] == 2000
 
 
+@pytest.mark.parametrize("prefix", ["", "/openrouter", "/openai-compatible"])
+def test_no_gateway_caches_claude_unasked(send, prefix):
+    for _ in range(2):
+        bill = send(prefix + RESPONSES, responses(model="claude-sonnet-4-6")).bill
+        assert (bill.units, bill.input_usd) == (2000, Decimal("0.006"))
+
+
 def test_gpt_5_6_misses_a_shared_prefix_unless_it_has_a_breakpoint(send):
     for tail in ("one?", "two?"):
         assert send(CHAT, gpt(user(text(), text(tail)))).bill.cache_write == 2001

@@ -13,13 +13,12 @@ from typing import Any
 import msgspec
 from xxhash import xxh3_64_intdigest as digest
 
-from keepwarm.providers.catalog import rules_for
 from keepwarm.providers.rules import Control, TokenRates
 from keepwarm.simulator import thinking
 from keepwarm.simulator.billing import Bill, Total
 from keepwarm.simulator.cache import Cache, Charge, Visit
 from keepwarm.simulator.prompt import Json, Prompt, Refusal
-from keepwarm.simulator.route import Route, account, maker_of, route_for
+from keepwarm.simulator.route import Route, account, route_for, rules_of
 from keepwarm.simulator.wire import FORMATS, frames
 from keepwarm.simulator.wire.answer import Answer, Request, ToolCall
 
@@ -157,8 +156,7 @@ class Simulator:
                 model = decoded.get("model") or model
             if not model or not isinstance(model, str):
                 raise Refusal("model: Field required")
-            profile = route.profile or maker_of(model, route.dialect)
-            rules = rules_for(model, profile=profile, dialect=route.dialect)
+            profile, rules = rules_of(route, model)
             request = Request(route, profile, model, headers, decoded)
             prompt = Prompt(rules, self._rates or rules.tokens)
             FORMATS[route.dialect].read(request, prompt)

@@ -6,35 +6,15 @@ from functools import lru_cache
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from keepwarm.providers.rules import DialectName
+from keepwarm.providers.catalog import Catalog, rules_for
+from keepwarm.providers.names import identify
+from keepwarm.providers.profiles import HOMES, NAMED
+from keepwarm.providers.rules import Control, DialectName, Rules
+from keepwarm.settings import Settings
 
-# A provider is named by a label of the host or, on loopback, by the first segment of the path.
-PROVIDERS = {
-    "openrouter": "openrouter",
-    "deepseek": "deepseek",
-    "dashscope": "qwen",
-    "aliyuncs": "qwen",
-    "qwen": "qwen",
-    "minimax": "minimax",
-    "moonshot": "kimi",
-    "kimi": "kimi",
-    "xiaomimimo": "mimo",
-    "mimo": "mimo",
-    "bigmodel": "glm",
-    "z": "glm",
-    "glm": "glm",
-    "x": "xai",
-    "xai": "xai",
-    "groq": "groq",
-    "mistral": "mistral",
-    "azure": "azure",
-}
-MAKERS = {
-    **{name: name for name in ("gemini", "deepseek", "qwen", "minimax", "kimi", "mimo", "glm")},
-    "grok": "xai",
-    "mistral": "mistral",
-}
+CATALOG = Catalog(Settings())
 BEDROCK = re.compile(
     r"/model/(.+)/(converse|converse-stream|invoke|invoke-with-response-stream|count-tokens)$"
 )
@@ -74,23 +54,31 @@ def route_for(url: str) -> Route | None:
         return Route(dialect, "bedrock", model, "stream" in action, "count" in action, aws=True)
     if found := GOOGLE.search(path):
         model, action = found.groups()
+        regional = "/locations/" in path and "/locations/global/" not in path
+        vertex = "vertex-regional" if regional else "vertex"
         if model == "count-tokens":
-            return Route("anthropic", "vertex", counts=True)
+            return Route("anthropic", vertex, counts=True)
         if action.endswith("Predict"):
-            return Route("anthropic", "vertex", model)
-        profile = "vertex" if "/publishers/" in path else "gemini"
+            return Route("anthropic", vertex, model)
+        profile = vertex if "/publishers/" in path else "gemini"
         streams, counts = action.startswith("stream"), action.startswith("count")
         return Route("gemini", profile, model, streams, counts, sse="alt=sse" in parts.query)
-    names = [*(parts.hostname or "").split("."), path.lstrip("/").partition("/")[0]]
-    named = next((PROVIDERS[name] for name in names if name in PROVIDERS), None)
-    if found := DEPLOYMENT.search(path):
-        named = "azure"
     for ending, dialect, counts in ENDINGS:
-        if path.endswith(ending):
-            if (named, dialect) == ("deepseek", "anthropic"):
-                named = "deepseek-anthropic"
-            return Route(dialect, named, found[1] if found else None, counts=counts)
+        if not path.endswith(ending):
+            continue
+        if found := DEPLOYMENT.search(path):
+            return Route(dialect, "azure", found[1], counts=counts)
+        return Route(dialect, _named_provider(url, path, dialect), counts=counts)
     return None
+
+
+def _named_provider(url: str, path: str, dialect: DialectName) -> str | None:
+    """By its real host or, as on loopback, by the first segment of the path."""
+    endpoint = CATALOG.endpoint(url, dialect)
+    if not endpoint.guessed:
+        return endpoint.profile
+    profile = NAMED.get(path.lstrip("/").partition("/")[0])
+    return profile.name if profile else None
 
 
 def account(url: str, headers: Mapping[str, str]) -> str:
@@ -102,14 +90,20 @@ def account(url: str, headers: Mapping[str, str]) -> str:
     return parse_qs(urlsplit(url).query).get("key", [""])[0]
 
 
-def maker_of(model: str, dialect: DialectName) -> str:
-    """The provider to act as, when the URL names none."""
-    name = model.lower()
-    if "claude" in name:
-        return "anthropic" if dialect == "anthropic" else "openrouter"
-    if re.match(r"(ft:)?(gpt-(?!oss)|chatgpt|o\d)", name):
-        return "openai"
-    if name.startswith("deepseek") and dialect == "anthropic":
-        return "deepseek-anthropic"
-    default = "anthropic" if dialect == "anthropic" else "openai-compatible"
-    return next((maker for start, maker in MAKERS.items() if name.startswith(start)), default)
+@lru_cache(maxsize=256)
+def rules_of(route: Route, model: str) -> tuple[str, Rules]:
+    """The provider to act as, and its rules for this model."""
+    family = identify(model).family
+    if route.profile:
+        profile = route.profile
+    elif family == "claude" and route.dialect != "anthropic":
+        profile = "openrouter"
+    else:
+        default = "anthropic" if route.dialect == "anthropic" else "openai-compatible"
+        profile = HOMES.get(family or "", default)
+    rules = rules_for(model, profile=profile, dialect=route.dialect)
+    is_claude = family == "claude" and family in NAMED[profile].families
+    if is_claude and rules.control is Control.AUTOMATIC:
+        # Whether or not a gateway is known to pass markers on, Claude caches nothing without one.
+        rules = replace(rules, control=Control.MARKERS)
+    return profile, rules

@@ -28,8 +28,10 @@ def read(request: Request, prompt: Prompt) -> None:
         markers.cache_control(prompt, block, tool.get("cache_control"), f"tools.{index}")
         markers.breakpoint_on(request, prompt, None, tool, f"tools[{index}]")
     choice = body.get("tool_choice") or "auto"
-    if choice == "required" or (isinstance(choice, dict) and "function" in choice):
-        prompt.force(None if choice == "required" else choice["function"]["name"])
+    if choice == "required":
+        prompt.force(None)
+    elif isinstance(choice, dict) and "function" in choice:
+        prompt.force(choice["function"]["name"])
 
     if not body["messages"]:
         raise Refusal("Invalid 'messages': empty array.")

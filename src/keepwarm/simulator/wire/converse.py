@@ -11,6 +11,8 @@ from keepwarm.simulator.wire.anthropic import read_reasoning
 
 COUNT_FIELD = "inputTokens"
 MEDIA = {"image", "document", "video", "audio"}
+TEXT_FORMATS = ("txt", "md", "csv", "html")
+BASE64_YIELD = 3 / 4
 
 
 def read(request: Request, prompt: Prompt) -> None:
@@ -62,7 +64,9 @@ def _read_content(prompt: Prompt, role: str, content: list[Json], path: str) -> 
         elif MEDIA.isdisjoint(part):
             prompt.data("other", role, part)
         else:
-            prompt.media(role, part)
+            block, document = prompt.media(role, part), part.get("document", {})
+            if document.get("format") in TEXT_FORMATS:
+                block.tokens = len(block.content) * BASE64_YIELD / prompt.rates.prose
 
 
 def _read_result(prompt: Prompt, result: Json, path: str) -> None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from msgspec.json import encode
+
 from keepwarm.simulator.prompt import Json, Prompt, Refusal, without
 from keepwarm.simulator.wire.answer import Answer, Request, words
 
@@ -36,6 +38,8 @@ def _read_parts(prompt: Prompt, label: str, content: Json) -> None:
     for part in _many(content.get("parts")):
         if part.get("text") is not None:
             prompt.text(label, part["text"])
+        elif result := part.get("functionResponse"):
+            prompt.add("result", f"{label} {result.get('name')}", encode(result.get("response")))
         elif MEDIA.isdisjoint(part):
             prompt.data("other", label, without(part, "thoughtSignature"))
         else:

@@ -124,4 +124,4 @@ def _check_type(marker: Json, path: str) -> None:
 
 
 def _is_blank(block: Block) -> bool:
-    return block.kind == "text" and (not block.content or block.content.isspace())
+    return block.kind == "text" and not block.content

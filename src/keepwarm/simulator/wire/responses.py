@@ -129,7 +129,7 @@ def events(request: Request, answer: Answer) -> Iterator[Json]:
 
 
 def _steps(response: Json) -> Iterator[tuple[str, Json]]:
-    started = response | {"status": "in_progress", "output": [], "usage": None}
+    started: Json = response | {"status": "in_progress", "output": [], "usage": None}
     yield "created", {"response": started}
     yield "in_progress", {"response": started}
     for index, item in enumerate(response["output"]):
