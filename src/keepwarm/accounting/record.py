@@ -2,13 +2,13 @@
 
 from decimal import Decimal
 from enum import StrEnum
-from functools import cached_property
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from keepwarm.accounting.prices import PriceBook
 from keepwarm.dialects.usage import Usage
+from keepwarm.lazy import lazy
 
 
 class Flag(StrEnum):
@@ -60,7 +60,7 @@ class Record(Struct, kw_only=True, dict=True):
     prices: PriceBook | None = None
 
     # Pricing loads a large table, so it waits until someone asks: off the request's path.
-    @cached_property
+    @lazy
     def cost(self) -> Decimal | None:
         """US dollars, or None when the usage is unreported or the model unpriced."""
         if self.reported_cost is not None:
@@ -71,17 +71,17 @@ class Record(Struct, kw_only=True, dict=True):
             total = None if total is None or more is None else total + more
         return total
 
-    @cached_property
+    @lazy
     def uncached_cost(self) -> Decimal | None:
         """The cost with no caching at all, in which case no ping would have been sent."""
         return self._instead(self.usage and self.usage.without_cache())
 
-    @cached_property
+    @lazy
     def baseline_cost(self) -> Decimal | None:
         """An estimate of the cost without keepwarm."""
         return self._instead(self.baseline)
 
-    @cached_property
+    @lazy
     def output_cost(self) -> Decimal | None:
         """The part of `cost` that paid for output."""
         if self.usage is None:

@@ -5,7 +5,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from keepwarm.dialects.base import Dialect, take_markers, text_part
-from keepwarm.dialects.blocks import Kind, Part, Run, Section
+from keepwarm.dialects.blocks import IMAGES, Kind, Part, Run, Section
 from keepwarm.dialects.document import Document
 from keepwarm.dialects.reply import Counts, Reply, by_lifetime, count, dig
 from keepwarm.providers.rules import Rules
@@ -25,7 +25,7 @@ _BLOCKS = {
 _INVOKE = ("/invoke", "/invoke-with-response-stream")
 _PREDICT = (":rawPredict", ":streamRawPredict")
 _SYSTEM_SETTINGS = ("speed",)
-_MESSAGE_SETTINGS = ("tool_choice", "thinking", "output_config.effort")
+_MESSAGE_SETTINGS = ("tool_choice", "thinking", "output_config.effort", IMAGES)
 
 
 class Anthropic(Dialect):

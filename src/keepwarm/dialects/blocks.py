@@ -8,8 +8,10 @@ from msgspec import Raw, Struct, json
 
 from keepwarm.dialects.document import Document, Path
 
-# No dimensions or pages are read, so every image, file or sound counts as about 1,000 tokens.
-MEDIA_BYTES = 4000
+IMAGES = "images"  # as a setting: whether the run has any
+
+# No dimensions or pages are read: an image, file or sound counts as 1,000 tokens at the most.
+_MEDIA_BYTES = 4000
 _MEDIA_TYPES = frozenset(
     [
         "image",
@@ -123,7 +125,7 @@ class Request(Struct):
 
 
 def weigh(part: Part) -> tuple[int, int]:
-    """A part's bytes of text, and its number of images and files."""
+    """The bytes that stand for a part in token estimates: of its text, and of its media."""
     if part.kind in (Kind.TOOL, Kind.TOOL_CALL):
         return len(json.encode(part.value)), 0
     size = media = 0
@@ -137,10 +139,15 @@ def weigh(part: Part) -> tuple[int, int]:
         elif not isinstance(value, dict):
             size += 0 if value is None else 4
         elif str(value.get("type")) in _MEDIA_TYPES or not _MEDIA_KEYS.isdisjoint(value):
-            media += 1
+            media += _weigh_media(json.encode(value))
         else:
             pending += [inner for key, inner in value.items() if key not in _UNREAD_KEYS]
     return size, media
+
+
+def _weigh_media(encoded: bytes) -> int:
+    inline = any(sign in encoded[:300] for sign in (b"base64", b'"bytes"', b'"data"'))
+    return min(len(encoded), _MEDIA_BYTES) if inline else _MEDIA_BYTES
 
 
 def format_path(path: Path) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from keepwarm.dialects.base import Dialect, lifetime_of, text_part
-from keepwarm.dialects.blocks import Kind, Part, Request, Run, Section
+from keepwarm.dialects.blocks import IMAGES, Kind, Part, Request, Run, Section
 from keepwarm.dialects.document import Document
 from keepwarm.dialects.reply import Counts, Reply, count, dig
 from keepwarm.providers.rules import Rules
@@ -22,6 +22,7 @@ _SETTINGS = (
     "toolConfig.toolChoice",
     "additionalModelRequestFields.thinking",
     "additionalModelRequestFields.output_config.effort",
+    IMAGES,
 )
 
 

@@ -47,17 +47,17 @@ class Document:
     def __contains__(self, key: str) -> bool:
         return key in self._root
 
-    def node(self, *path: str | int) -> Any:
+    def node(self, *path: str) -> Any:
         """The undecoded node at `path`, or None."""
         node: Any = self._root
         for step in path:
             box = opened(node) if isinstance(node, Raw) else node
-            if not isinstance(box, dict if isinstance(step, str) else list):
+            if not isinstance(box, dict):
                 return None
-            node = box.get(step) if isinstance(step, str) else box[step]
+            node = box.get(step)
         return node
 
-    def get(self, *path: str | int) -> Any:
+    def get(self, *path: str) -> Any:
         """The decoded value at `path`, or None."""
         node = self.node(*path)
         return None if node is None else decoded(node)

@@ -55,7 +55,7 @@ class Gemini(Dialect):
         role = "assistant" if item.get("role") == "model" else "user"
         role = "system" if run.section is Section.SYSTEM else role
         parts = item.get("parts") or []
-        for index, part in enumerate(parts) if isinstance(parts, list) else [(None, parts)]:
+        for index, part in enumerate(parts if isinstance(parts, list) else [parts]):
             if part.get("thought") and "text" in part:
                 yield Part(Kind.THINKING, part, index, role)
             elif "text" in part:

@@ -8,7 +8,7 @@ from msgspec import Raw, Struct, json
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from keepwarm.dialects.base import Dialect
-from keepwarm.dialects.blocks import MEDIA_BYTES, Block, Kind, Part, Request, Run, Section, weigh
+from keepwarm.dialects.blocks import IMAGES, Block, Kind, Part, Request, Run, Section, weigh
 from keepwarm.dialects.document import Document
 from keepwarm.providers.rules import Rules
 
@@ -40,6 +40,7 @@ class _Item(Struct, frozen=True, gc=False):
     last: Block | None = None
     count: int = 0
     markers: tuple[tuple[int, str], ...] = ()
+    images: bool = False
 
 
 class Reader:
@@ -61,6 +62,8 @@ class Reader:
             request.markers += [(run.start + index, ttl) for index, ttl in end.markers]
             if end.count:
                 request.runs.append(run)
+            if end.images and IMAGES in run.settings:
+                request.settings[IMAGES] = 1
             for name in run.settings:
                 if (value := document.get(*name.split("."))) is not None:
                     request.settings[name] = self._keyed.of_bytes(
@@ -84,7 +87,7 @@ class Reader:
 
     def _read_item(self, dialect: Dialect, run: Run, number: int, raw: Raw, before: _Item) -> _Item:
         blocks: list[Block] = []
-        last, count, markers = before.last, before.count, before.markers
+        last, count, markers, images = before.last, before.count, before.markers, before.images
         for part in dialect.parts(run, json.decode(raw)):
             if part.kind is not None:
                 opening = count < _OPENING_BLOCKS or run.section is Section.TOOLS
@@ -93,7 +96,8 @@ class Reader:
                 count += 1
             if part.markers:
                 markers += tuple((count - 1, ttl) for ttl in part.markers)
-        return _Item(tuple(blocks), last, count, markers)
+            images |= part.kind is Kind.IMAGE
+        return _Item(tuple(blocks), last, count, markers, images)
 
     def _block(
         self, part: Part, kind: Kind, item: int, last: Block | None, first: bool, opening: bool
@@ -117,7 +121,7 @@ class Reader:
             head,
             gist,
             keyed.of_bytes((chain << 64 | digest).to_bytes(16)),
-            size + text + media * MEDIA_BYTES,
+            size + text + media,
             position + (not merged),
             bool(media) or (last is not None and last.after_media),
         )

@@ -1,12 +1,12 @@
 """A request as the cache sees it: prefixes, their lengths in tokens, and where a marker can go."""
 
 from collections.abc import Callable, Iterable
-from functools import cached_property
 
 from msgspec import Struct
 
 from keepwarm.dialects.blocks import Block, Request, Run, Section
 from keepwarm.dialects.reader import Keyed
+from keepwarm.lazy import lazy
 from keepwarm.providers.rules import Control, Lifetime, Rules
 
 # A marker just under the minimum is ignored at no charge, while a missing one just over it
@@ -65,7 +65,7 @@ class Layout:
         base, rate = self._bases[self.request.run_of(index).start]
         return round((base + self.blocks[index].size / rate) * self.scale)
 
-    @cached_property
+    @lazy
     def total(self) -> int:
         return self.tokens(len(self.blocks) - 1)
 
@@ -86,7 +86,7 @@ class Layout:
             distance = self.blocks[marker].position - self.blocks[entry].position
         return entry <= marker and distance < self.rules.lookback
 
-    @cached_property
+    @lazy
     def previous_turn(self) -> int | None:
         """Where the request before this one ended, if this one adds a reply and more to it."""
         replied = False
