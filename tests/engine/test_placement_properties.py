@@ -138,7 +138,7 @@ def test_placement_is_always_legal(url, ttl):
 def test_each_turn_reads_what_the_last_one_wrote_however_many_blocks_it_adds(url):
     rng, clock, checked = random.Random(3), VirtualClock(), 0
     engine, simulator = Engine(Settings(prompt_cache_ttl="5m"), clock), Simulator(clock)
-    for _ in range(40):
+    for _ in range(80):
         turns, held = DIALECTS[url](rng), 0
         for _ in range(5):
             clock.advance(10)
