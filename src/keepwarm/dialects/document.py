@@ -7,7 +7,7 @@ untouched value over byte for byte, so no number, escape or key order can change
 from collections.abc import Callable
 from typing import Any
 
-from msgspec import Raw, json
+from msgspec import DecodeError, Raw, Struct, json
 
 Path = tuple[str | int, ...]
 
@@ -15,6 +15,18 @@ _OPENERS: dict[int, json.Decoder[Any]] = {
     ord("{"): json.Decoder(dict[str, Raw]),
     ord("["): json.Decoder(list[Raw]),
 }
+
+
+_LONG_BODY = 20_000
+
+
+class _History(Struct):
+    messages: list[Raw] = []
+    input: list[Raw] = []
+    contents: list[Raw] = []
+
+
+_read_history = json.Decoder(_History).decode
 
 
 def opened(node: Any) -> Any:
@@ -39,7 +51,8 @@ class Document:
 
     @classmethod
     def parse(cls, body: bytes) -> "Document":
-        return cls(_OPENERS[ord("{")].decode(body))
+        root = _slice_once(body) if len(body) > _LONG_BODY else None
+        return cls(root or _OPENERS[ord("{")].decode(body))
 
     def encode(self) -> bytes:
         return json.encode(self._root)
@@ -97,6 +110,30 @@ class Document:
             return items
 
         return self.edit(path, change)
+
+
+def _slice_once(body: bytes) -> dict[str, Any] | None:
+    """Slice a body and its long list in one pass, not two. None where that cannot be done.
+
+    msgspec does not say where a slice lies, so the list's place is worked out from its items'
+    lengths, and proved by cutting it out: what is left must hold an empty list there.
+    """
+    try:
+        history = _read_history(body)
+        key = max(history.__struct_fields__, key=lambda name: len(getattr(history, name)))
+        items: list[Raw] = getattr(history, key)
+        if len(items) < 2:
+            return None
+        start = body.index(memoryview(items[0])[:200], body.index(f'"{key}"'.encode()))
+        first_end = start + len(items[0])
+        gap = body.index(memoryview(items[1])[:1], first_end) - first_end
+        stop = start + sum(map(len, items)) + gap * (len(items) - 1)
+        root: dict[str, Any] = _OPENERS[ord("{")].decode(body[:start] + body[stop:])
+        if not body.endswith(memoryview(items[-1]), start, stop) or opened(root.get(key)) != []:
+            return None
+    except (DecodeError, ValueError):
+        return None
+    return root | {key: items}
 
 
 def _rewrite(node: Any, path: Path, change: Callable[[Any], Any]) -> Any:
