@@ -1,6 +1,5 @@
 """boto3's bedrock-runtime client, hooked in place through botocore's events."""
 
-import logging
 from base64 import b64encode
 from collections.abc import Iterator
 from contextlib import suppress
@@ -111,9 +110,7 @@ def _on_error(context: dict[str, Any], **_: Any) -> None:
 
 @cache
 def _warn_once(name: str) -> None:
-    logging.getLogger("keepwarm").warning(
-        "%s is gone from this version of botocore, so the usage of such replies is unknown.", name
-    )
+    private.warn_unmetered(f"streamed replies, as {name} is gone from this version of botocore")
 
 
 class _Tee(StandIn):

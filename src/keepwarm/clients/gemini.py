@@ -1,6 +1,5 @@
 """The google-genai SDK, for the Gemini API and Vertex AI. It is hooked in place."""
 
-import logging
 import weakref
 from typing import Any
 
@@ -8,7 +7,7 @@ from keepwarm.clients import private
 from keepwarm.clients.attempt import Hook, drop_hints
 from keepwarm.clients.over_aiohttp import AiohttpDelegate
 from keepwarm.clients.over_httpx import HttpxDelegate
-from keepwarm.clients.private import need
+from keepwarm.clients.private import need, warn_unmetered
 
 
 def hook_of(client: Any) -> Hook | None:
@@ -40,12 +39,8 @@ def attach(client: Any, hook: Hook) -> Any:
     if hasattr(sdk, private.GET_AIOHTTP_SESSION):
         setattr(api, private.GET_AIOHTTP_SESSION, get_session)
     elif getattr(api, private.USES_AIOHTTP, lambda: True)():
-        _warn("async calls over aiohttp, as this version of the SDK has no hook for them")
+        warn_unmetered("async calls over aiohttp, as this version of the SDK has no hook for them")
     if getattr(api, private.USES_REQUESTS, lambda: False)():
         setattr(api, private.REQUEST_ONCE, request_without_hints)
-        _warn("sync calls, as they use google-auth's own mutual TLS session")
+        warn_unmetered("sync calls, as they use google-auth's own mutual TLS session")
     return client
-
-
-def _warn(calls: str) -> None:
-    logging.getLogger("keepwarm").warning("keepwarm cannot meter this client's %s.", calls)

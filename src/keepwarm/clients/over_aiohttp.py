@@ -5,14 +5,14 @@ from typing import Any
 
 from keepwarm.clients import private
 from keepwarm.clients.attempt import Attempt, Hook, Message, exchange, lowered, without_hints
-from keepwarm.clients.standin import StandIn
+from keepwarm.clients.standin import StandIn, bare
 
 
 class AiohttpDelegate(StandIn):
     __slots__ = ("_hook",)
 
     def __init__(self, session: Any, hook: Hook) -> None:
-        super().__init__(session)
+        super().__init__(bare(session))  # older versions store our stand-in and offer it again
         self._hook = hook
 
     async def request(self, method: str, url: Any, **options: Any) -> Any:

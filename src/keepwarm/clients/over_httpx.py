@@ -27,13 +27,14 @@ _SIGV4_HEADERS = ("authorization", "x-amz-date", "x-amz-security-token", "x-amz-
 
 
 class HttpxDelegate(StandIn):
-    __slots__ = ("__dict__", "_attempts", "hook", "signer")
+    __slots__ = ("__dict__", "_attempts", "hook", "sees_replies", "signer")
 
     def __init__(self, http_client: Any, hook: Hook, signer: Any = None) -> None:
         """`signer` is the anthropic or openai client that authenticates the requests."""
         super().__init__(bare(http_client))
         self.hook = hook
         self.signer = signer
+        self.sees_replies = True  # without the reply, an edit could be neither hidden nor withdrawn
         self._attempts: WeakKeyDictionary[Any, Attempt] = WeakKeyDictionary()
 
     @property
@@ -43,7 +44,7 @@ class HttpxDelegate(StandIn):
     def build_request(self, *args: Any, **kwargs: Any) -> Any:
         request = self.inner.build_request(*args, **kwargs)
         body = _loaded_content(request)
-        if request.method != "POST" or not body:
+        if request.method != "POST" or not body or not self.sees_replies:
             drop_hints(request.headers)
             return request
         attempt = self._begin(Message(str(request.url), dict(request.headers.items()), body))

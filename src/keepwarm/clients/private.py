@@ -1,5 +1,6 @@
 """Every private name of an SDK that keepwarm relies on. No other file spells one."""
 
+import logging
 from functools import partial, reduce
 from typing import Any
 
@@ -51,6 +52,10 @@ def need(owner: object, name: str) -> Any:
         raise OutOfReach(
             f"{type(owner).__name__}.{name} is gone from this version of the SDK."
         ) from None
+
+
+def warn_unmetered(calls: str) -> None:
+    logging.getLogger("keepwarm").warning("keepwarm cannot meter this client's %s.", calls)
 
 
 def account_of(signer: object) -> str | None:

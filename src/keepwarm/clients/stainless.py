@@ -10,7 +10,7 @@ from typing import Any
 from keepwarm.clients import private
 from keepwarm.clients.attempt import Hook
 from keepwarm.clients.over_httpx import HttpxDelegate
-from keepwarm.clients.private import OutOfReach, need
+from keepwarm.clients.private import OutOfReach, need, warn_unmetered
 from keepwarm.clients.standin import bare
 
 
@@ -22,8 +22,8 @@ def hook_of(client: Any) -> Hook | None:
 def attach(client: Any, hook: Hook) -> Any:
     need(client, private.SIGN)
     need(client, private.DEFAULT_HEADERS)
-    if _bypasses_http_client(client):
-        raise OutOfReach("X.509 workload identity sends past the client's HTTP hooks.")
+    if _bypasses_send(client):
+        warn_unmetered("calls, as X.509 workload identity sends them past the HTTP client")
     try:
         twin = type(client).copy(client, http_client=bare(need(client, private.HTTP_CLIENT)))
     except Exception as error:
@@ -32,7 +32,7 @@ def attach(client: Any, hook: Hook) -> Any:
     return _install(twin, hook)
 
 
-def _bypasses_http_client(client: Any) -> bool:
+def _bypasses_send(client: Any) -> bool:
     return "X509" in type(getattr(client, private.WORKLOAD_IDENTITY, None)).__name__
 
 
@@ -47,10 +47,9 @@ def _restore_settings(client: Any, twin: Any) -> None:
 def _install(client: Any, hook: Hook) -> Any:
     hook, headers = hook.taking_hints_from(getattr(client, private.DEFAULT_HEADERS))
     setattr(client, private.DEFAULT_HEADERS, headers)
-    http_client = bare(getattr(client, private.HTTP_CLIENT))
-    if not _bypasses_http_client(client):
-        http_client = HttpxDelegate(http_client, hook, signer=client)
-    setattr(client, private.HTTP_CLIENT, http_client)
+    delegate = HttpxDelegate(getattr(client, private.HTTP_CLIENT), hook, signer=client)
+    delegate.sees_replies = not _bypasses_send(client)
+    setattr(client, private.HTTP_CLIENT, delegate)
     # A copy can have other credentials or another HTTP client, so it gets a delegate of its own.
     client.copy = client.with_options = partial(_copy, client, hook)
     return client

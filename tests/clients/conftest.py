@@ -1,0 +1,56 @@
+import time
+
+import pytest
+
+import keepwarm
+from keepwarm.clients import finishing
+from tests.clients.upstream import Upstream, listening
+
+
+class Records(list):
+    def wait_for(self, count):
+        deadline = time.monotonic() + 10
+        while len(self) < count and time.monotonic() < deadline:
+            time.sleep(0.005)
+        assert len(self) == count
+        return self
+
+
+@pytest.fixture
+def records():
+    found = Records()
+    stop = keepwarm.subscribe(lambda e: e.type == "token_usage" and found.append(e.record))
+    yield found
+    stop()
+    left_open = len(finishing._unfinished)
+    finishing._unfinished.clear()
+    assert not left_open
+
+
+@pytest.fixture
+def upstream():
+    upstream = Upstream()
+    with listening(upstream.answer) as upstream.url:
+        yield upstream
+        upstream.release.set()
+
+
+@pytest.fixture
+async def connect(upstream):
+    """Makes wrapped clients of the upstream, and closes them after the test."""
+    made = []
+
+    def connect(kind, *, url=None, budgets=None, hints=None, **options):
+        url = url or upstream.url
+        settings = keepwarm.Settings(
+            ledger="off",
+            providers={"mock": {"base_url": url, "profile": kind.profile}},
+            **({"budgets": budgets} if budgets else {}),
+        )
+        client = keepwarm.wrap(kind.make(url, **options), settings=settings, **hints or {})
+        made.append((kind, client))
+        return client
+
+    yield connect
+    for kind, client in made:
+        await kind.close(client)
