@@ -37,10 +37,10 @@ def attach(client: Any, hook: Hook) -> Any:
         drop_hints(request.headers)
         return getattr(sdk, private.REQUEST_ONCE)(owner(), request, *args, **kwargs)
 
-    knows_aiohttp = hasattr(sys.modules[sdk.__module__], "aiohttp")
+    has_aiohttp = getattr(sys.modules[sdk.__module__], private.HAS_AIOHTTP, False)
     if hasattr(sdk, private.GET_AIOHTTP_SESSION):
         setattr(api, private.GET_AIOHTTP_SESSION, get_session)
-    elif getattr(api, private.USES_AIOHTTP, lambda: knows_aiohttp)():
+    elif getattr(api, private.USES_AIOHTTP, lambda: has_aiohttp)():
         warn_unmetered("async calls over aiohttp, as this version of the SDK has no hook for them")
     if getattr(api, private.USES_REQUESTS, lambda: False)():
         setattr(api, private.REQUEST_ONCE, request_without_hints)

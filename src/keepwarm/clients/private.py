@@ -15,6 +15,7 @@ API_CLIENT = "_api_client"
 HTTPX_CLIENTS = ("_httpx_client", "_async_httpx_client")
 HTTP_OPTIONS = "_http_options"
 USES_AIOHTTP = "_use_aiohttp"
+HAS_AIOHTTP = "has_aiohttp"  # on its module
 GET_AIOHTTP_SESSION = "_get_aiohttp_session"
 USES_REQUESTS = "_use_google_auth_sync"
 REQUEST_ONCE = "_request_once"
