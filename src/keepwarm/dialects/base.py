@@ -123,7 +123,7 @@ class Dialect(ABC):
         holder = self.content_path(run, block)
         place = block.index
         if holder is None:
-            holder, place = run.path, None if run.bare else run.offset + block.item
+            holder, place = run.path, None if run.bare else block.item
         if place is None:
             document = document.edit(holder, lambda text: [self.text_block(text)])
         return document, holder, place or 0

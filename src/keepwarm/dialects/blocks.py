@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Raw, Struct, json
 
 from keepwarm.dialects.document import Document, Path
+from keepwarm.dialects.history import History
 
 IMAGES = "images"  # as a setting: whether the run has any
 
@@ -97,14 +98,14 @@ class Run(Struct):
 
     section: Section
     path: tuple[str, ...]
-    items: list[Raw]
+    items: list[Raw] | History
     bare: bool = False  # written as its one item, with no list around it
-    offset: int = 0  # of `items[0]` in the list at `path`
+    stretch: range | None = None  # the items that belong to it, if not all do
     settings: tuple[str, ...] = ()  # fields whose change loses the cache from here on
     start: int = 0  # of its first block in the request
 
     def item_path(self, block: Block) -> Path:
-        return self.path if self.bare else (*self.path, self.offset + block.item)
+        return self.path if self.bare else (*self.path, block.item)
 
 
 class Request(Struct):

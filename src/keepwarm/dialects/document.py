@@ -7,7 +7,9 @@ untouched value over byte for byte, so no number, escape or key order can change
 from collections.abc import Callable
 from typing import Any
 
-from msgspec import DecodeError, Raw, Struct, json
+from msgspec import Raw, json
+
+from keepwarm.dialects.history import History, Slicer
 
 Path = tuple[str | int, ...]
 
@@ -17,27 +19,17 @@ _OPENERS: dict[int, json.Decoder[Any]] = {
 }
 
 
-_LONG_BODY = 20_000
-
-
-class _History(Struct):
-    messages: list[Raw] = []
-    input: list[Raw] = []
-    contents: list[Raw] = []
-
-
-_read_history = json.Decoder(_History).decode
-
-
 def opened(node: Any) -> Any:
     """One level of `node` as a dict or list of its own; a scalar comes back as it is."""
     if not isinstance(node, Raw):
-        return node.copy() if isinstance(node, dict | list) else node
+        return node.copy() if isinstance(node, dict | list | History) else node
     opener = _OPENERS.get(memoryview(node)[0])
     return opener.decode(node) if opener else node
 
 
 def closed(node: Any) -> Raw:
+    if isinstance(node, History):
+        return Raw(b"".join(node.pieces()))
     return node if isinstance(node, Raw) else Raw(json.encode(node))
 
 
@@ -50,27 +42,33 @@ class Document:
         self._root = root
 
     @classmethod
-    def parse(cls, body: bytes) -> "Document":
-        root = _slice_once(body) if len(body) > _LONG_BODY else None
-        return cls(root or _OPENERS[ord("{")].decode(body))
+    def parse(cls, body: bytes, slicer: Slicer | None = None) -> "Document":
+        return cls((slicer or Slicer()).slice(body))
 
     def encode(self) -> bytes:
-        return json.encode(self._root)
+        pieces: list[Any] = []
+        for key, node in self._root.items():
+            pieces += (b"," if pieces else b"{", json.encode(key), b":")
+            pieces += node.pieces() if isinstance(node, History) else (closed(node),)
+        return b"".join([*(pieces or [b"{"]), b"}"])
 
     def __contains__(self, key: str) -> bool:
         return key in self._root
 
-    def node(self, *path: str) -> Any:
+    def node(self, *path: str | int) -> Any:
         """The undecoded node at `path`, or None."""
         node: Any = self._root
         for step in path:
             box = opened(node) if isinstance(node, Raw) else node
-            if not isinstance(box, dict):
+            if isinstance(box, dict):
+                node = box.get(step)
+            elif isinstance(box, list | History) and isinstance(step, int) and step < len(box):
+                node = box[step]
+            else:
                 return None
-            node = box.get(step)
         return node
 
-    def get(self, *path: str) -> Any:
+    def get(self, *path: str | int) -> Any:
         """The decoded value at `path`, or None."""
         node = self.node(*path)
         return None if node is None else decoded(node)
@@ -79,7 +77,7 @@ class Document:
         model = self.get("model")
         return model if isinstance(model, str) else None
 
-    def items(self, *path: str) -> tuple[list[Raw], bool]:
+    def items(self, *path: str) -> tuple[list[Raw] | History, bool]:
         """The list at `path`, and whether it was written bare: as its one item alone."""
         node = self.node(*path)
         if isinstance(node, Raw):
@@ -105,35 +103,11 @@ class Document:
         """A copy with `[start:stop]` of the list at `path` replaced."""
 
         def change(node: Any) -> list[Raw]:
-            items: list[Raw] = opened(node)
+            items: list[Raw] = list(opened(node))
             items[start:stop] = map(closed, values)
             return items
 
         return self.edit(path, change)
-
-
-def _slice_once(body: bytes) -> dict[str, Any] | None:
-    """Slice a body and its long list in one pass, not two. None where that cannot be done.
-
-    msgspec does not say where a slice lies, so the list's place is worked out from its items'
-    lengths, and proved by cutting it out: what is left must hold an empty list there.
-    """
-    try:
-        history = _read_history(body)
-        key = max(history.__struct_fields__, key=lambda name: len(getattr(history, name)))
-        items: list[Raw] = getattr(history, key)
-        if len(items) < 2:
-            return None
-        start = body.index(memoryview(items[0])[:200], body.index(f'"{key}"'.encode()))
-        first_end = start + len(items[0])
-        gap = body.index(memoryview(items[1])[:1], first_end) - first_end
-        stop = start + sum(map(len, items)) + gap * (len(items) - 1)
-        root: dict[str, Any] = _OPENERS[ord("{")].decode(body[:start] + body[stop:])
-        if not body.endswith(memoryview(items[-1]), start, stop) or opened(root.get(key)) != []:
-            return None
-    except (DecodeError, ValueError):
-        return None
-    return root | {key: items}
 
 
 def _rewrite(node: Any, path: Path, change: Callable[[Any], Any]) -> Any:
@@ -146,5 +120,5 @@ def _rewrite(node: Any, path: Path, change: Callable[[Any], Any]) -> Any:
     child = box.get(step) if isinstance(step, str) else box[step]
     new = _rewrite(child, path[1:], change) if path[1:] else change(child)
     # Whatever was sliced stays sliced, and all else is closed again.
-    box[step] = new if isinstance(child, list) else closed(new)
+    box[step] = new if isinstance(child, list | History) else closed(new)
     return box

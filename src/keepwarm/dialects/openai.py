@@ -115,8 +115,8 @@ def message_runs(document: Document, key: str, settings: tuple[str, ...]) -> lis
     items, bare = document.items(key)
     opening = next((at for at, item in enumerate(items) if not _is_system(item)), len(items))
     return [
-        Run(Section.SYSTEM, (key,), items[:opening], bare),
-        Run(Section.MESSAGES, (key,), items[opening:], bare, opening, settings),
+        Run(Section.SYSTEM, (key,), items, bare, range(opening)),
+        Run(Section.MESSAGES, (key,), items, bare, range(opening, len(items)), settings),
     ]
 
 

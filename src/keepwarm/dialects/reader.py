@@ -10,6 +10,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128_digest
 from keepwarm.dialects.base import Dialect
 from keepwarm.dialects.blocks import IMAGES, Block, Kind, Part, Request, Run, Section, weigh
 from keepwarm.dialects.document import Document
+from keepwarm.dialects.history import History
 from keepwarm.providers.rules import Rules
 
 HEAD_BYTES = 1024
@@ -43,6 +44,15 @@ class _Item(Struct, frozen=True, gc=False):
     images: bool = False
 
 
+class _Reading(Struct, frozen=True):
+    """How far a run had been read at a checkpoint."""
+
+    seed: int
+    key: int
+    item: _Item
+    blocks: list[Block]
+
+
 class Reader:
     def __init__(self, keyed: Keyed, capacity: int = 30_000) -> None:
         self._keyed = keyed
@@ -72,16 +82,28 @@ class Reader:
         return request
 
     def _read_run(self, dialect: Dialect, run: Run, blocks: list[Block]) -> _Item:
-        young, item = self._young, _Item()
-        key = self._keyed(dialect.name, int(run.section), run.path)
-        for number, raw in enumerate(run.items):
+        items, young, item = run.items, self._young, _Item()
+        stretch = range(len(items)) if run.stretch is None else run.stretch
+        start, checkpoint = stretch.start, None
+        key = seed = self._keyed(dialect.name, int(run.section), run.path, start)
+        if isinstance(items, History) and run.section is Section.MESSAGES:
+            known = items.resumed
+            reading: _Reading | None = known.reading if known else None
+            if known and reading and reading.seed == seed and items.untouched(start, known.count):
+                start, key, item = known.count, reading.key, reading.item
+                blocks += reading.blocks
+            if items.checkpoint and items.untouched(stretch.start, items.checkpoint.count):
+                checkpoint = items.checkpoint
+        for number in range(start, stretch.stop):
+            if checkpoint and number == checkpoint.count:
+                checkpoint.reading = _Reading(seed, key, item, blocks[run.start :])
             # Seeding with the last key makes each key stand for the whole run so far.
-            key = xxh3_64_intdigest(raw, key)
-            known = young.get(key)
-            if known is None:
-                known = self._old.get(key) or self._read_item(dialect, run, number, raw, item)
-                young[key] = known
-            item = known
+            key = xxh3_64_intdigest(raw := items[number], key)
+            item = young[key] = (
+                young.get(key)
+                or self._old.get(key)
+                or self._read_item(dialect, run, number, raw, item)
+            )
             blocks += item.blocks
         return item
 

@@ -83,7 +83,7 @@ class Engine:
             path = address.path.rstrip("/")
             dialect = dialect_for(path) if body else None
             if dialect is not None:
-                document = _parse(body)
+                document = self._parse(body)
                 draft = self._draft(url, address, dialect, document, lowered, hints, account)
                 editable = draft.endpoint.edits and dialect.editable(path) and not draft.flags
                 call = self._call(url, outgoing, lowered, body, draft, document, editable)
@@ -110,6 +110,13 @@ class Engine:
         """Call this in a child process: another thread may have held the lock at the fork."""
         self._lock = RLock()
         self._spending.after_fork()
+
+    def _parse(self, body: bytes) -> Document | None:
+        try:
+            with self._lock:
+                return Document.parse(body, self._memory.slicer)
+        except (DecodeError, RecursionError, UnicodeDecodeError):
+            return None
 
     def _draft(
         self,
@@ -217,13 +224,6 @@ class Engine:
                     subscriber(event)
                 except Exception as error:
                     self.notices.fault("A subscriber failed", error)
-
-
-def _parse(body: bytes) -> Document | None:
-    try:
-        return Document.parse(body)
-    except (DecodeError, RecursionError, UnicodeDecodeError):
-        return None
 
 
 def _sized(headers: dict[str, str], old: bytes, new: bytes) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from keepwarm.accounting.record import Flag, Record
 from keepwarm.bounded import Bounded
+from keepwarm.dialects.history import Slicer
 from keepwarm.dialects.reader import Keyed, Reader
 from keepwarm.dialects.reply import Reply
 from keepwarm.engine.draft import Draft
@@ -22,6 +23,7 @@ _DISTORTING = frozenset((Flag.SERVER_TOOLS, Flag.CLAMPED))
 class Memory:
     def __init__(self, secret: bytes) -> None:
         self.keyed = Keyed(secret)
+        self.slicer = Slicer()
         self.reader = Reader(self.keyed)
         self.planner: Planner = FixedPlanner()
         self.holdings = Holdings()
