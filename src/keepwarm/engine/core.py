@@ -53,7 +53,7 @@ class Engine:
         self._catalog = Catalog(settings)
         self._prices = PriceBook(settings)
         self._spending = Spending(settings.budgets, counters)
-        self._memory = Memory(secret or (settings.secret or "").encode() or _NO_SECRET)
+        self._memory = Memory(settings, secret or (settings.secret or "").encode() or _NO_SECRET)
         self._subscribers: dict[bytes, Subscriber] = {}
         self._lock = RLock()
 

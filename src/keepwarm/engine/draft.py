@@ -1,5 +1,7 @@
 """Everything that the engine worked out about one request, kept until its reply has ended."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from keepwarm.accounting.record import Flag
@@ -24,6 +26,7 @@ class Draft(Struct, kw_only=True):
     hints: Hints
     conversation: Conversation
     flags: tuple[Flag, ...] = ()
+    kind: Literal["call", "ping", "warm"] = "call"
 
     # Known once the body has been read.
     layout: Layout | None = None

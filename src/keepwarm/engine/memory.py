@@ -15,13 +15,15 @@ from keepwarm.planning.holdings import Holdings, live
 from keepwarm.planning.layout import Layout
 from keepwarm.planning.plan import Planner
 from keepwarm.providers.rules import Control
+from keepwarm.settings import Settings
 
 _CALIBRATION_RATE = 0.3
 _DISTORTING = frozenset((Flag.SERVER_TOOLS, Flag.CLAMPED))
 
 
 class Memory:
-    def __init__(self, secret: bytes) -> None:
+    def __init__(self, settings: Settings, secret: bytes) -> None:
+        self.settings = settings
         self.keyed = Keyed(secret)
         self.slicer = Slicer()
         self.reader = Reader(self.keyed)

@@ -10,6 +10,7 @@ from keepwarm.engine.meter import Meter
 
 
 def describe_request(record: Record, draft: Draft) -> None:
+    record.kind = draft.kind
     record.provider = draft.endpoint.name
     record.profile = draft.endpoint.profile
     record.dialect = draft.dialect.name

@@ -35,10 +35,23 @@ class Situation(Struct, kw_only=True):
         return wanted
 
 
+class Upkeep(Struct, frozen=True):
+    """An entry that is worth keeping warm."""
+
+    mark: Mark
+    pings: int  # in a row; one more would cost more than it is expected to save
+
+
+def ping_interval(seconds: int) -> float:
+    """How long after an entry's last use it is pinged."""
+    return seconds - min(max(seconds / 30, 10), 60, seconds / 2)
+
+
 class Plan(Struct, frozen=True, kw_only=True):
     marks: tuple[Mark, ...] = ()  # to add, in order
     lifetime: Lifetime | None = None  # for the whole request, where it is set that way
     explicit: bool = False  # turn the provider's own breakpoint off
+    upkeep: Upkeep | None = None
 
 
 class Planner(Protocol):

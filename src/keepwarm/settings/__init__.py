@@ -125,7 +125,12 @@ class Settings(Table, frozen=True, kw_only=True):
     prompt_cache: Switch = "auto"
     prompt_cache_ttl: str = "auto"
     stabilize: bool = False
+    retime_markers: bool = False
     keep_alive: bool = False
+    keep_alive_daily_usd: Decimal = Decimal(10)
+    keep_alive_idle_seconds: int = 7200
+    hold_parallel: bool = False
+    hold_parallel_seconds: int = 30
     scope: str | None = None
     ledger: Ledger | None = None
     secret: Secret | None = None

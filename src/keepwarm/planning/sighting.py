@@ -1,0 +1,31 @@
+"""What one accepted request teaches, in hashes and counts, so that workers can pass it on."""
+
+from msgspec import Struct
+
+
+class Trial(Struct, frozen=True, array_like=True, gc=False):
+    """A question put to the future: will another request have this prefix, and how soon?"""
+
+    prefix: int
+    kind: int  # the class of places whose odds the answer goes into
+    pool: int  # the class of places whose gaps it goes into
+    tokens: int
+
+
+class Sighting(Struct, kw_only=True, omit_defaults=True):
+    at: float
+    conversation: str
+    app: int = 0  # 0 for a ping or a warming request, which say nothing about the traffic
+    passed: list[int] = []  # its prefixes that were in the index, shortest first
+    fresh: list[int] = []  # the first and last few of those that were not
+    trials: list[Trial] = []
+    holds: list[tuple[int, int]] = []  # entries read or written, with their lifetimes in seconds
+    holds_without_us: list[tuple[int, int]] = []
+    tail: int | None = None  # where the conversation now ends
+    found_at: int | None = None  # where it ended before
+    opening: int = 0
+    key: str | None = None
+
+    def covers(self, prefix: int) -> bool:
+        """Whether the request is known to have had that prefix."""
+        return prefix in self.passed or prefix in self.fresh
