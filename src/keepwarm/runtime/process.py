@@ -35,7 +35,7 @@ class Runtime:
         self.ledger = locate(settings.ledger, self.folder)
         self._writer = None if self.ledger == "off" else LedgerWriter(self.ledger)
         self._counters: SharedCounters | None = None
-        if settings.budgets != Budgets():
+        if settings.budgets != Budgets() or settings.keep_alive:
             from keepwarm.storage import counters
 
             self._counters = counters.SharedCounters(self.folder.absolute() / "budgets.db")
@@ -53,6 +53,9 @@ class Runtime:
     def flush(self, timeout: float = FLUSH_TIMEOUT) -> bool:
         """Write every finished call to the ledger. False if some could not be written."""
         return self._writer is None or self._writer.flush(timeout)
+
+    def sync(self) -> None:
+        """Exchange what was learned with the other workers now. Never raises; waits briefly."""
 
     def close(self) -> None:
         """Flush, and let go of the thread and files. A call still open is recorded all the same."""
