@@ -134,6 +134,8 @@ class Settings(Table, frozen=True, kw_only=True):
     scope: str | None = None
     ledger: Ledger | None = None
     secret: Secret | None = None
+    shared_state: Switch = "auto"
+    learned_file: str | None = None
     budgets: Budgets = Budgets()
     providers: Mapping[str, ProviderSettings] = {}
     models: Mapping[str, ModelSettings] = {}
