@@ -1,6 +1,6 @@
 """One request on its way out, and its reply on the way back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from os import urandom
 from typing import TYPE_CHECKING
 
@@ -8,6 +8,8 @@ from keepwarm.accounting.record import Record
 from keepwarm.engine.draft import Draft
 from keepwarm.engine.editing import STREAM_USAGE
 from keepwarm.engine.meter import Meter
+from keepwarm.engine.parallel import Lead, Wake
+from keepwarm.engine.streams import Stream
 
 if TYPE_CHECKING:
     from keepwarm.engine.core import Engine
@@ -30,14 +32,21 @@ class Call:
         self.url = url
         self.headers = headers
         self.body = body
+        self.sender: object = None  # given to `prepare`, and handed back on this call's pings
         self._engine = engine
-        self._draft = draft
+        self.draft = draft
         self._plain = plain  # the same call without keepwarm's metadata
         self._status: int | None = None
         self._reply_headers: dict[str, str] = {}
         self._meter: Meter | None = None
         self._replacement: Call | None = None
         self._record: Record | None = None
+        # The engine sets these.
+        self.may_ping = False
+        self.stream: Stream | None = None  # the one that this call began, or is a ping of
+        self.replan: Callable[[], Call] | None = None
+        self._lead: Lead | None = None
+        self._held_until: float | None = None
 
     def __repr__(self) -> str:
         return f"<keepwarm.Call of {len(self.body)} bytes>"  # the rest may hold a credential
@@ -45,7 +54,7 @@ class Call:
     @property
     def metered(self) -> bool:
         """False for a path that is no model call."""
-        return self._draft is not None
+        return self.draft is not None
 
     @property
     def filters_reply(self) -> bool:
@@ -55,8 +64,46 @@ class Call:
         """
         return self._meter is not None and self._meter.filters
 
+    @property
+    def answered(self) -> bool:
+        return self._status is not None or self._record is not None
+
+    def hold(self, wake: Wake) -> float | None:
+        """With `hold_parallel`, ask just before sending. None means: send now.
+
+        Otherwise wait that many seconds, or until `wake` is called, from any thread. Then go on
+        with `again()`, and if it was `wake` that ended the wait, ask that call the same.
+        """
+        draft, engine = self.draft, self._engine
+        if draft is None or self.replan is None or self._lead or self.answered:
+            return None
+        try:
+            now = engine.clock()
+            if self._held_until is None:
+                self._held_until = now + engine.settings.hold_parallel_seconds
+            waits, self._lead = engine.queue(draft, wake if now < self._held_until else None)
+            return self._held_until - now if waits else None
+        except Exception as error:
+            engine.notices.fault("A call was not held for a parallel one", error)
+            return None
+
+    def again(self) -> "Call":
+        """After a wait, the call planned afresh. It stands for this one, which leaves no record."""
+        if self.replan is None or self.answered:
+            return self
+        if self._replacement is None:
+            self._release(written=False)
+            self._replacement = call = self.replan()
+            call.sender, call._held_until = self.sender, self._held_until
+        return self._replacement
+
+    def _release(self, written: bool) -> None:
+        lead, self._lead = self._lead, None
+        if lead is not None:
+            self._engine.release(lead, written)
+
     def start(self, status: int, response_headers: Mapping[str, str]) -> None:
-        draft, self._status = self._draft, status
+        draft, self._status = self.draft, status
         if draft is None or self._meter is not None:
             return
         engine = self._engine
@@ -68,21 +115,23 @@ class Call:
                     draft.dialect, headers, STREAM_USAGE in draft.edits, engine.notices
                 )
                 self._plain = None
-                engine.accepted(draft)
+                engine.accepted(draft, self)
         except Exception as error:
             engine.notices.fault("Nothing was learned from a call", error)
+        if self._meter is None or not (self._lead and self._lead.to_the_end):
+            self._release(written=self._meter is not None)
 
     def fallback(self) -> "Call | None":
         """After a rejection that keepwarm's metadata may have caused, the call to send instead.
 
         That call then stands for this one, which leaves no record of its own.
         """
-        plain, draft = self._plain, self._draft
+        plain, draft = self._plain, self.draft
         if self._status not in _REJECTIONS or self._record is not None:
             return None
-        if self._replacement is None and plain and plain._draft and draft:
-            plain._draft.rejected = self._engine.unproven(draft)
-            self._replacement = plain if plain._draft.rejected else None
+        if self._replacement is None and plain and plain.draft and draft:
+            plain.draft.rejected = self._engine.unproven(draft)
+            self._replacement = plain if plain.draft.rejected else None
         return self._replacement
 
     def feed(self, chunk: bytes) -> bytes:
@@ -96,12 +145,15 @@ class Call:
     def finish(self) -> Record:
         """Account for the call, however far it got. Later calls give the same record."""
         if self._record is None:
-            draft, engine = self._draft, self._engine
+            draft, engine = self.draft, self._engine
             at = engine.clock() if draft is None else draft.at
             self._record = record = Record(id=urandom(16).hex(), at=at, status=self._status)
             if draft is not None:
                 self.drain()
                 engine.settle(draft, record, self._meter, self._reply_headers)
+                self._release(written=self._meter is not None)
+                if self.stream is not None:
+                    engine.follow_up(self.stream, record)
                 if self._replacement is None:
                     engine.publish(record)
         return self._record

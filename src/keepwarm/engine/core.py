@@ -1,10 +1,13 @@
 """The core that every way in shares. It touches no file, socket or thread."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from os import urandom
 from threading import RLock
+from typing import TypeVar
 from urllib.parse import SplitResult, urlsplit
+from weakref import WeakValueDictionary
 
 from msgspec import DecodeError
 from msgspec.structs import replace
@@ -21,15 +24,21 @@ from keepwarm.engine.call import Call
 from keepwarm.engine.draft import Draft
 from keepwarm.engine.faults import Notices
 from keepwarm.engine.hinting import HEADER_PREFIX, NO_HINTS, Hints, hints_for
+from keepwarm.engine.keepalive import KeepAlive
 from keepwarm.engine.lineage import Conversation
 from keepwarm.engine.memory import Memory
 from keepwarm.engine.meter import Meter
+from keepwarm.engine.parallel import Lead, Leads, Wake
 from keepwarm.engine.preparing import Preparation
+from keepwarm.engine.replaying import is_subscription, warming_for
 from keepwarm.engine.settling import describe_reply, describe_request
+from keepwarm.engine.streams import Stream
 from keepwarm.engine.trust import Edits
-from keepwarm.errors import BudgetExceeded
+from keepwarm.errors import BudgetExceeded, KeepwarmError
 from keepwarm.providers.catalog import Catalog
 from keepwarm.settings import Settings
+
+T = TypeVar("T")
 
 # An engine that is given no secret stores nothing. All such engines derive the same routing
 # keys, as the workers of one program must.
@@ -55,6 +64,10 @@ class Engine:
         self._spending = Spending(settings.budgets, counters)
         self._memory = Memory(settings, secret or (settings.secret or "").encode() or _NO_SECRET)
         self._subscribers: dict[bytes, Subscriber] = {}
+        self._keep_alive = KeepAlive(settings, self._prices, self._spending, counters, self.notices)
+        self._ping_watchers: dict[bytes, Wake] = {}
+        self._latest: WeakValueDictionary[str, Call] = WeakValueDictionary()  # by conversation
+        self._leads = Leads()
         self._lock = RLock()
 
     def prepare(
@@ -65,12 +78,103 @@ class Engine:
         *,
         hints: Hints = NO_HINTS,
         account: str | None = None,
+        sender: object = None,
     ) -> Call:
         """The call to send in place of this request. Raises nothing but `BudgetExceeded`.
 
         `hints` fill in for those that the headers and the enclosing `hints()` block leave out.
         `account` stands for the credential when the headers do not hold it yet.
+        `sender` is anything that helps to send this call's pings, and comes back on each.
         """
+        call = self._prepare(url, headers, body, hints, account)
+        call.sender = sender
+        self._admit(call)
+        return call
+
+    def prepare_warming(
+        self,
+        url: str,
+        headers: Mapping[str, str],
+        body: bytes,
+        *,
+        hints: Hints = NO_HINTS,
+        account: str | None = None,
+    ) -> Call:
+        """The cheapest call that caches this request's prompt. Raises `KeepwarmError` if none."""
+        call = self._prepare(url, headers, body, replace(hints, cache=True), account)
+        draft = call.draft
+        if draft is None or draft.layout is None or Flag.UNREAD in draft.flags:
+            raise KeepwarmError("This is no model request that keepwarm can read.")
+        if Flag.SIGNED in draft.flags:
+            raise KeepwarmError("A request that is already signed cannot be warmed.")
+        self._admit(call)
+        out = warming_for(call.url, call.headers, Document.parse(call.body), draft)
+        return Call(self, out.url, out.headers, out.document.encode(), out.draft)
+
+    def next_ping_at(self) -> float | None:
+        """When `due_pings` should next be asked, by the engine's clock."""
+        return self._keep_alive.next_at()
+
+    def due_pings(self) -> list[Call]:
+        """Calls to send at once, and to finish like any other. Each is given out only once."""
+        now, calls = self.clock(), []
+        for stream in self._keep_alive.take_due(now):
+            try:
+                latest = self._latest.get(stream.conversation)
+                moved_on = latest is not None and not latest.answered
+                if moved_on or not self._keep_alive.pay_for(stream, now):
+                    self._keep_alive.stop(stream)
+                    continue
+                ping = stream.ping
+                draft = replace(ping.draft, at=now)
+                call = Call(self, ping.url, dict(ping.headers), ping.document.encode(), draft)
+                call.sender, call.stream = stream.sender, stream
+                calls.append(call)
+            except Exception as error:
+                self._keep_alive.stop(stream)
+                self.notices.fault("A ping was not sent", error)
+        return calls
+
+    def watch_pings(self, wake: Wake) -> Callable[[], None]:
+        """Have `wake` called when `next_ping_at` moves earlier. Returns the way to stop that."""
+        return _enrol(self._ping_watchers, wake)
+
+    def take_lessons(self) -> list[bytes]:
+        """What this engine has learned since it was last asked, for other engines to `learn`."""
+        with self._lock:
+            return self._memory.take_lessons()
+
+    def learn(self, lessons: Iterable[bytes]) -> None:
+        for lesson in lessons:
+            with self._lock:
+                sighting = self._memory.learn(lesson)
+            if sighting is not None and self.settings.keep_alive:
+                self._keep_alive.sighted(sighting)
+
+    def snapshot(self) -> bytes:
+        """All that has been learned, in keyed hashes and counts."""
+        with self._lock:
+            return self._memory.snapshot()
+
+    def restore(self, data: bytes) -> None:
+        """Take up a snapshot. Raises `KeepwarmError` if `data` is none."""
+        with self._lock:
+            self._memory.restore(data)
+
+    def _admit(self, call: Call) -> None:
+        if (draft := call.draft) is None:
+            return
+        try:
+            session = draft.hints.session or draft.conversation.id
+            self._spending.check(session=session, tenant=draft.hints.tenant, now=draft.at)
+        except BudgetExceeded:
+            raise
+        except Exception as error:
+            self.notices.fault("A call was not checked against the budgets", error)
+
+    def _prepare(
+        self, url: str, headers: Mapping[str, str], body: bytes, hints: Hints, account: str | None
+    ) -> Call:
         lowered = {name.lower(): value for name, value in headers.items()}
         sealed = accounts.signed_headers(lowered)
         outgoing = {
@@ -87,29 +191,27 @@ class Engine:
                 draft = self._draft(url, address, dialect, document, lowered, hints, account)
                 editable = draft.endpoint.edits and dialect.editable(path) and not draft.flags
                 call = self._call(url, outgoing, lowered, body, draft, document, editable)
-                session = draft.hints.session or draft.conversation.id
-                self._spending.check(session=session, tenant=draft.hints.tenant, now=draft.at)
+                if self.settings.hold_parallel:
+                    request = url, dict(headers), body, draft.hints, account
+                    call.replan = partial(self._prepare, *request)
+                if self.settings.keep_alive:
+                    call.may_ping = not is_subscription(url, lowered, account)
+                    self._latest[draft.conversation.id] = call
                 return call
-        except BudgetExceeded:
-            raise
         except Exception as error:
             self.notices.fault("A request was sent as it came, and not metered", error)
         return Call(self, url, outgoing, body)
 
     def subscribe(self, subscriber: Subscriber) -> Callable[[], None]:
         """Have `subscriber` called as each call finishes. Returns the way to stop that."""
-        token = urandom(8)
-        self._subscribers[token] = subscriber
-
-        def unsubscribe() -> None:
-            self._subscribers.pop(token, None)
-
-        return unsubscribe
+        return _enrol(self._subscribers, subscriber)
 
     def after_fork(self) -> None:
         """Call this in a child process: another thread may have held the lock at the fork."""
         self._lock = RLock()
         self._spending.after_fork()
+        self._keep_alive.after_fork()
+        self._leads = Leads()
 
     def _parse(self, body: bytes) -> Document | None:
         try:
@@ -190,9 +292,50 @@ class Engine:
         with self._lock:
             return self._memory.trust.unproven(draft.target, draft.edits)
 
-    def accepted(self, draft: Draft) -> None:
+    def queue(self, draft: Draft, wake: Wake | None) -> tuple[bool, Lead | None]:
+        """Whether the call now waits for another, and if not, what others may wait for."""
+        now = self.clock()
         with self._lock:
-            self._memory.accepted(draft)
+            ahead = self._leads.ahead_of(draft, now)
+            if ahead is None:
+                return False, self._leads.lead(draft, now + self.settings.hold_parallel_seconds)
+            if wake is not None:
+                ahead.followers.append(wake)
+            return wake is not None, None
+
+    def release(self, lead: Lead, written: bool) -> None:
+        with self._lock:
+            followers = self._leads.release(lead, self.clock() if written else None)
+        self._wake(followers)
+
+    def _wake(self, sleepers: Iterable[Wake]) -> None:
+        for wake in sleepers:
+            try:
+                wake()
+            except Exception as error:
+                self.notices.fault("A waiting task could not be woken", error)
+
+    def accepted(self, draft: Draft, call: Call) -> None:
+        with self._lock:
+            sighting = self._memory.accepted(draft)
+        keep_alive = self._keep_alive
+        if sighting is not None and self.settings.keep_alive:
+            keep_alive.sighted(sighting)
+        if call.may_ping:
+            size = len(call.body)
+            call.stream = keep_alive.stream_for(draft, call.url, call.headers, size, call.sender)
+            if call.stream is not None and keep_alive.start(call.stream):
+                self._wake(tuple(self._ping_watchers.values()))
+
+    def follow_up(self, stream: Stream, record: Record) -> None:
+        try:
+            if record.kind == "ping":
+                self._keep_alive.ping_finished(stream, record)
+            else:
+                self._keep_alive.call_finished(stream, record)
+        except Exception as error:
+            self._keep_alive.stop(stream)
+            self.notices.fault("Pings for a conversation were stopped", error)
 
     def settle(
         self, draft: Draft, record: Record, meter: Meter | None, headers: Mapping[str, str]
@@ -204,8 +347,9 @@ class Engine:
             describe_request(record, draft)
             if meter is not None:
                 describe_reply(record, draft, meter, headers)
-                with self._lock:
-                    self._memory.finished(draft, record, meter.reply)
+                if draft.kind != "ping":  # whose usage may be that of a shortened prompt
+                    with self._lock:
+                        self._memory.finished(draft, record, meter.reply)
         except Exception as error:
             self.notices.fault("A call's usage could not be read", error)
 
@@ -224,6 +368,16 @@ class Engine:
                     subscriber(event)
                 except Exception as error:
                     self.notices.fault("A subscriber failed", error)
+
+
+def _enrol(registry: dict[bytes, T], member: T) -> Callable[[], None]:
+    token = urandom(8)
+    registry[token] = member
+
+    def leave() -> None:
+        registry.pop(token, None)
+
+    return leave
 
 
 def _sized(headers: dict[str, str], old: bytes, new: bytes) -> dict[str, str]:

@@ -1,0 +1,176 @@
+"""When pings start and stop. The planner has already decided how many would pay."""
+
+from decimal import Decimal
+from threading import RLock
+
+from keepwarm.accounting.budgets import Counters, MemoryCounters, Spending
+from keepwarm.accounting.prices import PriceBook
+from keepwarm.accounting.record import Flag, Record
+from keepwarm.dialects.usage import Usage
+from keepwarm.engine.allowance import Allowance
+from keepwarm.engine.draft import Draft
+from keepwarm.engine.faults import Notices
+from keepwarm.engine.replaying import ping_for
+from keepwarm.engine.streams import Stream, Streams
+from keepwarm.errors import BudgetExceeded
+from keepwarm.planning.sighting import Sighting
+from keepwarm.settings import Settings
+
+_ACCOUNT_ERRORS = (401, 402, 403, 429)
+_STUB_TOKENS = 16
+
+
+class KeepAlive:
+    """Its lock is never held while prices or counters are looked up."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        prices: PriceBook,
+        spending: Spending,
+        counters: Counters | None,
+        notices: Notices,
+    ) -> None:
+        self._idle_seconds = settings.keep_alive_idle_seconds
+        self._prices = prices
+        self._spending = spending
+        self._counters = MemoryCounters() if counters is None else counters
+        self._allowance = Allowance(settings.keep_alive_daily_usd, self._counters)
+        self._notices = notices
+        self._streams = Streams()
+        self._lock = RLock()
+
+    def after_fork(self) -> None:
+        """The parent goes on sending its own pings."""
+        self._streams, self._lock = Streams(), RLock()
+        if isinstance(self._counters, MemoryCounters):
+            self._counters.after_fork()
+
+    def next_at(self) -> float | None:
+        with self._lock:
+            return self._streams.next_at()
+
+    def sighted(self, sighting: Sighting) -> None:
+        with self._lock:
+            self._streams.sighted(sighting)
+
+    def stream_for(
+        self, draft: Draft, url: str, headers: dict[str, str], size: int, sender: object
+    ) -> Stream | None:
+        upkeep, layout = draft.plan.upkeep, draft.layout
+        if upkeep is None or layout is None or draft.kind != "call":
+            return None
+        ping = ping_for(url, headers, draft, upkeep.mark)
+        if ping is None:
+            return None
+        tokens = layout.tokens(upkeep.mark.index)
+        stream = Stream(
+            entry=layout.ids[upkeep.mark.index],
+            conversation=draft.conversation.id,
+            began=draft.at,
+            used=draft.at,
+            seconds=upkeep.mark.lifetime.seconds,
+            left=upkeep.pings,
+            tokens=tokens,
+            total=layout.total if ping.whole else tokens + _STUB_TOKENS,
+            size=size,
+            ping=ping,
+            sender=sender,
+        )
+        return stream if self._goes_on(stream) else None
+
+    def start(self, stream: Stream) -> bool:
+        """Returns whether the next ping has moved earlier."""
+        with self._lock:
+            return self._streams.add(stream)
+
+    def stop(self, stream: Stream) -> None:
+        with self._lock:
+            self._streams.drop(stream)
+
+    def take_due(self, now: float) -> list[Stream]:
+        """The streams whose time has come. Each must then pass `pay_for`."""
+        taken = []
+        with self._lock:
+            for stream in self._streams.all():
+                if stream.due > now:
+                    continue
+                # After a sleep, or a ping that was never answered, another would only write.
+                if now >= stream.used + stream.seconds or stream.reserved is not None:
+                    self._streams.drop(stream)
+                    continue
+                stream.used = now
+                stream.left -= 1
+                taken.append(stream)
+                if not self._goes_on(stream):
+                    self._streams.drop(stream)
+        return taken
+
+    def pay_for(self, stream: Stream, now: float) -> bool:
+        """Reserve a ping's price, if the budgets and the daily cap allow it."""
+        draft = stream.ping.draft
+        try:
+            session = draft.hints.session or stream.conversation
+            self._spending.check(session=session, tenant=draft.hints.tenant, now=now)
+        except BudgetExceeded:
+            return False
+        usage = Usage(
+            cache_read=stream.tokens,
+            uncached=max(0, stream.total - stream.tokens),
+            output=stream.ping.output,
+        )
+        price = self._prices.cost(
+            usage,
+            profile=draft.endpoint.profile,
+            model=draft.model,
+            service_tier=stream.service_tier,
+            at=now,
+        )
+        if price is None:
+            self._notices.once(
+                f"Model {draft.model!r} is not kept warm: with no price, pings cannot be capped."
+            )
+        elif self._allowance.reserve(price, now):
+            stream.reserved = price
+            return True
+        else:
+            self._notices.once("Pings have reached keep_alive_daily_usd, and resume at 00:00 UTC.")
+        return False
+
+    def call_finished(self, stream: Stream, record: Record) -> None:
+        """Learn from the real call whether there is an entry, and how large it is."""
+        usage, draft = record.usage, stream.ping.draft
+        if usage is None:
+            return  # a reply that was cut short was still cached
+        stream.service_tier = record.service_tier
+        scale = usage.total_input / max(record.estimated_input, 1)
+        stream.tokens, stream.total = round(stream.tokens * scale), round(stream.total * scale)
+        # Where writes are free, nobody reports them, and the first ping is the test.
+        shows_writes = draft.rules.lifetimes[0].write > 1
+        uncached = shows_writes and not (usage.cache_read or usage.cache_write)
+        if uncached or Flag.CACHE_UNREPORTED in record.flags or Flag.SERVER_TOOLS in record.flags:
+            self.stop(stream)
+
+    def ping_finished(self, stream: Stream, record: Record) -> None:
+        reserved, usage = stream.reserved or Decimal(0), record.usage
+        record.estimated_input = stream.total
+        if (
+            usage is None
+            or usage.cache_read < stream.tokens / 2
+            or usage.cache_write > max(usage.cache_read / 10, _STUB_TOKENS)
+        ):
+            self.stop(stream)
+        if record.status in _ACCOUNT_ERRORS:
+            self._notices.once(f"A ping got status {record.status}, so its account's were stopped.")
+            with self._lock:
+                for other in self._streams.all():
+                    if other.ping.draft.account == stream.ping.draft.account:
+                        self._streams.drop(other)
+        # A refusal is free. A ping whose answer was lost may have been billed.
+        refused = record.status is not None and record.status >= 400
+        cost = Decimal(0) if refused else reserved if record.cost is None else record.cost
+        self._allowance.adjust(cost - reserved, record.at)
+        stream.reserved = None
+
+    def _goes_on(self, stream: Stream) -> bool:
+        return stream.left > 0 and stream.due - stream.began <= self._idle_seconds
