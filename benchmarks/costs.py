@@ -1,0 +1,195 @@
+"""Simulated input cost as a share of the uncached cost, starting with nothing learned.
+
+Run with `python -m benchmarks.costs`. The method is in docs/replay.md.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from benchmarks import workloads
+from keepwarm import Settings
+from keepwarm.providers.rules import Control
+from keepwarm.replay.fixed import Biller, Policy, tools_system_tail
+from keepwarm.replay.foresight import Foresight
+from keepwarm.replay.play import changed, play
+from keepwarm.replay.traffic import Outline
+from keepwarm.runtime.config import from_text, put
+
+BASELINE = Path(__file__).with_name("costs_baseline.json")
+CLAUDE, CHEAP_READS, GPT = "claude-sonnet-4-6", "claude-sonnet-5-5", "gpt-5.6"
+TIMING = "timing"
+COST_TOLERANCE, HIT_TOLERANCE = 0.005, 0.005  # of the cost; of the whole input
+PINGS = (0, 1, 2, 3, 4, 6, 8, 10, 12, 16, 20, 24)
+LONGEST_PINGING = 6 * 3600
+
+TARGETS = {
+    "tau-airline": 0.142,
+    "swe-bash": 0.141,
+    "repoagent": 1.01,
+    "aider": 0.95,
+    "one-shots-86s": 0.225,
+    "one-shots-20min": 0.25,
+    "one-shots-daily": 1.03,
+    "documents": 0.25,
+    "per-customer": 1.01,
+    "clock": 1.02,
+    "shuffled-tools": 1.02,
+}
+STABILIZED_TARGETS = {"per-customer": 0.19, "clock": 0.18, "shuffled-tools": 0.145}
+
+
+def billed(biller, outlines):
+    for at, outline in outlines:
+        biller.add(at, outline)
+    return biller.finish()
+
+
+def figures(outcome, tasks):
+    return {"hit_rate": round(outcome.hit_rate, 4), "cost_per_task": round(outcome.units / tasks)}
+
+
+def verdict(share, target):
+    return f"{target:.3f} {'met' if share <= target else 'MISSED'}"
+
+
+def row(name, *cells):
+    print(f"{name:<28}" + "".join(f"{cell:>14}" for cell in cells), flush=True)
+
+
+def workload_table(model, names, settings, peers, results):
+    targets = TARGETS | (STABILIZED_TARGETS if settings.stabilize else {})
+    peer = "Peers" if model.startswith("claude") else "Implicit"
+    print()
+    row(model, peer, "keepwarm", "Target", "Foresight", "Hit rate", "Cost a task")
+    for name in names:
+        traffic, tasks = workloads.traffic(name, model)
+        ours = play(traffic, settings)
+        theirs = least = ""
+        if peers:
+            outlines = [(request.at, request.outline()) for request in traffic]
+            theirs = f"{billed(Biller(Policy(tools_system_tail)), outlines).share:.3f}"
+            least = f"{billed(Foresight(), outlines).share:.3f}"
+        target = verdict(ours.share, targets[name]) if model == CLAUDE else ""
+        found = results[f"{model} {name}"] = figures(ours, tasks)
+        cost = f"{found['cost_per_task']:,}"
+        row(name, theirs, f"{ours.share:.4f}", target, least, f"{ours.hit_rate:.1%}", cost)
+
+
+def trimmed(outlines, seconds):
+    """Without the history before a live entry, which changes no bill under one lifetime."""
+    ended = {}
+    for at, outline in outlines:
+        positions, roles = outline.positions, outline.roles
+        live = len(positions) > 3 and at - ended.get(positions[-3].prefix, -seconds) < seconds
+        ended[positions[-1].prefix] = at
+        if live and positions[-3].tokens >= outline.rules.minimum:
+            head = next(i for i, role in enumerate(roles) if role not in ("tools", "system"))
+            keep = [*range(min(head + 1, len(roles) - 3)), -3, -2, -1]
+            outline = Outline(outline.rules, [positions[i] for i in keep], [roles[i] for i in keep])
+        yield at, outline
+
+
+def fixed_policies(outlines):
+    """The outcome of each lifetime with each number of pings."""
+    lifetimes = outlines[0][1].rules.lifetimes
+    short = list(trimmed(outlines, lifetimes[0].seconds))
+    return {
+        (lifetime.name, pings): billed(
+            Biller(Policy(tools_system_tail, lifetime.name, pings)), short
+        )
+        for lifetime in lifetimes
+        for pings in PINGS
+        if pings <= 1 or pings * lifetime.seconds <= LONGEST_PINGING
+    }
+
+
+def timing_table(model, sessions, settings, peers, results):
+    traffic, tasks = workloads.timing(model, sessions)
+    rules = traffic.requests[0].outline().rules
+    print(f"\nclaude-code-timing, {len(traffic.requests):,} requests, read price {rules.read}")
+    row(model, "Cost", "Target", "Hit rate", "Pings")
+
+    def show(name, outcome, target=""):
+        row(name, f"{outcome.share:.4f}", target, f"{outcome.hit_rate:.1%}", f"{outcome.pings:,}")
+
+    bests = {}
+    if peers:
+        outlines = [(request.at, request.outline()) for request in traffic]
+        fixed = fixed_policies(outlines)
+        kind = "Fixed" if rules.control is Control.MARKERS else "Implicit"
+        for lifetime in rules.lifetimes:
+            show(f"{kind} {lifetime.name}", fixed[lifetime.name, 0])
+
+        def best(keys):
+            return min(keys, key=lambda key: fixed[key].share)
+
+        pinged = best(key for key in fixed if key[0] == rules.lifetimes[0].name)
+        bests = {False: best(key for key in fixed if not key[1]), True: best(fixed)}
+        for name, key in ("Best pings", pinged), ("Best fixed", bests[True]):
+            show(f"{name}: {key[0]}, {key[1]} pings", fixed[key])
+        row("Perfect foresight", f"{billed(Foresight(), outlines).share:.4f}")
+    for name, keep_alive in ("keepwarm", False), ("keepwarm, keep_alive", True):
+        ours = play(traffic, changed(settings, keep_alive=keep_alive))
+        target = f"{fixed[bests[keep_alive]].share * 1.01:.4f}" if peers else ""
+        show(
+            name, ours, target and f"{target} {'met' if ours.share <= float(target) else 'MISSED'}"
+        )
+        key = f"{model} {TIMING}[{tasks}]{' keep_alive' if keep_alive else ''}"
+        results[key] = figures(ours, tasks)
+
+
+def regressions(results, baseline):
+    for name, found in results.items():
+        if (known := baseline.get(name)) is None:
+            yield f"{name}: not in the baseline; add it with --save"
+            continue
+        if found["hit_rate"] < known["hit_rate"] - HIT_TOLERANCE:
+            yield f"{name}: hit rate {found['hit_rate']}, was {known['hit_rate']}"
+        if found["cost_per_task"] > known["cost_per_task"] * (1 + COST_TOLERANCE):
+            yield f"{name}: cost a task {found['cost_per_task']}, was {known['cost_per_task']}"
+
+
+def settings_from(pairs):
+    values = {}
+    for pair in pairs:
+        name, _, value = pair.partition("=")
+        key = tuple(name.split("."))
+        put(values, key, from_text(key, value))
+    return Settings(**values)
+
+
+def main(arguments=None):
+    names = [*workloads.WORKLOADS, TIMING]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=names, default=names, metavar="NAME")
+    parser.add_argument("--model", help=f"one model, in place of {CLAUDE}, {CHEAP_READS} and {GPT}")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    parser.add_argument("--no-peers", action="store_true", help="only keepwarm's figures")
+    parser.add_argument("--sessions", type=int, metavar="N", help="of the timing trace")
+    parser.add_argument("--check", action="store_true", help="fail if worse than the baseline")
+    parser.add_argument("--save", action="store_true", help="write these figures to the baseline")
+    options = parser.parse_args(arguments)
+    if options.set and (options.check or options.save):
+        parser.error("the baseline is for the default settings")
+
+    settings, peers, results = settings_from(options.set), not options.no_peers, {}
+    print("Simulated input cost, pings included, as a share of the uncached cost.")
+    print("Cost a task is in tokens of plain input.")
+    if chosen := [name for name in options.only if name != TIMING]:
+        for model in [options.model] if options.model else [CLAUDE, GPT]:
+            workload_table(model, chosen, settings, peers, results)
+    if TIMING in options.only:
+        for model in [options.model] if options.model else [CHEAP_READS, CLAUDE, GPT]:
+            timing_table(model, options.sessions, settings, peers, results)
+
+    baseline = json.loads(BASELINE.read_text()) if BASELINE.exists() else {}
+    if options.save:
+        BASELINE.write_text(json.dumps(baseline | results, indent=2) + "\n")
+    elif options.check and (worse := list(regressions(results, baseline))):
+        sys.exit("\n".join(["Worse than the baseline:", *worse]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Traffic played through the simulator, to price policies that were never run."""
