@@ -200,7 +200,17 @@ def test_costs_equal_the_tables_own_arithmetic(profile, read):
     models = [row for row in listed(PROFILES[profile]) if row[2].get("output_mtok")]
     assert models
     for table, name, _ in models:
+        if (profile, name) == ("vertex", "gemini-2.5-pro"):
+            continue  # the table has only the Gemini API's price; see the next test
         bill = genai_prices.calc_price(
             theirs, name, provider_id=table, genai_request_timestamp=NOON
         )
         assert cost(profile, name, ours) == bill.input_price + bill.output_price, name
+
+
+@pytest.mark.parametrize("profile", ["vertex", "vertex-regional"])
+def test_vertex_keeps_the_price_of_a_model_that_the_gemini_api_reroutes(profile):
+    assert per_million("gemini", "gemini-2.5-pro") == 0.75
+    assert per_million(profile, "gemini-2.5-pro") == 1.25
+    assert per_million(profile, "gemini-2.5-pro", Usage(output=1000)) == 10
+    assert cost(profile, "gemini-2.5-pro", Usage(uncached=300_000)) == Decimal("0.75")

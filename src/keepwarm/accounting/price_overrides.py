@@ -1,6 +1,6 @@
 """What the genai-prices table cannot say, or does not. Each entry names its source."""
 
-from datetime import date, datetime
+from datetime import UTC, date, datetime
 from decimal import Decimal
 
 from keepwarm.providers.names import Model
@@ -20,6 +20,17 @@ _DEARER_GEMINI = ("carbon", "helium", "hydrogen", "neon")
 _DEEPSEEK_PEAK_HOURS = (1, 2, 3, 6, 7, 8, 9)
 _DEEPSEEK_PEAKS_FROM = date(2026, 8, 17)
 _DEEPSEEK_WEEKENDS_FROM = date(2026, 8, 23)
+
+# From December 2026 the Gemini API sends these to newer models, and the table has those prices.
+# Its comments say that Vertex is unaffected.
+_REROUTED_GEMINI = ("gemini-2.5-pro", "gemini-2.5-flash")
+_BEFORE_REROUTING = datetime(2026, 11, 30, tzinfo=UTC)
+
+
+def listed_as_of(profile: str, model_id: str, when: datetime) -> datetime:
+    """The moment whose listed prices apply to a call made at `when`."""
+    spared = profile in ("vertex", "vertex-regional") and model_id in _REROUTED_GEMINI
+    return min(when, _BEFORE_REROUTING) if spared else when
 
 
 def has_peak_hours(table: str, model_id: str) -> bool:

@@ -12,6 +12,7 @@ from genai_prices.data import providers
 from keepwarm.accounting.price_overrides import (
     SAME_PRICE,
     has_peak_hours,
+    listed_as_of,
     peak_factor,
     regional_factor,
 )
@@ -46,6 +47,7 @@ def listed_prices(
     else:
         return None
     table, info = listing
+    when = listed_as_of(profile.name, info.id, when)
     factor = regional_factor(profile.name, identify(info.id))
     if has_peak_hours(table, info.id):
         factor *= peak_factor(when)
