@@ -6,28 +6,44 @@ from collections.abc import Callable, Iterator
 
 Decoder = Callable[[bytes], Iterator[bytes]]
 _PIECE = 2**20
+_EITHER_HEADER = zlib.MAX_WBITS | 32
+_GZIP_OPENING = 0x1F
+_NO_CODING = ("", "identity", "none", "utf-8")  # the last two are mistakes that clients overlook
 
 
 def decoder_for(coding: str) -> Decoder | None:
     """A decoder for one body, or None for a coding that is not known."""
-    make = _DECODERS.get(coding.strip().lower())
+    names = [name.strip() for name in coding.lower().split(",")]
+    names = [name for name in names if name not in _NO_CODING]
+    if not names:
+        return lambda data: iter((data,))
+    make = _DECODERS.get(names[0]) if len(names) == 1 else None
     return make() if make else None
 
 
-def _identity() -> Decoder:
-    return lambda data: iter((data,))
+def _deflate() -> Decoder:
+    """Servers send this with a zlib header or with none, and HTTP clients take both."""
+    inner: Decoder | None = None
+
+    def decode(data: bytes) -> Iterator[bytes]:
+        nonlocal inner
+        if data and inner is None:
+            has_header = data[0] & 0x0F == zlib.DEFLATED or data[0] == _GZIP_OPENING
+            inner = _zlib() if has_header else _zlib(-zlib.MAX_WBITS)
+        return inner(data) if inner else iter(())
+
+    return decode
 
 
-def _zlib() -> Decoder:
-    either_header = zlib.MAX_WBITS | 32
-    state = zlib.decompressobj(either_header)
+def _zlib(window: int = _EITHER_HEADER) -> Decoder:
+    state = zlib.decompressobj(window)
 
     def decode(data: bytes) -> Iterator[bytes]:
         nonlocal state
         piece = b""
         while data or len(piece) == _PIECE:
             if state.eof:  # gzip allows one member after another
-                state = zlib.decompressobj(either_header)
+                state = zlib.decompressobj(window)
             piece = state.decompress(data, _PIECE)
             data = state.unused_data if state.eof else state.unconsumed_tail
             yield piece
@@ -69,11 +85,9 @@ def _brotli() -> Decoder:
 
 
 _DECODERS: dict[str, Callable[[], Decoder]] = {
-    "": _identity,
-    "identity": _identity,
     "gzip": _zlib,
     "x-gzip": _zlib,
-    "deflate": _zlib,
+    "deflate": _deflate,
     "zstd": _zstd,
     "br": _brotli,
 }
