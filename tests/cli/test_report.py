@@ -99,7 +99,7 @@ def test_since(text, hours):
     assert parse_since(text, NOON) == NOON - hours * 3600
 
 
-@pytest.mark.parametrize("text", ["7", "1M", "01/02/2026", ""])
+@pytest.mark.parametrize("text", ["7", "1M", "01/02/2026", "", "9999-12-31T23:59-23:00"])
 def test_an_ambiguous_time_is_refused(command, text):
     code, out, errors = command("report", "--since", text)
     assert (code, out, errors.count("\n")) == (1, "", 1)

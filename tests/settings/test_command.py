@@ -118,3 +118,30 @@ def test_set_follows_a_link(file, tmp_path):
     run("set", "scope", "x", "--config", link)
     assert link.is_symlink()
     assert load_settings(file).scope == "x"
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        "[providers.openai]\nscope = 'a'\n[budgets]\nday_usd = 1\n[providers.xai]\nscope = 'b'\n",
+        "providers.openai.scope = 'a'\nscope = 'z'\n",
+        "providers.openai.scope = 'a'\nproviders.xai.scope = 'b'\nscope = 'z'\n",
+        "providers = { openai = { scope = 'a' } }\n",
+    ],
+)
+def test_set_adds_a_table_to_any_layout(file, before):
+    file.write_text(before)
+    run("set", "providers.groq.prompt_cache", "off")
+    expected = tomllib.loads(before)
+    expected["providers"]["groq"] = {"prompt_cache": "off"}
+    assert tomllib.loads(file.read_text()) == expected
+
+
+def test_odd_input_gets_a_message(file):
+    with pytest.raises(ConfigError, match="not UTF-8"):
+        run("set", "scope", "caf\udce9")
+    with pytest.raises(ConfigError, match="cannot be read"):
+        run("validate", "--config", "~no-such-user/keepwarm.toml")
+    file.write_text("a = " + "[" * 3000)
+    with pytest.raises(ConfigError, match="not valid TOML"):
+        run("validate")

@@ -143,13 +143,31 @@ def _edit(text: str, file: Path, key: Key, value: str) -> str:
     body = text.removeprefix("\ufeff")
     try:
         document = tomlkit.parse(body)
+        wanted = tomllib.loads(body)
     except ValueError as error:
         raise ConfigError(f"{file}: is not valid TOML: {error}") from None
-    put(document, key, from_text(key, value))
-    edited = document.as_string()
+    if value != value.encode(errors="replace").decode():
+        raise ConfigError(f"{dotted(key)}: the value is not UTF-8 text")
+    typed = from_text(key, value)
+    put(wanted, key, typed)
+    put(document, key, typed)
+    # tomlkit can misplace a new table among dotted keys, where one more such line does the job.
+    line = f"{dotted(key)} = {tomlkit.item(typed).as_string()}\n"
+    drafts = document.as_string(), line + body
+    edited = next((draft for draft in drafts if _means(draft, wanted)), None)
+    if edited is None:
+        raise ConfigError(f"{file}: {dotted(key)} cannot be set in this layout; edit the file")
     if "\r\n" in body and "\n" not in body.replace("\r\n", ""):  # tomlkit ends new lines with LF
         edited = edited.replace("\r\n", "\n").replace("\n", "\r\n")
     return text.removesuffix(body) + edited
+
+
+def _means(text: str, values: dict[str, Any]) -> bool:
+    encode = msgspec.json.Encoder(order="sorted").encode  # so that nan equals itself
+    try:
+        return encode(tomllib.loads(text)) == encode(values)
+    except ValueError:
+        return False
 
 
 def _replace_file(file: Path, text: str) -> None:

@@ -72,8 +72,8 @@ def parse_since(text: str, now: float) -> float:
         if span := re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?([smhdwHDW])", text):
             return max(now - float(span[1]) * _SECONDS[span[2].lower()], 0)
         moment = datetime.fromisoformat(text)
-        return max(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp(), 0)
-    except ValueError:
+        return max(moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC).timestamp(), 0)
+    except (ValueError, OverflowError):
         raise KeepwarmError(
             f"--since {text!r} is not a time. Give a span (30m, 12h, 7d, 2w), "
             "a date (2026-12-01) or a time (2026-12-01T09:30, UTC unless it has an offset)."

@@ -20,7 +20,7 @@ _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 def config_path(path: Path | None = None) -> Path:
     """The settings file, which need not exist. The current folder is never searched."""
     if chosen := path or os.environ.get("KEEPWARM_CONFIG"):
-        return Path(chosen).expanduser()
+        return Path(os.path.expanduser(chosen))
     from platformdirs import user_config_path
 
     return user_config_path("keepwarm", appauthor=False) / "keepwarm.toml"
@@ -29,7 +29,7 @@ def config_path(path: Path | None = None) -> Path:
 def data_dir() -> Path:
     """The folder of the ledger and the secret, which need not exist."""
     if home := os.environ.get("KEEPWARM_HOME"):
-        return Path(home).expanduser().absolute()
+        return Path(os.path.expanduser(home)).absolute()
     from platformdirs import user_data_path
 
     return user_data_path("keepwarm", appauthor=False)
@@ -57,7 +57,7 @@ def read_file(file: Path) -> str:
 def build_settings(text: str, file: Path, environ: Mapping[str, str]) -> Settings:
     try:
         values = _parse(text.removeprefix("\ufeff")) if text else {}
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ConfigError(f"{file}: is not valid TOML: {error}") from None
     variables: dict[Key, str] = {}
     for variable, value in setting_variables(environ).items():
@@ -104,7 +104,13 @@ def from_text(key: Key, text: str) -> Any:
 
 def put(table: Any, key: Key, value: Any) -> None:
     for depth, name in enumerate(key[:-1], 1):
-        table = table.setdefault(name, {})
+        if name not in table:
+            # In one step: tomlkit can hand back a new table that is not part of its document.
+            for inner in reversed(key[depth:]):
+                value = {inner: value}
+            table[name] = value
+            return
+        table = table[name]
         if not isinstance(table, dict):
             raise BadSetting(key[:depth], "holds a value where a table belongs")
     table[key[-1]] = value
