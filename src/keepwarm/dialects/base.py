@@ -11,6 +11,8 @@ from keepwarm.dialects.document import Document, Path
 from keepwarm.dialects.reply import Counts, Reply
 from keepwarm.providers.rules import DialectName, Rules
 
+REQUEST_MARKER_PATH = ("cache_control",)
+
 
 class Dialect(ABC):
     """Edits that a format has no field for return the document itself."""
@@ -52,9 +54,9 @@ class Dialect(ABC):
         """The lifetime that the caller chose for all of a request's entries."""
         return None
 
-    def is_explicit(self, document: Document) -> bool:
-        """Whether the caller has turned the provider's own breakpoint off."""
-        return False
+    def is_explicit(self, document: Document) -> bool | None:
+        """Whether the caller has turned the provider's own breakpoint off. None: it did not say."""
+        return None
 
     def has_session(self, document: Document) -> bool:
         """Whether the caller already tells a gateway which calls belong together."""
@@ -93,6 +95,13 @@ class Dialect(ABC):
         document, holder, place = self._listed(document, request, index)
         return document.set((*holder, place, "cache_control"), cache_control(ttl))
 
+    def marker_path(self, request: Request, index: int) -> Path:
+        """Where a block's own marker is, if it has one."""
+        return (*self.path(request, index), "cache_control")
+
+    def retime(self, document: Document, marker: Path, ttl: str) -> Document:
+        return document.set((*marker, "ttl"), ttl)
+
     def split(self, request: Request, index: int, first: str, second: str) -> Document:
         """Make two text blocks of one. Its other fields, a marker too, stay with the second."""
         document, holder, place = self._listed(request.document, request, index)
@@ -100,7 +109,7 @@ class Dialect(ABC):
         return document.splice(holder, place, place, [self.text_block(first)])
 
     def mark_request(self, document: Document, ttl: str | None) -> Document:
-        return document.set(("cache_control",), cache_control(ttl))
+        return document.set(REQUEST_MARKER_PATH, cache_control(ttl))
 
     def set_options(self, document: Document, *, ttl: str | None, explicit: bool) -> Document:
         return document

@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 from keepwarm.dialects.base import Dialect, lifetime_of, text_part
 from keepwarm.dialects.blocks import IMAGES, Kind, Part, Request, Run, Section
-from keepwarm.dialects.document import Document
+from keepwarm.dialects.document import Document, Path
 from keepwarm.dialects.reply import Counts, Reply, count, dig
 from keepwarm.providers.rules import Rules
 
@@ -56,6 +56,10 @@ class Converse(Dialect):
         document, holder, place = self._listed(document, request, index)
         point = {"type": "default", "ttl": ttl} if ttl else {"type": "default"}
         return document.splice(holder, place + 1, place + 1, [{"cachePoint": point}])
+
+    def marker_path(self, request: Request, index: int) -> Path:
+        *holder, place = self.path(request, index)
+        return (*holder, int(place) + 1, "cachePoint")
 
     def observe(self, reply: Reply, event: dict[str, Any]) -> None:
         reply.merge(event.get("usage"))

@@ -46,8 +46,9 @@ class OpenAIStyle(Dialect):
         ttl = document.get(_OPTIONS, "ttl") or document.get(_RETENTION)
         return str(ttl) if ttl else None
 
-    def is_explicit(self, document: Document) -> bool:
-        return bool(document.get(_OPTIONS, "mode") == "explicit")
+    def is_explicit(self, document: Document) -> bool | None:
+        mode = document.get(_OPTIONS, "mode")
+        return None if mode is None else bool(mode == "explicit")
 
     def mark(
         self, document: Document, request: Request, index: int, ttl: str | None, rules: Rules

@@ -13,6 +13,7 @@ from keepwarm.planning.forecast import Forecast
 from keepwarm.planning.holdings import Held
 from keepwarm.planning.layout import Layout, Mark
 from keepwarm.planning.plan import Plan
+from keepwarm.planning.survey import Survey
 from keepwarm.providers.rules import Endpoint, Rules
 
 
@@ -42,6 +43,7 @@ class Draft(Struct, kw_only=True):
     expected_without_us: Forecast | None = None
 
     # What keepwarm adds.
+    survey: Survey | None = None
     plan: Plan = Plan()
     key: str | None = None
     edits: Edits = frozenset()

@@ -1,8 +1,10 @@
 """Writes a plan into a request, and names each kind of edit so that it can be switched off."""
 
+from keepwarm.dialects.base import REQUEST_MARKER_PATH
 from keepwarm.dialects.blocks import Block
-from keepwarm.dialects.document import Document
+from keepwarm.dialects.document import Document, Path
 from keepwarm.engine.draft import Draft
+from keepwarm.engine.trust import Edits
 from keepwarm.planning.layout import Layout
 from keepwarm.providers.rules import Control, Lifetime
 
@@ -11,12 +13,28 @@ CACHE_KEY = "prompt_cache_key"
 SESSION_HEADER = "session header"
 STREAM_USAGE = "request for stream usage"
 LONG_LIFETIME = "longer lifetime"
+RETIMING = "new lifetime for the caller's marker"
 EXPLICIT_MODE = "explicit mode"
 REQUEST_MARKER = "marker on the request"
 
 
 def marker_on(block: Block) -> str:
     return f"marker on {block.role} {block.kind}" if block.role else f"marker on {block.kind}"
+
+
+def can_retime(draft: Draft, layout: Layout, paused: Edits) -> bool:
+    """Only if all of the caller's markers can be, or their order could end up illegal."""
+    if not layout.takes_markers or RETIMING in paused:
+        return False
+    return len(set(_their_paths(draft, layout))) == len(draft.theirs)
+
+
+def _their_paths(draft: Draft, layout: Layout) -> list[Path]:
+    request, dialect = layout.request, draft.dialect
+    paths = [dialect.marker_path(request, index) for index, _ in request.markers if index >= 0]
+    if len(draft.theirs) > len(request.markers) and draft.theirs[-1].index >= 0:
+        paths.append(REQUEST_MARKER_PATH)
+    return [path for path in paths if isinstance(request.document.get(*path), dict)]
 
 
 def write_plan(draft: Draft, layout: Layout) -> tuple[Document, set[str]]:
@@ -29,6 +47,10 @@ def write_plan(draft: Draft, layout: Layout) -> tuple[Document, set[str]]:
         edits.add(LONG_LIFETIME)
         return lifetime.name
 
+    if plan.retimed:
+        edits.add(RETIMING)
+        for path, mark in zip(_their_paths(draft, layout), plan.retimed, strict=True):
+            document = dialect.retime(document, path, mark.lifetime.name)
     for mark in reversed(plan.marks):
         ttl = asked(mark.lifetime) if layout.takes_markers else None
         document = dialect.mark(document, layout.request, mark.index, ttl, rules)

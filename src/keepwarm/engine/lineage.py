@@ -10,10 +10,11 @@ from keepwarm.planning.layout import Layout
 _MAX_TWINS = 64
 
 
-class Conversation(Struct, gc=False):
+class Conversation(Struct, array_like=True, gc=False):
     id: str
     opening: int = 0  # a hash of the tools and system text that it began with
     key: str | None = None  # its prompt_cache_key
+    stored: tuple[int, ...] = ()  # prefixes of the prompt that the provider keeps for it
 
     @classmethod
     def new(cls, opening: int = 0) -> "Conversation":
@@ -26,11 +27,11 @@ class Lineage:
     def __init__(self, capacity: int = 20_000) -> None:
         # Several chats can begin with the same words. They wait at one tail, and each next
         # turn that arrives takes one of them away.
-        self._tails: Bounded[int, tuple[Conversation, ...]] = Bounded(capacity)
+        self.tails: Bounded[int, tuple[Conversation, ...]] = Bounded(capacity)
 
     def find(self, layout: Layout, account: int) -> tuple[Conversation, int | None]:
         """The request's conversation, and the tail at which it was found."""
-        blocks, tails = layout.blocks, self._tails
+        blocks, tails = layout.blocks, self.tails
         opening = blocks[layout.messages.start - 1].chain if layout.messages.start else 0
         replied = layout.previous_turn is not None
         for index in reversed(layout.messages if replied else ()):
@@ -39,11 +40,11 @@ class Lineage:
         return Conversation.new(opening), None
 
     def at(self, tail: int) -> Conversation | None:
-        waiting = self._tails.get(tail)
+        waiting = self.tails.get(tail)
         return waiting[0] if waiting else None
 
     def advance(self, conversation: Conversation, found_at: int | None, tail: int) -> None:
-        if found_at is not None and len(waiting := self._tails.get(found_at, ())) > 1:
-            self._tails[found_at] = tuple(c for c in waiting if c.id != conversation.id)
-        twins = [c for c in self._tails.get(tail, ()) if c.id != conversation.id]
-        self._tails.put(tail, (*twins[-_MAX_TWINS:], conversation))
+        if found_at is not None and len(waiting := self.tails.get(found_at, ())) > 1:
+            self.tails[found_at] = tuple(c for c in waiting if c.id != conversation.id)
+        twins = [c for c in self.tails.get(tail, ()) if c.id != conversation.id]
+        self.tails.put(tail, (*twins[-_MAX_TWINS:], conversation))

@@ -1,24 +1,46 @@
-"""All that the engine remembers between calls. Every part of it is bounded."""
+"""All that the engine remembers between calls. Every part of it is bounded.
+
+Whatever other workers should know passes through a `Sighting`, so that an engine learns the same
+from its own calls and from theirs.
+"""
+
+from collections import deque
+
+from msgspec import DecodeError, Struct, msgpack
 
 from keepwarm.accounting.record import Flag, Record
 from keepwarm.bounded import Bounded
 from keepwarm.dialects.history import Slicer
 from keepwarm.dialects.reader import Keyed, Reader
 from keepwarm.dialects.reply import Reply
+from keepwarm.dialects.usage import Usage
 from keepwarm.engine.draft import Draft
-from keepwarm.engine.lineage import Lineage
+from keepwarm.engine.lineage import Conversation, Lineage
 from keepwarm.engine.routing import Shards
-from keepwarm.engine.trust import Trust
-from keepwarm.planning.fixed import FixedPlanner
+from keepwarm.engine.trust import PAUSE_SECONDS, Trust
+from keepwarm.errors import KeepwarmError
+from keepwarm.planning.experience import Experience, Saved
 from keepwarm.planning.forecast import Forecast, forecast
-from keepwarm.planning.holdings import Holdings, live
+from keepwarm.planning.holdings import Held, Holdings, live
 from keepwarm.planning.layout import Layout
-from keepwarm.planning.plan import Planner
+from keepwarm.planning.sighting import Sighting
 from keepwarm.providers.rules import Control
 from keepwarm.settings import Settings
 
+FORMAT = 1  # the first byte of each lesson and snapshot
+
 _CALIBRATION_RATE = 0.3
 _DISTORTING = frozenset((Flag.SERVER_TOOLS, Flag.CLAMPED))
+_UNSURVEYED = 1  # in place of an application, for a call that was only metered
+_read_sighting = msgpack.Decoder(Sighting).decode
+
+
+class _Snapshot(Struct):
+    experience: Saved
+    holdings: dict[int, Held]
+    holdings_without_us: dict[int, Held]
+    tails: dict[int, tuple[Conversation, ...]]
+    scales: dict[int, float]
 
 
 class Memory:
@@ -27,33 +49,24 @@ class Memory:
         self.keyed = Keyed(secret)
         self.slicer = Slicer()
         self.reader = Reader(self.keyed)
-        self.planner: Planner = FixedPlanner()
-        self.holdings = Holdings()
-        self.holdings_without_us = Holdings()
-        self.lineage = Lineage()
         self.shards = Shards()
         self.trust = Trust()
+        # By `Layout.cache`: until when only the default lifetime is asked for.
+        self.short_billed: Bounded[int, float] = Bounded(1024)
+        self._outbox: deque[Sighting] = deque(maxlen=4096)
+        self._start_from(None)
+
+    def _start_from(self, saved: _Snapshot | None) -> None:
+        self.experience = Experience(saved.experience if saved else None)
+        self.holdings, self.holdings_without_us = Holdings(), Holdings()
+        self.lineage = Lineage()
         # By `Layout.cache`: reported tokens over estimated ones.
         self.scales: Bounded[int, float] = Bounded(4096)
-
-    def accepted(self, draft: Draft) -> None:
-        """The reply has begun, so the provider took the request and its entries can be read."""
-        self.trust.accept(draft.target, draft.edits)
-        if draft.rejected:
-            self.trust.blame(draft.target, draft.conversation.id, draft.rejected, draft.at)
-        layout = draft.layout
-        if layout is None:
-            return
-        if draft.key:
-            draft.conversation.key = draft.key
-            self.shards.count(draft.key, draft.at)
-        if layout.messages and not draft.stateful:
-            tail = layout.blocks[-1].chain ^ draft.account
-            self.lineage.advance(draft.conversation, draft.found_at, tail)
-        if draft.expected is not None:
-            _use(self.holdings, layout, draft.expected, draft.at)
-        if draft.expected_without_us is not None:
-            _use(self.holdings_without_us, layout, draft.expected_without_us, draft.at)
+        if saved is not None:
+            self.holdings.entries.update(saved.holdings)
+            self.holdings_without_us.entries.update(saved.holdings_without_us)
+            self.lineage.tails.update(saved.tails)
+            self.scales.update(saved.scales)
 
     def expect(self, draft: Draft, layout: Layout) -> None:
         """Foresee what the request will read, as it is and as the caller wrote it."""
@@ -67,16 +80,113 @@ class Memory:
         held = {} if needs_marker else live(self.holdings_without_us.along(layout), draft.at)
         draft.expected_without_us = forecast(layout, held, draft.theirs, draft.their_plan)
 
-    def finished(self, draft: Draft, record: Record, reply: Reply) -> None:
-        layout = draft.layout
+    def accepted(self, draft: Draft) -> Sighting | None:
+        """The reply has begun, so the provider took the request and its entries can be read."""
+        self.trust.accept(draft.target, draft.edits)
+        if draft.rejected:
+            self.trust.blame(draft.target, draft.conversation.id, draft.rejected, draft.at)
+        layout, conversation, survey = draft.layout, draft.conversation, draft.survey
         if layout is None:
+            return None
+        sighting = Sighting(
+            at=draft.at,
+            conversation=conversation.id,
+            holds=_holds(layout, draft.expected),
+            marked=draft.expected is not None and draft.expected.paid,
+        )
+        if draft.kind == "call":
+            sighting.app = survey.app if survey else _UNSURVEYED
+            sighting.holds_without_us = _holds(layout, draft.expected_without_us)
+            sighting.opening, sighting.key = conversation.opening, draft.key or conversation.key
+            if layout.messages and not draft.stateful:
+                sighting.tail = layout.blocks[-1].chain ^ draft.account
+                sighting.found_at = draft.found_at
+            if survey is not None:
+                sighting.passed, sighting.fresh = survey.passed, survey.fresh
+                sighting.trials, sighting.fork = [p.trial for p in survey.places], survey.fork
+            elif draft.stateful:
+                sighting.passed = list(conversation.stored)
+        if draft.key:
+            conversation.key = draft.key
+        self._tell(sighting)
+        return sighting
+
+    def finished(self, draft: Draft, record: Record, reply: Reply) -> None:
+        layout, conversation = draft.layout, draft.conversation
+        if layout is None or draft.kind != "call":
             return
         if reply.id and draft.dialect.stores_replies:
-            stored = draft.dialect.continues(layout.request.document)
-            for name in filter(None, (reply.id, stored)):
-                self.lineage.advance(draft.conversation, None, self.keyed(draft.account, name))
+            # A request that continues from this reply has these prefixes, though it shows none.
+            prefixes = [place.trial.prefix for place in draft.survey.places] if draft.survey else []
+            for name in filter(None, (reply.id, draft.dialect.continues(layout.request.document))):
+                tail = self.keyed(draft.account, name)
+                self._tell(
+                    Sighting(
+                        at=draft.at,
+                        conversation=conversation.id,
+                        tail=tail,
+                        key=conversation.key,
+                        stored=prefixes,
+                    )
+                )
         if record.usage and not draft.stateful and not _DISTORTING.intersection(record.flags):
             self._calibrate(layout, record.usage.total_input)
+            if Flag.TTL_ASSUMED not in record.flags:
+                self._believe_billed_lifetime(draft, layout, record.usage)
+
+    # Passing it on
+
+    def take_lessons(self) -> list[bytes]:
+        lessons = [bytes([FORMAT]) + msgpack.encode(sighting) for sighting in self._outbox]
+        self._outbox.clear()
+        return lessons
+
+    def learn(self, lesson: bytes) -> Sighting | None:
+        try:
+            sighting = _read_sighting(lesson[1:]) if lesson[:1] == bytes([FORMAT]) else None
+        except DecodeError:
+            return None
+        if sighting is not None:
+            self._absorb(sighting)
+        return sighting
+
+    def snapshot(self) -> bytes:
+        snapshot = _Snapshot(
+            self.experience.save(),
+            dict(self.holdings.entries.items()),
+            dict(self.holdings_without_us.entries.items()),
+            dict(self.lineage.tails.items()),
+            dict(self.scales.items()),
+        )
+        return bytes([FORMAT]) + msgpack.encode(snapshot)
+
+    def restore(self, data: bytes) -> None:
+        if data[:1] != bytes([FORMAT]):
+            raise KeepwarmError("This is not learned state, or a newer keepwarm wrote it.")
+        try:
+            self._start_from(msgpack.decode(data[1:], type=_Snapshot))
+        except (DecodeError, IndexError):
+            raise KeepwarmError("The learned state is damaged.") from None
+
+    def _tell(self, sighting: Sighting) -> None:
+        self._absorb(sighting)
+        self._outbox.append(sighting)
+
+    def _absorb(self, sighting: Sighting) -> None:
+        now = sighting.at
+        for prefix, seconds in sighting.holds:
+            self.holdings.use(prefix, Held(now, seconds, sighting.marked))
+        for prefix, seconds in sighting.holds_without_us:
+            self.holdings_without_us.use(prefix, Held(now, seconds))
+        if sighting.tail is not None:
+            conversation = Conversation(
+                sighting.conversation, sighting.opening, sighting.key, tuple(sighting.stored)
+            )
+            self.lineage.advance(conversation, sighting.found_at, sighting.tail)
+        if sighting.app:
+            self.experience.learn(sighting)
+            if sighting.key:
+                self.shards.count(sighting.key, now)
 
     def _calibrate(self, layout: Layout, reported: int) -> None:
         # Short prompts are mostly overhead, and media sizes are guesses: neither teaches a rate.
@@ -86,9 +196,19 @@ class Memory:
         known = self.scales.get(layout.cache, ratio)
         self.scales.put(layout.cache, known + _CALIBRATION_RATE * (ratio - known))
 
+    def _believe_billed_lifetime(self, draft: Draft, layout: Layout, usage: Usage) -> None:
+        """Some gateways drop the lifetime. Plans that count on it would then only lose."""
+        default, writes = layout.rules.lifetimes[0], draft.expected.writes if draft.expected else ()
+        if writes and writes[-1].lifetime != default and usage.cache_write_by_ttl.get(default.name):
+            self.short_billed.put(layout.cache, draft.at + PAUSE_SECONDS)
+            for mark in writes:
+                self.holdings.entries.put(layout.ids[mark.index], Held(draft.at, default.seconds))
 
-def _use(holdings: Holdings, layout: Layout, expected: Forecast, now: float) -> None:
+
+def _holds(layout: Layout, expected: Forecast | None) -> list[tuple[int, int]]:
+    if expected is None:
+        return []
+    holds = [(layout.ids[mark.index], mark.lifetime.seconds) for mark in expected.writes]
     if expected.read >= 0:
-        holdings.use(layout.ids[expected.read], layout.rules.lifetimes[0].seconds, now)
-    for mark in expected.writes:
-        holdings.use(layout.ids[mark.index], mark.lifetime.seconds, now)
+        holds.append((layout.ids[expected.read], layout.rules.lifetimes[0].seconds))
+    return holds

@@ -16,9 +16,12 @@ from keepwarm.engine.memory import Memory
 from keepwarm.engine.routing import prefix_name, session_name
 from keepwarm.engine.stable_prefix import locate
 from keepwarm.engine.trust import Edits
+from keepwarm.planning.fixed import fixed_plan
 from keepwarm.planning.forecast import forecast
 from keepwarm.planning.layout import Layout, Mark
+from keepwarm.planning.learned import decide
 from keepwarm.planning.plan import Plan, Situation
+from keepwarm.planning.survey import survey
 from keepwarm.providers.rules import Control, Lifetime, Routing, Rules
 
 _SPLITTABLE = (Control.MARKERS, Control.OPTIONAL_MARKERS, Control.BREAKPOINTS)
@@ -115,23 +118,40 @@ class Preparation:
         self._lay_out()
 
     def _plan(self, layout: Layout) -> Plan:
-        draft, paused = self.draft, self._paused
-        # Explicit mode is the caller's way of saying that it has placed every marker it wants.
-        if draft.their_plan.explicit or editing.REQUEST_MARKER in paused:
+        draft, memory, paused = self.draft, self._memory, self._paused
+        if editing.REQUEST_MARKER in paused:
             return draft.their_plan
         if paused:
             layout = self._lay_out()
-        plan = self._memory.planner.plan(
-            Situation(
-                layout=layout,
-                now=draft.at,
-                theirs=draft.theirs,
-                held=draft.held,
-                lifetime=self._lifetime(layout),
-                stable=draft.stable,
-            )
+        settings, explicit = memory.settings, draft.dialect.is_explicit(self.document)
+        situation = Situation(
+            layout=layout,
+            now=draft.at,
+            theirs=draft.theirs,
+            held=draft.held,
+            lifetime=self._lifetime(layout),
+            stable=draft.stable,
+            anchor=self._anchor(layout),
+            explicit=False if explicit is None and editing.EXPLICIT_MODE in paused else explicit,
+            retime=settings.retime_markers and editing.can_retime(draft, layout, paused),
+            insist=bool(draft.hints.cache),
+            batch=settings.hold_parallel,
+            ping_for=settings.keep_alive_idle_seconds if settings.keep_alive else 0,
         )
-        return replace(plan, marks=()) if draft.stateful else plan
+        if draft.stateful:
+            return replace(fixed_plan(situation), marks=())
+        draft.survey = found = survey(situation, memory.experience, memory.keyed)
+        draft.shared = max(draft.shared, found.known)
+        return decide(situation, found, memory.experience)
+
+    def _anchor(self, layout: Layout) -> int | None:
+        draft, turn = self.draft, layout.previous_turn
+        held = next(reversed(draft.held), None)
+        if turn is None or draft.found_at is not None or (held or 0) >= turn:
+            return held
+        # Another machine may have served the last turn, and then it wrote where that turn ended.
+        guess = layout.markable_before(turn + 1, layout.messages.start)
+        return guess if guess is not None and layout.long_enough(guess) else held
 
     def _lifetime(self, layout: Layout) -> Lifetime | None:
         draft = self.draft
@@ -139,7 +159,10 @@ class Preparation:
             return draft.their_plan.lifetime
         if editing.LONG_LIFETIME in self._paused:
             return draft.rules.lifetimes[0]
-        return None if draft.endpoint.ttl == "auto" else layout.lifetime(draft.endpoint.ttl)
+        if draft.endpoint.ttl != "auto":
+            return layout.lifetime(draft.endpoint.ttl)
+        short_billed = self._memory.short_billed.get(layout.cache, draft.at) > draft.at
+        return draft.rules.lifetimes[0] if short_billed else None
 
     def _route(self, layout: Layout, their_headers: Mapping[str, str]) -> None:
         draft, memory, routing = self.draft, self._memory, self.draft.rules.routing
@@ -184,4 +207,4 @@ def _their_markers(draft: Draft, layout: Layout, request: Request) -> tuple[list
             last = (at for at in reversed(range(len(layout.blocks))) if layout.blocks[at].markable)
             marks.append(Mark(next(last, -1), layout.lifetime(ttl)))
     lifetime = None if chosen is None else layout.lifetime(chosen)
-    return marks, Plan(lifetime=lifetime, explicit=dialect.is_explicit(document))
+    return marks, Plan(lifetime=lifetime, explicit=bool(dialect.is_explicit(document)))

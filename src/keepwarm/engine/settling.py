@@ -62,7 +62,9 @@ def describe_reply(record: Record, draft: Draft, meter: Meter, headers: Mapping[
 
 
 def _lifetimes_written(draft: Draft) -> list[str]:
-    marks = sorted([*draft.theirs, *draft.plan.marks], key=lambda mark: mark.index)
+    marks = sorted(
+        [*(draft.plan.retimed or draft.theirs), *draft.plan.marks], key=lambda m: m.index
+    )
     lifetimes = [mark.lifetime for mark in marks]
     return [each.name for each in lifetimes or [draft.plan.lifetime or draft.rules.lifetimes[0]]]
 

@@ -35,7 +35,7 @@ class Forecast(Struct, frozen=True):
 
 def forecast(layout: Layout, held: dict[int, Held], theirs: Sequence[Mark], plan: Plan) -> Forecast:
     control = layout.rules.control
-    marks = [*theirs, *plan.marks]
+    marks = [*(plan.retimed or theirs), *plan.marks]
     lifetime = plan.lifetime or layout.rules.lifetimes[0]
     tail = len(layout.blocks) - 1
     automatic = control is Control.AUTOMATIC or (control is Control.OPTIONAL_MARKERS and not marks)

@@ -8,9 +8,10 @@ from keepwarm.bounded import Bounded
 from keepwarm.planning.layout import Layout, Mark
 
 
-class Held(Struct, frozen=True, gc=False):
+class Held(Struct, frozen=True, array_like=True, gc=False):
     used_at: float
     seconds: int  # its lifetime, which each use renews
+    marked: bool = False  # written by a marker, where there is a free cache too
 
     @property
     def expires_at(self) -> float:
@@ -19,21 +20,19 @@ class Held(Struct, frozen=True, gc=False):
 
 class Holdings:
     def __init__(self, capacity: int = 30_000) -> None:
-        self._entries: Bounded[int, Held] = Bounded(capacity)
+        self.entries: Bounded[int, Held] = Bounded(capacity)
 
     def along(self, layout: Layout) -> dict[int, Held]:
         """The entries written for prefixes of this request, live or not, by block index."""
-        entries = self._entries
+        entries = self.entries
         return {index: entries[id] for index, id in enumerate(layout.ids) if id in entries}
 
-    def use(self, prefix: int, seconds: int, now: float) -> None:
-        known = self._entries.get(prefix)
-        if known is not None and known.expires_at > now:
-            now, seconds = max(now, known.used_at), max(seconds, known.seconds)
-        self._entries.put(prefix, Held(now, seconds))
-
-    def forget(self, prefix: int) -> None:
-        self._entries.pop(prefix, None)
+    def use(self, prefix: int, held: Held) -> None:
+        known = self.entries.get(prefix)
+        if known is not None and known.expires_at > held.used_at:
+            latest, longest = max(held.used_at, known.used_at), max(held.seconds, known.seconds)
+            held = Held(latest, longest, held.marked)
+        self.entries.put(prefix, held)
 
 
 def live(entries: dict[int, Held], now: float) -> dict[int, Held]:

@@ -81,6 +81,8 @@ class Layout:
 
     def reaches(self, marker: int, entry: int) -> bool:
         """Whether the provider, looking back from `marker`, finds an entry at `entry`."""
+        if self.rules.control is Control.BREAKPOINTS:
+            return marker == entry
         distance = marker - entry
         if self.rules.merges_tool_runs and entry in self.messages:
             distance = self.blocks[marker].position - self.blocks[entry].position

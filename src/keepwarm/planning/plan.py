@@ -1,6 +1,4 @@
-"""The seam between the engine and a placement policy: a question, an answer, and the rules."""
-
-from typing import Protocol
+"""The seam between the engine and the planner: a question, an answer, and the rules."""
 
 from msgspec import Struct
 
@@ -16,6 +14,12 @@ class Situation(Struct, kw_only=True):
     held: dict[int, Held] = {}  # by block index, in order: entries believed to be live
     lifetime: Lifetime | None = None  # fixed by the user or the caller; None leaves it open
     stable: int | None = None  # the block that a hint says ends the stable text
+    anchor: int | None = None  # the entry that the request should read
+    explicit: bool | None = None  # whether the provider's own breakpoint is off; None if open
+    retime: bool = False  # the lifetimes of the caller's markers are open too
+    insist: bool = False  # the caller says that all of this prompt will be sent again
+    batch: bool = False  # parallel calls wait for this one's entries
+    ping_for: float = 0  # seconds for which an idle entry may be kept warm
 
     @property
     def slots(self) -> int:
@@ -51,9 +55,5 @@ class Plan(Struct, frozen=True, kw_only=True):
     marks: tuple[Mark, ...] = ()  # to add, in order
     lifetime: Lifetime | None = None  # for the whole request, where it is set that way
     explicit: bool = False  # turn the provider's own breakpoint off
+    retimed: tuple[Mark, ...] = ()  # all of the caller's markers, if any has a new lifetime
     upkeep: Upkeep | None = None
-
-
-class Planner(Protocol):
-    def plan(self, situation: Situation) -> Plan:
-        """Decide. This changes no state, so that preparing twice gives the same request."""

@@ -16,15 +16,18 @@ class Sighting(Struct, kw_only=True, omit_defaults=True):
     at: float
     conversation: str
     app: int = 0  # 0 for a ping or a warming request, which say nothing about the traffic
-    passed: list[int] = []  # its prefixes that were in the index, shortest first
+    passed: list[int] = []  # its prefixes that were in the index, where they matter
     fresh: list[int] = []  # the first and last few of those that were not
     trials: list[Trial] = []
+    fork: int | None = None  # where it parted from every earlier request
     holds: list[tuple[int, int]] = []  # entries read or written, with their lifetimes in seconds
     holds_without_us: list[tuple[int, int]] = []
+    marked: bool = False  # its entries are paid ones
     tail: int | None = None  # where the conversation now ends
     found_at: int | None = None  # where it ended before
     opening: int = 0
     key: str | None = None
+    stored: list[int] = []  # prefixes that the provider keeps under `tail`
 
     def covers(self, prefix: int) -> bool:
         """Whether the request is known to have had that prefix."""

@@ -1,0 +1,84 @@
+"""Running estimates of whether a prefix comes back, and of how soon. Both forget."""
+
+from bisect import bisect_left
+from itertools import accumulate
+
+from msgspec import Struct
+
+_SLOW, _FAST = 0.999, 0.9  # what is kept of the past with each observation
+_SURPRISE = 0.6  # recent outcomes this far from the long run mean that the traffic has changed
+_AFTER_CHANGE = 3.0  # the weight that the long run is then left with
+
+# Upper edges in seconds, with the lifetimes among them, and the share of gaps assumed at first.
+_BUCKETS = (
+    *((2, 0.08), (5, 0.12), (15, 0.22), (40, 0.2), (100, 0.13), (200, 0.07), (300, 0.03)),
+    *((420, 0.016), (590, 0.014), (880, 0.014), (1170, 0.01), (1460, 0.007), (1800, 0.006)),
+    *((2400, 0.006), (3600, 0.007), (5400, 0.008), (7200, 0.006), (10_800, 0.006)),
+    *((21_600, 0.01), (43_200, 0.01), (604_800, 0.03)),
+)
+_EDGES = tuple(edge for edge, _ in _BUCKETS)
+_SHORT = _EDGES.index(300)
+_GAP_PRIOR_WEIGHT = 1.5
+
+Curve = list[float]  # the share of gaps up to each edge
+PRIOR_CURVE: Curve = list(accumulate(share for _, share in _BUCKETS))
+
+
+class Estimate(Struct, array_like=True, gc=False):
+    size: float = 0.0  # of the usual prefix
+
+    def _weight(self, tokens: int) -> float:
+        """A long prefix counts for more, because more is at stake on it."""
+        self.size += (tokens - self.size) * 0.02 if self.size else tokens
+        return min(max(tokens / (self.size or 1), 0.25), 4.0)
+
+
+class Odds(Estimate):
+    returns: float = 0.0
+    chances: float = 0.0
+    recent_returns: float = 0.0
+    recent_chances: float = 0.0
+
+    def add(self, returned: bool, chance: float, tokens: int) -> None:
+        """`chance` is how much of a prefix's opportunity to return has passed since last told."""
+        weight = self._weight(tokens)
+        slow, fast = _SLOW**chance, _FAST**chance
+        self.chances = self.chances * slow + chance * weight
+        self.returns = min(self.returns * slow + returned * weight, self.chances)
+        self.recent_chances = self.recent_chances * fast + chance
+        self.recent_returns = min(self.recent_returns * fast + returned, self.recent_chances)
+        if self.chances > 4 * _AFTER_CHANGE and self.recent_chances > _AFTER_CHANGE:
+            recent = self.recent_returns / self.recent_chances
+            if abs(recent - self.returns / self.chances) > _SURPRISE:
+                self.returns, self.chances = recent * _AFTER_CHANGE, _AFTER_CHANGE
+
+    def share(self, prior: float, weight: float) -> float:
+        return (self.returns + prior * weight) / (self.chances + weight)
+
+
+class Gaps(Estimate):
+    counts: list[float] = []
+    recently_short: float = PRIOR_CURVE[_SHORT]
+
+    def add(self, seconds: float, tokens: int) -> None:
+        bucket = min(bisect_left(_EDGES, seconds), len(_EDGES) - 1)
+        self.recently_short += (1 - _FAST) * ((bucket <= _SHORT) - self.recently_short)
+        counts, keep = self.counts or [0.0] * len(_EDGES), _SLOW
+        if (total := sum(counts)) > 4 * _AFTER_CHANGE:
+            surprise = abs(self.recently_short - sum(counts[: _SHORT + 1]) / total)
+            keep = _AFTER_CHANGE / total if surprise > _SURPRISE else keep
+        self.counts = [count * keep for count in counts]
+        self.counts[bucket] += self._weight(tokens)
+
+    def curve(self, prior: Curve) -> Curve:
+        total = sum(self.counts) + _GAP_PRIOR_WEIGHT
+        pairs = zip(accumulate(self.counts), prior, strict=True)
+        return [(count + share * _GAP_PRIOR_WEIGHT) / total for count, share in pairs]
+
+
+def share_within(curve: Curve, seconds: float) -> float:
+    at = bisect_left(_EDGES, seconds)
+    if at == len(_EDGES):
+        return 1.0
+    edge, below = (_EDGES[at - 1], curve[at - 1]) if at else (0, 0.0)
+    return below + (curve[at] - below) * (seconds - edge) / (_EDGES[at] - edge)

@@ -1,0 +1,160 @@
+"""What the traffic has shown: which prefixes were sent, which came back, and after how long.
+
+Whether a prefix comes back is seen whether or not it was cached, so nothing is spent on exploring.
+"""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from keepwarm.bounded import Bounded
+from keepwarm.planning.estimates import PRIOR_CURVE, Curve, Gaps, Odds, share_within
+from keepwarm.planning.sighting import Sighting, Trial
+
+# The low bits of a class name a variant of a family. With little evidence of its own, a variant
+# follows its family.
+VARIANTS = 16
+
+_PRIOR_WEIGHT = 2.0
+_MAX_TRIALS = 20_000
+# An unanswered trial counts against its class bit by bit, at these ages, each time by the share
+# of returns that would have come by then. So chats that are merely waiting are not failures.
+_AGES = (4, 15, 60, 300, 3600, 43_200)
+_DISPENSABLE_AGE = 7200
+
+
+class Point(Struct, array_like=True, gc=False):
+    """A prefix that has been sent."""
+
+    at: float
+    visits: int = 1
+    gap: float | None = None  # before its latest visit
+    fork: bool = False  # requests have gone on from here in different ways
+
+
+class _Open(Struct, array_like=True, gc=False):
+    trial: Trial
+    at: float
+    stage: int = 0
+    charged: float = 0.0
+
+
+class Saved(Struct, array_like=True):
+    apps: list[int]
+    points: dict[int, Point]
+    odds: dict[int, Odds]
+    gaps: dict[int, Gaps]
+    trials: list[_Open]
+
+
+class Experience:
+    def __init__(self, saved: Saved | None = None) -> None:
+        self.apps: Bounded[int, None] = Bounded(4096)
+        self.points: Bounded[int, Point] = Bounded(40_000)
+        self._odds: Bounded[int, Odds] = Bounded(20_000)
+        self._gaps: Bounded[int, Gaps] = Bounded(4096)
+        self._trials: dict[int, _Open] = {}
+        self._stages: list[OrderedDict[int, _Open]] = [OrderedDict() for _ in (0, *_AGES)]
+        self._curves: dict[int, Curve] = {}  # until the next gap is seen
+        if saved is not None:
+            self.apps.update(dict.fromkeys(saved.apps))
+            self.points.update(saved.points)
+            self._odds.update(saved.odds)
+            self._gaps.update(saved.gaps)
+            for each in saved.trials:
+                self._trials[each.trial.prefix] = self._stages[each.stage][each.trial.prefix] = each
+
+    def save(self) -> Saved:
+        tables = dict(self.points.items()), dict(self._odds.items()), dict(self._gaps.items())
+        trials = [each for stage in self._stages for each in stage.values()]
+        return Saved(list(self.apps), *tables, trials)
+
+    def odds(self, kind: int, prior: float) -> float:
+        """The chance that a prefix of this class is ever sent again."""
+        for key in kind - kind % VARIANTS, kind:
+            if (odds := self._odds.get(key)) is not None:
+                prior = odds.share(prior, _PRIOR_WEIGHT)
+        return prior
+
+    def evidence(self, kind: int) -> float:
+        odds = self._odds.get(kind)
+        return 0.0 if odds is None else odds.chances
+
+    def curve(self, pool: int) -> Curve:
+        """How soon the prefixes of this pool come back, if they do."""
+        if (curve := self._curves.get(pool)) is None:
+            curve = self.curve(pool - pool % VARIANTS) if pool % VARIANTS else PRIOR_CURVE
+            if (gaps := self._gaps.get(pool)) is not None:
+                curve = self._curves[pool] = gaps.curve(curve)
+        return curve
+
+    def on_trial(self, prefixes: Sequence[int]) -> set[int]:
+        return self._trials.keys() & prefixes
+
+    def learn(self, sighting: Sighting) -> None:
+        now = sighting.at
+        self.apps.put(sighting.app, None)
+        asked = {trial.prefix: trial for trial in sighting.trials}
+        gaps: dict[int, tuple[float, int]] = {}
+        for prefix in (*sighting.passed, *sighting.fresh):
+            self._visit(prefix, now)
+            if (earlier := self._trials.get(prefix)) is None:
+                continue
+            gap = abs(now - earlier.at)
+            if earlier.at <= now:
+                del self._trials[prefix], self._stages[earlier.stage][prefix]
+            elif prefix in asked:  # news from another worker, whose answer is here already
+                earlier = _Open(asked.pop(prefix), now)
+            else:
+                continue
+            trial = earlier.trial
+            self._score(trial, True, 1 - earlier.charged)
+            # One request is one gap for a pool, however many of its prefixes came back.
+            gaps[trial.pool] = gaps[trial.pool - trial.pool % VARIANTS] = gap, trial.tokens
+        for pool, (gap, tokens) in gaps.items():
+            self._gaps.put(pool, self._gaps.get(pool) or Gaps()).add(gap, tokens)
+            self._curves.clear()
+        if sighting.fork is not None and (point := self.points.get(sighting.fork)):
+            point.fork = True
+        self._age(now)
+        if self._has_room(sighting):
+            for prefix, trial in asked.items():
+                if prefix not in self._trials:
+                    self._trials[prefix] = self._stages[0][prefix] = _Open(trial, now)
+
+    def _visit(self, prefix: int, now: float) -> None:
+        point = self.points.get(prefix)
+        if point is None:
+            point = Point(now)
+        else:
+            point.visits += 1
+            point.gap, point.at = abs(now - point.at), max(now, point.at)
+        self.points.put(prefix, point)
+
+    def _score(self, trial: Trial, returned: bool, chance: float) -> None:
+        for key in trial.kind - trial.kind % VARIANTS, trial.kind:
+            self._odds.put(key, self._odds.get(key) or Odds()).add(returned, chance, trial.tokens)
+
+    def _age(self, now: float) -> None:
+        for number, age in enumerate(_AGES):
+            stage = self._stages[number]
+            while stage and now - next(iter(stage.values())).at >= age:
+                prefix, each = stage.popitem(last=False)
+                due = share_within(self.curve(each.trial.pool), now - each.at)
+                if due > each.charged + 0.02:
+                    self._score(each.trial, False, due - each.charged)
+                    each.charged = due
+                each.stage += 1
+                self._stages[each.stage][prefix] = each
+
+    def _has_room(self, sighting: Sighting) -> bool:
+        """Heavy traffic is sampled. Dropping young trials would turn slow returns into failures."""
+        for stage in reversed(self._stages):
+            while len(self._trials) > _MAX_TRIALS / 2 and stage:
+                if sighting.at - next(iter(stage.values())).at < _DISPENSABLE_AGE:
+                    break
+                del self._trials[stage.popitem(last=False)[0]]
+        full = len(self._trials) / _MAX_TRIALS
+        one_in = 1 if full < 0.55 else 8 if full < 0.7 else 64
+        return full < 1 and (sum(sighting.fresh) + int(sighting.at * 1000)) % one_in == 0

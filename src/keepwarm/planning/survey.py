@@ -1,0 +1,175 @@
+"""The places in a request where a marker might pay, and the class that each one learns in.
+
+A prefix that was sent before is classed by how often. A new one is classed by its position, so
+that what happened to earlier requests at that position speaks for it on first sight.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from enum import IntEnum
+
+from msgspec import Struct
+
+from keepwarm.dialects.reader import Keyed
+from keepwarm.planning.estimates import Curve
+from keepwarm.planning.experience import VARIANTS, Experience
+from keepwarm.planning.layout import Layout
+from keepwarm.planning.plan import Situation
+from keepwarm.planning.sighting import Trial
+
+_INDEXED = 48  # new prefixes kept from each end of a request
+_FROM_END, _FROM_START, _SYSTEM_BLOCKS, _FORKS = 10, 3, 8, 3
+_FAMILIES = 64
+_VISITS = (1, 2, 4, 16)
+_LAST_GAPS = (300, 3600)
+
+
+class _Family(IntEnum):
+    """Where a family's numbers begin: some are followed by one for each position."""
+
+    TOOLS = 0
+    STABLE = 1
+    SYSTEM = 2
+    FROM_START = 16
+    FROM_END = 24
+    KNOWN_OPENING = 40
+    KNOWN_MESSAGE = 41
+    PREVIOUS_TURN = 42
+
+
+class _Phase(IntEnum):
+    FIRST_TURN = 1
+    APPENDED = 3
+    REWRITTEN = 5  # a later turn that does not extend any request seen
+
+
+# With no evidence these give the fixed placement.
+_PRIORS = {
+    _Family.TOOLS: 0.88,
+    _Family.STABLE: 0.85,
+    _Family.SYSTEM: 0.8,
+    _Family.FROM_START: 0.7,
+    _Family.FROM_END: 0.7,
+    _Family.KNOWN_OPENING: 0.88,
+    _Family.KNOWN_MESSAGE: 0.7,
+    _Family.PREVIOUS_TURN: 0.7,
+}
+
+
+class Place(Struct):
+    index: int
+    trial: Trial
+    odds: float  # that its prefix is ever sent again
+    curve: Curve  # how soon
+
+
+class Survey(Struct):
+    app: int
+    places: list[Place]  # in order
+    known: int  # the block that ends the longest prefix sent before, or -1
+    passed: list[int]
+    fresh: list[int]
+    fork: int | None
+
+
+def survey(situation: Situation, experience: Experience, keyed: Keyed) -> Survey:
+    layout, points = situation.layout, experience.points
+    ids, last = layout.ids, len(layout.ids) - 1
+    known = next((at for at in range(last, -1, -1) if ids[at] in points), -1)
+    app = _application(layout, keyed)
+    # Prompts that never open the same way twice are learned about together.
+    learner = app if app in experience.apps else _as_app(layout.cache)
+    turn = layout.previous_turn
+    if turn is None:
+        phase = _Phase.FIRST_TURN
+    else:
+        phase = _Phase.APPENDED if known >= turn else _Phase.REWRITTEN
+
+    places = []
+    for index in sorted(set(_candidates(situation, experience, known))):
+        pool = app + VARIANTS * (index in layout.messages)
+        if index > known:
+            family, position = _position(situation, index, known)
+            variant = phase + (known >= layout.messages.start - 1)
+        else:
+            family, position = _Family.KNOWN_MESSAGE, 0
+            point = points.get(ids[index])
+            variant = 1 + bisect_left(_VISITS, point.visits if point else 1)
+            if index < layout.messages.start:
+                family = _Family.KNOWN_OPENING
+                if point is not None:  # one customer's prompt can be hot while another's is cold
+                    pool += 1 + bisect_left(_LAST_GAPS, situation.now - point.at)
+            elif index == turn:
+                family = _Family.PREVIOUS_TURN
+        kind = learner + (family + position) * VARIANTS + variant
+        trial = Trial(ids[index], kind, pool, layout.tokens(index))
+        odds = experience.odds(kind, _PRIORS[family])
+        places.append(Place(index, trial, odds, experience.curve(pool)))
+    _make_consistent(places, known)
+
+    new = range(known + 1, last + 1)
+    indexed = {*new[:_INDEXED], *new[-_INDEXED:], *(p.index for p in places if p.index > known)}
+    fresh = [ids[at] for at in sorted(indexed) if at >= layout.tools.stop - 1]
+    own = [ids[place.index] for place in places if place.index <= known]
+    others = experience.on_trial(ids[: known + 1]).difference(own)
+    fork = ids[known] if 0 <= known < last and known != turn else None
+    return Survey(app, places, known, [*sorted(others), *own], fresh, fork)
+
+
+def _application(layout: Layout, keyed: Keyed) -> int:
+    """Which program or sub-agent this is, whatever its clock reads or its tools' order."""
+    tools = sum(block.gist for block in layout.blocks[: layout.tools.stop])
+    system = layout.blocks[layout.system.start].gist if layout.system else None
+    return _as_app(keyed(layout.cache, tools, system))
+
+
+def _as_app(name: int) -> int:
+    return name - name % (_FAMILIES * VARIANTS)
+
+
+def _candidates(situation: Situation, experience: Experience, known: int) -> Iterator[int]:
+    layout, last = situation.layout, len(situation.layout.blocks) - 1
+    messages = layout.messages
+    new = range(max(known + 1, messages.start), messages.stop)
+    opening = range(messages.start, min(known, messages.start + _INDEXED))
+    forks = [at for at in opening if (p := experience.points.get(layout.ids[at])) and p.fork]
+    wanted = (
+        *layout.system[: _SYSTEM_BLOCKS - 1],
+        *layout.system[-1:],
+        *forks[-_FORKS:],
+        *new[:_FROM_START],
+        *new[-_FROM_END:],
+        known if known >= layout.tools.stop else None,
+        situation.stable,
+        situation.anchor,
+    )
+    yield from (at for at in wanted if at is not None and layout.markable(at))
+    ends = layout.markable_before(layout.tools.stop), layout.markable_before(last + 1)
+    yield from (at for at in ends if at is not None)
+    yield from (mark.index for mark in situation.theirs if mark.index >= 0)
+    if not layout.takes_markers:  # the provider keeps these by itself
+        yield from (at for at in (messages.start - 1, known, last) if at >= 0)
+
+
+def _position(situation: Situation, index: int, known: int) -> tuple[_Family, int]:
+    layout = situation.layout
+    if index == situation.stable:
+        return _Family.STABLE, 0
+    if index in layout.tools:
+        return _Family.TOOLS, 0
+    if index in layout.system:
+        return _Family.SYSTEM, min(index - layout.system.start, _SYSTEM_BLOCKS)
+    if (from_end := len(layout.blocks) - 1 - index) < _FROM_END:
+        return _Family.FROM_END, from_end
+    return _Family.FROM_START, min(index - max(known + 1, layout.messages.start), _FROM_START)
+
+
+def _make_consistent(places: list[Place], known: int) -> None:
+    """A prefix comes back at least as often as any longer one."""
+    ceiling = 1.0
+    for place in places:
+        if place.index > known:
+            ceiling = place.odds = min(place.odds, ceiling)
+    floor = 0.0
+    for place in reversed(places):
+        floor = place.odds = max(place.odds, floor)
