@@ -23,6 +23,7 @@ EXPORTS = [
     "hints",
     "session_totals",
     "subscribe",
+    "warm",
     "wrap",
 ]
 

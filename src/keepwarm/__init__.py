@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from keepwarm.accounting.events import LedgerReconciled, TokenUsage
     from keepwarm.accounting.record import Record
     from keepwarm.clients import wrap
+    from keepwarm.clients.warming import warm
     from keepwarm.dialects.usage import Usage
     from keepwarm.engine.call import Call
     from keepwarm.engine.core import Engine
@@ -30,6 +31,7 @@ __all__ = [
     "hints",
     "session_totals",
     "subscribe",
+    "warm",
     "wrap",
 ]
 
@@ -49,6 +51,7 @@ _HOMES = {
     "hints": "engine.hinting",
     "session_totals": "runtime",
     "subscribe": "runtime",
+    "warm": "clients.warming",
     "wrap": "clients",
 }
 

@@ -2,12 +2,14 @@
 
 import logging
 from importlib import import_module
+from types import ModuleType
 from typing import TypeVar, cast
 
 from keepwarm.clients.attempt import Hook
 from keepwarm.clients.private import OutOfReach
 from keepwarm.engine.hinting import Hints
 from keepwarm.runtime import runtime_for
+from keepwarm.runtime.pinger import keep_time_for
 from keepwarm.settings import Settings
 
 __all__ = ["wrap"]
@@ -15,7 +17,7 @@ __all__ = ["wrap"]
 ClientT = TypeVar("ClientT")
 
 # A client is known by the names of its base classes, so that no SDK is imported to ask.
-# An adapter offers `hook_of(client)` and `attach(client, hook)`.
+# An adapter offers `hook_of(client)`, `sees_calls(client)` and `attach(client, hook)`.
 _ADAPTERS = {
     ("anthropic", "BaseClient"): "stainless",
     ("openai", "BaseClient"): "stainless",
@@ -40,7 +42,7 @@ def wrap(
     the other SDKs cannot copy a client, so theirs is hooked in place. Wrapping a wrapped client
     replaces the settings and hints that are given, and keeps the rest.
     """
-    adapter = import_module(f"{__name__}.{_adapter_for(client)}")
+    adapter = adapter_for(client)
     hints = Hints(session, tenant, stable_prefix, cache)
     try:
         earlier: Hook | None = adapter.hook_of(client)
@@ -49,6 +51,8 @@ def wrap(
         else:
             runtime = earlier.runtime if settings is None else runtime_for(settings)
             hook = Hook(runtime, hints.over(earlier.hints), earlier.hint_headers)
+        if hook.runtime.settings.keep_alive:
+            keep_time_for(hook.runtime)
         return cast(ClientT, adapter.attach(client, hook))
     except OutOfReach as reason:
         logging.getLogger("keepwarm").warning(
@@ -59,7 +63,7 @@ def wrap(
         return client
 
 
-def _adapter_for(client: object) -> str:
+def adapter_for(client: object) -> ModuleType:
     kind = type(client)
     # Other Google libraries have a Client too, and aiobotocore's pass for botocore's.
     modules = [base.__module__ for base in kind.__mro__]
@@ -68,7 +72,7 @@ def _adapter_for(client: object) -> str:
             package = module.partition(".")[0]
             adapter = _ADAPTERS.get((package, base.__name__))
             if adapter and (package != "google" or module.startswith("google.genai.")):
-                return adapter
+                return import_module(f"{__name__}.{adapter}")
     given = (
         f"the class {client.__name__} itself"
         if isinstance(client, type)

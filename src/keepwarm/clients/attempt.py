@@ -1,13 +1,19 @@
 """One HTTP attempt through the engine, whatever the SDK. No fault of ours gets past this file."""
 
+import asyncio
+import threading
 from collections.abc import Callable, Coroutine, Iterator, Mapping, MutableMapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from inspect import isawaitable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
+from urllib.parse import urlsplit
 
 from keepwarm.clients import finishing
+from keepwarm.dialects import dialect_for
 from keepwarm.engine.call import Call
 from keepwarm.engine.hinting import HEADER_PREFIX, Hints
+from keepwarm.engine.replaying import is_subscription
 from keepwarm.errors import BudgetExceeded
 
 if TYPE_CHECKING:
@@ -15,7 +21,10 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_CREDENTIAL_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
+CREDENTIAL_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
+
+# Inside `warm`: the calls that it has made.
+warmed: ContextVar[list[Call] | None] = ContextVar("keepwarm_warmed", default=None)
 
 
 class Message(NamedTuple):
@@ -45,17 +54,16 @@ class Hook(NamedTuple):
     hint_headers: Mapping[str, str]  # taken out of the client's default headers
 
     def begin(self, request: Message, account: str | None = None) -> "Attempt":
-        """Every request of every SDK starts here. Raises BudgetExceeded and nothing else."""
-        if any(name in request.headers for name in _CREDENTIAL_HEADERS):
+        """Every request of every SDK starts here. Outside `warm`, raises only BudgetExceeded."""
+        if any(name in request.headers for name in CREDENTIAL_HEADERS):
             account = None
+        engine = self.runtime.engine
+        parts = request.url, {**self.hint_headers, **request.headers}, request.body
+        if (calls := warmed.get()) is not None and dialect_for(urlsplit(request.url).path):
+            calls.append(engine.prepare_warming(*parts, hints=self.hints, account=account))
+            return Attempt(request, calls[-1])
         try:
-            call = self.runtime.engine.prepare(
-                request.url,
-                {**self.hint_headers, **request.headers},
-                request.body,
-                hints=self.hints,
-                account=account,
-            )
+            call = engine.prepare(*parts, hints=self.hints, account=account)
             return Attempt(request, call)
         except BudgetExceeded:
             raise
@@ -104,6 +112,45 @@ class Attempt:
     @property
     def is_open(self) -> bool:
         return finishing.is_open(self._ticket)
+
+    async def hold(self, is_async: bool) -> None:
+        """Wait while a parallel call writes this one's prefix. `message` may then be another."""
+        if self._call is None or self._call.replan is None:
+            return
+        loop = running_loop() if is_async else None
+        if is_async and loop is None:
+            return
+        while await self._wait_once(loop):
+            pass
+
+    async def _wait_once(self, loop: asyncio.AbstractEventLoop | None) -> bool:
+        event: Any = threading.Event() if loop is None else asyncio.Event()
+
+        def wake() -> None:
+            with suppress(RuntimeError):  # the loop has closed
+                event.set() if loop is None else loop.call_soon_threadsafe(event.set)
+
+        seconds = self._ask(lambda call: call.hold(wake), None)
+        if seconds is None:
+            return False
+        if loop is None:
+            event.wait(seconds)
+        else:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(event.wait(), seconds)
+        self._ask(lambda call: self._adopt(call.again()), None)
+        return bool(event.is_set())
+
+    def ping_through(self, sender: Callable[[], object], sent: Mapping[str, str]) -> None:
+        """Say, before `start`, how pings would be sent. `sent` are the headers that went out."""
+
+        def offer(call: Call) -> None:
+            if call.may_ping:
+                # A client may add its token only as it sends.
+                call.may_ping = not is_subscription(call.url, lowered(sent))
+                call.sender = sender()
+
+        self._ask(offer, None)
 
     def start(self, status: int, headers: Mapping[str, str], *, decoded: bool = False) -> None:
         """`decoded` says that the HTTP library has already undone the content encoding."""
@@ -154,6 +201,8 @@ class Attempt:
 class Wire(Protocol):
     """A client's signer and HTTP settings, able to send any variant of one request."""
 
+    is_async: bool
+
     async def send(self, attempt: Attempt) -> Any:
         """Send `attempt.message`, call `attempt.start`, and return the library's response."""
 
@@ -166,6 +215,7 @@ class Wire(Protocol):
 async def exchange(attempt: Attempt, wire: Wire) -> Any:
     """The life of a request. It suspends only where `wire` does, so sync clients run it too."""
     with attempt.in_flight():
+        await attempt.hold(wire.is_async)
         response = await wire.send(attempt)
         if attempt.fall_back():
             await wire.discard(response)
@@ -186,6 +236,14 @@ def run_now(steps: Coroutine[Any, Any, Any]) -> Any:
         return done.value
     steps.close()
     raise RuntimeError("A synchronous client's HTTP library returned an awaitable.")
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    """None under trio too, whose clients get no pings and are never held."""
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
 
 
 def is_hint(header: str) -> bool:

@@ -3,19 +3,22 @@
 from base64 import b64encode
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from io import BytesIO
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any
 
 from keepwarm.clients import finishing, private
-from keepwarm.clients.attempt import Attempt, Hook, Message, drop_hints, lowered
+from keepwarm.clients.attempt import Attempt, Hook, Message, drop_hints, lowered, run_now
+from keepwarm.clients.pinging import Sender
 from keepwarm.clients.standin import StandIn
 
 # The name of our entry in a client's `meta` and in a request's context.
 _KEY = "keepwarm"
 _RESEND = "keepwarm_resend"
+_PING = "keepwarm_ping"
+_HOLD_THE_BODY = (_KEY, "input_params")
 
 # Signs that the model has finished and at most the usage is still to come: Converse's messageStop
 # header, and the metrics in InvokeModel's last chunk, at each of base64's three alignments.
@@ -30,9 +33,24 @@ def hook_of(client: Any) -> Hook | None:
     return getattr(client.meta, _KEY, None)
 
 
+def sees_calls(client: Any) -> bool:
+    return True
+
+
 def attach(client: Any, hook: Hook) -> Any:
-    def before_sign(request: Any, request_signer: Any = None, **_: Any) -> None:
+    endpoint = getattr(client, private.ENDPOINT, None)
+
+    def before_sign(
+        request: Any, request_signer: Any = None, operation_name: str = "", **_: Any
+    ) -> None:
+        if (ping := request.context.get(_PING)) is not None:
+            # The user's handlers have added their headers a second time.
+            request.headers = type(request.headers).from_dict(ping.headers)
+            return
         _prepare(hook, request, request_signer)
+        if (attempt := request.context.get(_KEY)) is not None:
+            sender = partial(_sender, endpoint, request_signer, operation_name, request)
+            attempt.ping_through(sender, request.headers)
 
     handlers = {
         # Emitted for each attempt. Under its bare name, a handler runs after all of the user's.
@@ -58,11 +76,30 @@ def _prepare(hook: Hook, request: Any, signer: Any) -> None:
     resend = request.context.pop(_RESEND, None)
     attempt = resend or hook.begin(original, private.account_of(signer))
     request.context[_KEY] = attempt
+    if resend is None:
+        with attempt.in_flight():
+            run_now(attempt.hold(is_async=False))
     # Against the attempt's own original, so that a resend keeps botocore's fresh retry headers.
     attempt.message.rewrite_headers(request.headers, attempt.original)
     request.url = attempt.message.url
     if attempt.message.body != body:
         request.data = attempt.message.body
+
+
+def _sender(endpoint: Any, signer: Any, operation: str, sent: Any) -> Sender:
+    kind = type(sent)
+    context = {name: value for name, value in sent.context.items() if name not in _HOLD_THE_BODY}
+
+    async def post(attempt: Attempt) -> None:
+        url, headers, body = attempt.message
+        request = kind("POST", url, dict(headers), body)
+        request.context = context | {_PING: attempt.message}
+        signer.sign(operation, request)
+        response = endpoint.http_session.send(request.prepare())
+        attempt.start(response.status_code, response.headers)
+        attempt.feed(response.content)
+
+    return Sender(post, is_async=False)
 
 
 def _body_of(data: Any) -> bytes | None:

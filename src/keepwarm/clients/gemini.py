@@ -2,6 +2,7 @@
 
 import sys
 import weakref
+from functools import partial
 from typing import Any
 
 from keepwarm.clients import private
@@ -16,6 +17,10 @@ def hook_of(client: Any) -> Hook | None:
     return http_client.hook if isinstance(http_client, HttpxDelegate) else None
 
 
+def sees_calls(client: Any) -> bool:
+    return not getattr(getattr(client, private.API_CLIENT), private.USES_REQUESTS, bool)()
+
+
 def attach(client: Any, hook: Hook) -> Any:
     api = need(client, private.API_CLIENT)
     http_clients = {name: need(api, name) for name in private.HTTPX_CLIENTS}
@@ -23,15 +28,22 @@ def attach(client: Any, hook: Hook) -> Any:
 
     hook, headers = hook.taking_hints_from(options.headers or {})
     setattr(api, private.HTTP_OPTIONS, options.model_copy(update={"headers": headers}))
-    for name, http_client in http_clients.items():
-        if http_client is not None:
-            setattr(api, name, HttpxDelegate(http_client, hook))
 
     # Held weakly, because the SDK closes its connections when the last reference goes.
     sdk, owner = type(api), weakref.ref(api)
 
+    def token(method: str) -> Any:
+        alive = owner()
+        return getattr(alive, method)() if getattr(alive, private.CREDENTIALS, None) else None
+
+    tokens = [partial(token, method) for method in private.ACCESS_TOKENS]
+    for (name, http_client), source in zip(http_clients.items(), tokens, strict=True):
+        if http_client is not None:
+            setattr(api, name, HttpxDelegate(http_client, hook, token=source))
+
     async def get_session() -> AiohttpDelegate:
-        return AiohttpDelegate(await getattr(sdk, private.GET_AIOHTTP_SESSION)(owner()), hook)
+        session = await getattr(sdk, private.GET_AIOHTTP_SESSION)(owner())
+        return AiohttpDelegate(session, hook, tokens[1])
 
     def request_without_hints(request: Any, *args: Any, **kwargs: Any) -> Any:
         drop_hints(request.headers)

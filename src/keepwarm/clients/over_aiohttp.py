@@ -5,15 +5,17 @@ from typing import Any
 
 from keepwarm.clients import private
 from keepwarm.clients.attempt import Attempt, Hook, Message, exchange, lowered, without_hints
+from keepwarm.clients.pinging import Sender, TokenSource
 from keepwarm.clients.standin import StandIn, bare
 
 
 class AiohttpDelegate(StandIn):
-    __slots__ = ("_hook",)
+    __slots__ = ("_hook", "_token")
 
-    def __init__(self, session: Any, hook: Hook) -> None:
+    def __init__(self, session: Any, hook: Hook, token: TokenSource) -> None:
         super().__init__(bare(session))  # older versions store our stand-in and offer it again
         self._hook = hook
+        self._token = token
 
     async def request(self, method: str, url: Any, **options: Any) -> Any:
         headers, body = options.get("headers") or {}, options.get("data")
@@ -23,14 +25,19 @@ class AiohttpDelegate(StandIn):
             options["headers"] = without_hints(headers)
             return await self.inner.request(method, url, **options)
         attempt = self._hook.begin(Message(str(url), lowered(headers), body))
-        return await exchange(attempt, _AiohttpWire(self.inner, method, options))
+        return await exchange(attempt, _AiohttpWire(self.inner, method, options, self._token))
 
 
 class _AiohttpWire:
-    def __init__(self, session: Any, method: str, options: dict[str, Any]) -> None:
+    is_async = True
+
+    def __init__(
+        self, session: Any, method: str, options: dict[str, Any], token: TokenSource
+    ) -> None:
         self._session = session
         self._method = method
-        self._options = options
+        self._options = {name: value for name, value in options.items() if name != "data"}
+        self._token = token
 
     async def send(self, attempt: Attempt) -> Any:
         url, headers, body = attempt.message
@@ -39,8 +46,20 @@ class _AiohttpWire:
         headers = {spelling.get(name, name): value for name, value in headers.items()}
         options = {**self._options, "headers": headers, "data": body}
         response = await self._session.request(self._method, url, **options)
+        attempt.ping_through(self._sender, headers)
         attempt.start(_native(response).status, _native(response).headers, decoded=True)
         return response
+
+    def _sender(self) -> Sender:
+        return Sender(
+            self._ping,
+            is_async=True,
+            is_closed=lambda: bool(getattr(self._session, "closed", False)),
+            token=self._token,
+        )
+
+    async def _ping(self, attempt: Attempt) -> None:
+        attempt.feed(await _native(await self.send(attempt)).read())
 
     async def discard(self, response: Any) -> None:
         _native(response).release()

@@ -6,13 +6,14 @@ budget's refusal, happen in `build_request`.
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from types import MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from keepwarm.clients import private
 from keepwarm.clients.attempt import (
+    CREDENTIAL_HEADERS,
     Attempt,
     Hook,
     Message,
@@ -21,19 +22,23 @@ from keepwarm.clients.attempt import (
     run_now,
     settled,
 )
+from keepwarm.clients.pinging import Sender, TokenSource
 from keepwarm.clients.standin import StandIn, bare
 
 _SIGV4_HEADERS = ("authorization", "x-amz-date", "x-amz-security-token", "x-amz-content-sha256")
 
 
 class HttpxDelegate(StandIn):
-    __slots__ = ("__dict__", "_attempts", "hook", "sees_replies", "signer")
+    __slots__ = ("__dict__", "_attempts", "hook", "sees_replies", "signer", "token")
 
-    def __init__(self, http_client: Any, hook: Hook, signer: Any = None) -> None:
+    def __init__(
+        self, http_client: Any, hook: Hook, signer: Any = None, token: TokenSource | None = None
+    ) -> None:
         """`signer` is the anthropic or openai client that authenticates the requests."""
         super().__init__(bare(http_client))
         self.hook = hook
         self.signer = signer
+        self.token = token or private.token_source_of(signer)
         self.sees_replies = True  # without the reply, an edit could be neither hidden nor withdrawn
         self._attempts: WeakKeyDictionary[Any, Attempt] = WeakKeyDictionary()
 
@@ -92,6 +97,7 @@ class _HttpxWire:
     def __init__(
         self, delegate: HttpxDelegate, request: Any, built_from: Message, options: dict[str, Any]
     ) -> None:
+        self.is_async = delegate.is_async
         self._delegate = delegate
         self._request = request
         self._built_from = built_from
@@ -107,11 +113,41 @@ class _HttpxWire:
                 await settled(getattr(signer, private.SIGN)(request))
         response = await settled(self._delegate.inner.send(request, **self._options))
         decoded = _loaded_content(response) is not None
+        attempt.ping_through(partial(self._sender, request), request.headers)
         attempt.start(response.status_code, response.headers, decoded=decoded)
         return response
 
+    def _sender(self, sent: Any) -> Sender:
+        # It keeps nothing that holds the body, whose memory the engine accounts for.
+        delegate, options = self._delegate, self._options | {"stream": False}
+        kind, extensions = type(sent), sent.extensions
+        added = {
+            name: sent.headers[name]
+            for name in CREDENTIAL_HEADERS
+            if sent.headers.get(name) not in (None, self._built_from.headers.get(name))
+        }
+
+        async def post(attempt: Attempt) -> None:
+            url, headers, body = attempt.message
+            request = kind("POST", url, headers=headers, content=body, extensions=extensions)
+            if delegate.signer is not None:
+                await settled(getattr(delegate.signer, private.SIGN)(request))
+            for name, value in added.items():  # by something other than the signer
+                if request.headers.get(name) == headers.get(name):
+                    request.headers[name] = value
+            response = await settled(delegate.inner.send(request, **options))
+            attempt.start(response.status_code, response.headers, decoded=True)
+            attempt.feed(response.content)
+
+        return Sender(
+            post,
+            is_async=self.is_async,
+            is_closed=lambda: bool(delegate.inner.is_closed),
+            token=delegate.token,
+        )
+
     async def discard(self, response: Any) -> None:
-        await settled(response.aclose() if self._delegate.is_async else response.close())
+        await settled(response.aclose() if self.is_async else response.close())
 
     def watch(self, response: Any, attempt: Attempt) -> Any:
         if attempt.filters_reply:

@@ -9,6 +9,11 @@ HTTP_CLIENT = "_client"
 DEFAULT_HEADERS = "_custom_headers"
 SIGN = "_prepare_request"
 WORKLOAD_IDENTITY = "_workload_identity_auth"
+# Where a client keeps the user's source of tokens, and the method that asks it.
+_TOKEN_SOURCES = {
+    "_azure_ad_token_provider": "_get_azure_ad_token",
+    "_api_key_provider": "_refresh_api_key",
+}
 
 # google-genai: the first is on the client, the rest on what it names
 API_CLIENT = "_api_client"
@@ -19,9 +24,14 @@ HAS_AIOHTTP = "has_aiohttp"  # on its module
 GET_AIOHTTP_SESSION = "_get_aiohttp_session"
 USES_REQUESTS = "_use_google_auth_sync"
 REQUEST_ONCE = "_request_once"
+CREDENTIALS = "_credentials"
+ACCESS_TOKENS = ("_access_token", "_async_access_token")
 
 # google-auth's wrapper of an aiohttp response
 AIOHTTP_RESPONSE = "_response"
+
+# a botocore client
+ENDPOINT = "_endpoint"
 
 # botocore's EventStream and StreamingBody
 RAW_STREAM = "_raw_stream"
@@ -65,6 +75,11 @@ def account_of(signer: object) -> str | None:
         if value and isinstance(value, str):
             return value
     return None
+
+
+def token_source_of(signer: object) -> Any:
+    asks = (ask for source, ask in _TOKEN_SOURCES.items() if _stored(signer, source))
+    return getattr(signer, next(asks, ""), None)
 
 
 def _stored(owner: object, name: str) -> object:

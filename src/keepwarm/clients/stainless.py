@@ -19,6 +19,10 @@ def hook_of(client: Any) -> Hook | None:
     return http_client.hook if isinstance(http_client, HttpxDelegate) else None
 
 
+def sees_calls(client: Any) -> bool:
+    return not _bypasses_send(client)
+
+
 def attach(client: Any, hook: Hook) -> Any:
     need(client, private.SIGN)
     need(client, private.DEFAULT_HEADERS)

@@ -97,6 +97,21 @@ class Call:
             call.sender, call._held_until = self.sender, self._held_until
         return self._replacement
 
+    @property
+    def is_late(self) -> bool:
+        """Whether this is a ping whose entry has expired while it waited to be sent."""
+        return self._pinging is not None and self._engine.clock() >= self._pinging.expired_at
+
+    def withdraw(self) -> None:
+        """In place of `finish`, for a ping that is not sent: no record, and no more like it."""
+        if self._pinging is not None and not self.answered:
+            self._engine.withdraw(self._pinging)
+            self.stream = None
+
+    @property
+    def _pinging(self) -> Stream | None:
+        return self.stream if self.draft and self.draft.kind == "ping" else None
+
     def _release(self, written: bool) -> None:
         lead, self._lead = self._lead, None
         if lead is not None:

@@ -327,6 +327,9 @@ class Engine:
             if call.stream is not None and keep_alive.start(call.stream):
                 self._wake(tuple(self._ping_watchers.values()))
 
+    def withdraw(self, stream: Stream) -> None:
+        self._keep_alive.withdraw(stream)
+
     def follow_up(self, stream: Stream, record: Record) -> None:
         try:
             if record.kind == "ping":

@@ -99,7 +99,7 @@ class KeepAlive:
                 if now >= stream.used + stream.seconds or stream.reserved is not None:
                     self._streams.drop(stream)
                     continue
-                stream.used = now
+                stream.expired_at, stream.used = stream.used + stream.seconds, now
                 stream.left -= 1
                 taken.append(stream)
                 if not self._goes_on(stream):
@@ -136,6 +136,11 @@ class KeepAlive:
         else:
             self._notices.once("Pings have reached keep_alive_daily_usd, and resume at 00:00 UTC.")
         return False
+
+    def withdraw(self, stream: Stream) -> None:
+        self.stop(stream)
+        self._allowance.adjust(-(stream.reserved or Decimal(0)), stream.used)
+        stream.reserved = None
 
     def call_finished(self, stream: Stream, record: Record) -> None:
         """Learn from the real call whether there is an entry, and how large it is."""

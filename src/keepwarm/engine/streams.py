@@ -29,6 +29,7 @@ class Stream(Struct, kw_only=True, eq=False):
     ping: Outgoing
     sender: object
     service_tier: str | None = None
+    expired_at: float = math.inf  # when the entry is lost, if the latest ping does not arrive
     reserved: Decimal | None = None  # for a ping that has not been answered
 
     @property

@@ -1,0 +1,63 @@
+"""Sends a ping the way that its conversation's last call went."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from keepwarm.clients.attempt import Attempt, Message, lowered, run_now, running_loop, settled
+from keepwarm.engine.call import Call
+
+Post = Callable[[Attempt], Coroutine[Any, Any, None]]  # sends `attempt.message`, reads the reply
+TokenSource = Callable[[], Any]  # gives a bearer token or None, or a coroutine that does
+
+
+class Sender:
+    """Called on a thread of the ping's own. An async client's ping moves to that client's loop."""
+
+    def __init__(
+        self,
+        post: Post,
+        *,
+        is_async: bool,
+        is_closed: Callable[[], bool] = bool,
+        token: TokenSource | None = None,
+    ) -> None:
+        self._post = post
+        self._is_async = is_async
+        self._is_closed = is_closed
+        self._token = token
+        self._loop = running_loop() if is_async else None
+
+    def __call__(self, ping: Call) -> None:
+        if not self._is_async:
+            run_now(self._send(ping))
+        elif self._loop is not None and self._loop.is_running():
+            steps = self._send(ping)
+            try:
+                asyncio.run_coroutine_threadsafe(steps, self._loop)
+            except RuntimeError:  # the loop has just closed
+                steps.close()
+                ping.withdraw()
+        else:
+            ping.withdraw()
+
+    async def _send(self, ping: Call) -> None:
+        attempt = None
+        try:
+            headers = lowered(ping.headers)
+            if self._is_closed():
+                return
+            bearer = headers.get("authorization", "").startswith("Bearer ")
+            if bearer and self._token and (token := await settled(self._token())):
+                ping.headers = headers | {"authorization": f"Bearer {token}"}
+            if not ping.is_late:  # as it is when the loop was blocked, or stood still
+                attempt = Attempt(Message(ping.url, headers, ping.body), ping)
+                await self._post(attempt)
+        except Exception as error:
+            logging.getLogger("keepwarm").warning("A ping failed (%s).", type(error).__name__)
+        finally:
+            if attempt is None:
+                ping.withdraw()
+            else:
+                attempt.end()

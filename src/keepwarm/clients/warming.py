@@ -1,0 +1,78 @@
+"""`warm`: writes a prompt to the provider's cache ahead of the first real call."""
+
+from collections.abc import Callable
+from functools import partial
+from inspect import iscoroutinefunction
+from typing import Any
+
+from keepwarm.accounting.record import Record
+from keepwarm.clients import adapter_for, private, wrap
+from keepwarm.clients.attempt import run_now, settled, warmed
+from keepwarm.dialects.replay import STUB, stub_message
+from keepwarm.engine.call import Call
+from keepwarm.errors import KeepwarmError
+
+
+def warm(client: Any, /, **request: Any) -> Any:
+    """Cache the prompt of `request`, which is what you would pass to the SDK's own method.
+
+    Returns the call's `Record`, whose `usage.cache_write` is what was written; with an async
+    client, await it. The messages may be left out. Raises the SDK's own errors, and
+    `KeepwarmError` for a request that cannot be warmed safely.
+    """
+    client, adapter = wrap(client), adapter_for(client)
+    try:
+        hooked = adapter.hook_of(client) is not None and adapter.sees_calls(client)
+    except private.OutOfReach:
+        hooked = False
+    if not hooked:
+        raise KeepwarmError("keepwarm cannot reach this client's calls, so nothing was sent.")
+    request = {name: value for name, value in request.items() if not name.startswith("stream")}
+    steps = _warm(_method(client, request))
+    return steps if _is_async(client) else run_now(steps)
+
+
+async def _warm(send: Callable[[], Any]) -> Record:
+    calls: list[Call] = []  # one for each of the SDK's attempts
+    token = warmed.set(calls)
+    try:
+        reply = await settled(send())
+    finally:
+        warmed.reset(token)
+    if isinstance(reply, dict) and "body" in reply:  # InvokeModel leaves its reply unread
+        reply["body"].read()
+    if not calls:
+        raise KeepwarmError("The SDK's call did not pass through keepwarm.")
+    return calls[-1].finish()
+
+
+def _is_async(client: Any) -> bool:
+    return iscoroutinefunction(getattr(client, "aclose", None) or client.close)
+
+
+def _method(client: Any, request: dict[str, Any]) -> Callable[[], Any]:
+    """The SDK's method for a request of this shape, with a stub for what it lacks."""
+    if hasattr(client, "converse"):
+        if "body" in request:
+            return partial(client.invoke_model, **request)
+        return partial(client.converse, **_with_turn(request, "messages", "converse"))
+    if hasattr(client, "messages"):
+        messages = client.beta.messages if "betas" in request else client.messages
+        # The SDK refuses a large limit without streaming, and keepwarm sets its own.
+        request = _with_turn(request, "messages", "anthropic") | {"max_tokens": 1}
+        return partial(messages.create, **request)
+    if not hasattr(client, "chat"):
+        return partial(client.models.generate_content, **{"contents": STUB, **request})
+    if "messages" in request:
+        return partial(client.chat.completions.create, **_with_turn(request, "messages", "openai"))
+    return partial(client.responses.create, **_with_turn(request, "input", "openai"))
+
+
+def _with_turn(request: dict[str, Any], key: str, dialect: str) -> dict[str, Any]:
+    turns = request.get(key) or []
+    if isinstance(turns, str):
+        return request
+    turns = list(turns)
+    if all(isinstance(t, dict) and t.get("role") in ("system", "developer") for t in turns):
+        turns.append(stub_message(dialect))
+    return request | {key: turns}
