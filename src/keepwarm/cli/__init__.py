@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from keepwarm.cli import config, demo, report
+from keepwarm.cli import config, demo, estimate, learned, replay, report
 from keepwarm.cli.common import ConfigOption, printable
 from keepwarm.errors import KeepwarmError
 
@@ -17,7 +17,10 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(report.report)
+app.command()(replay.replay)
+app.command()(estimate.estimate)
 app.add_typer(config.app, name="config")
+app.add_typer(learned.app, name="learned")
 
 
 def _print_version(wanted: bool) -> None:

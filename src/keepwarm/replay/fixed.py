@@ -20,7 +20,6 @@ class Policy(Struct, frozen=True):
     places: Placement  # the positions to mark, the most wanted first; None is skipped
     ttl: str | None = None  # None: the provider's default
     pings: int = 0  # after each request, unless another one extends it first
-    long: tuple[str, ...] = ()  # roles that get the longest lifetime instead
 
 
 def last(outline: Outline, role: str) -> int | None:
@@ -61,10 +60,9 @@ class Biller:
         rules, positions, policy = outline.rules, outline.positions, self._policy
         lifetime = next((x for x in rules.lifetimes if x.name == policy.ttl), rules.lifetimes[0])
         wanted = dict.fromkeys(i for i in policy.places(outline) if i is not None)
-        marks = list(wanted)[: rules.max_markers]
+        marks = list(wanted)[: rules.max_markers] if positions else []
         for index in marks:
-            is_long = outline.roles[index] in policy.long
-            positions[index].marker = rules.lifetimes[-1] if is_long else lifetime
+            positions[index].marker = lifetime
         charge = self._charge(Visit(positions, rules, at, 0.0, outline.trailing), lifetime)
         for index in marks:
             positions[index].marker = None
