@@ -1,11 +1,13 @@
 import gzip
 import json
+import uuid
 import zlib
 from decimal import Decimal
 
 import brotli
 import pytest
 
+import keepwarm
 from keepwarm import Engine, Settings
 from keepwarm.simulator import Simulator, VirtualClock
 from tests.support.calls import (
@@ -160,3 +162,22 @@ def test_the_estimate_learns_from_reported_counts():
     records = [simulate(engine, simulator, claude(user(f"q{n}"))) for n in range(2)]
     errors = [abs(r.estimated_input / r.usage.total_input - 1) for r in records]
     assert errors[1] < 0.02 < errors[0]
+
+
+def test_audio_is_priced_as_audio():
+    usage = {
+        "prompt_tokens": 1100,
+        "completion_tokens": 1000,
+        "prompt_tokens_details": {"audio_tokens": 1000, "cached_tokens": 0},
+        "completion_tokens_details": {"audio_tokens": 1000},
+    }
+    record = answer(prepare(Engine(), gpt(model="gpt-audio"), CHAT), {"usage": usage})
+    # $32 and $64 a million for audio, and $2.50 for the 100 tokens of text.
+    assert record.cost == record.uncached_cost == Decimal("0.09625")
+    assert record.output_cost == Decimal("0.064")
+
+
+def test_a_session_may_be_any_kind_of_id():
+    with keepwarm.hints(session=uuid.UUID(int=1), tenant=7):
+        record = answer(prepare(Engine(), claude()))
+    assert (record.session, record.tenant) == (str(uuid.UUID(int=1)), "7")

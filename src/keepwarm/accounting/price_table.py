@@ -16,6 +16,7 @@ from keepwarm.accounting.price_overrides import (
     peak_factor,
     regional_factor,
 )
+from keepwarm.dialects.usage import MEDIA_KINDS
 from keepwarm.providers.names import Model, identify
 from keepwarm.providers.profiles import Profile
 
@@ -30,6 +31,9 @@ _FIELDS = {
     "read": "cache_read_mtok",
     "write": "cache_write_mtok",
     "1h": "cache_write_1h_mtok",
+    **{f"input_{kind}": f"input_{kind}_mtok" for kind in MEDIA_KINDS},
+    **{f"read_{kind}": f"cache_{kind}_read_mtok" for kind in MEDIA_KINDS},
+    **{f"output_{kind}": f"output_{kind}_mtok" for kind in MEDIA_KINDS},
 }
 _CLOSED_FAMILIES = ("claude", "gpt", "o", "gemini")
 

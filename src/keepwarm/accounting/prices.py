@@ -1,6 +1,6 @@
 """Exact dollar prices, offline. Whatever is not known is None, never zero or a guess."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import UTC, datetime
 from decimal import Context, Decimal, localcontext
 from functools import lru_cache
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from keepwarm.accounting.price_overrides import TABLE_DATE
-from keepwarm.dialects.usage import Usage
+from keepwarm.dialects.usage import MEDIA_KINDS, Usage
 from keepwarm.providers.catalog import Catalog, rules_for
 from keepwarm.providers.names import identify
 from keepwarm.providers.profiles import NAMED, Profile
@@ -51,14 +51,17 @@ class PriceBook:
         served_model: str | None = None,
         service_tier: str | None = None,
         at: float,
+        media: Mapping[str, int] | None = None,
     ) -> Decimal | None:
         """US dollars, or None if the model, the tier or any bucket in use has no price."""
         rates = self._rates(profile, model, served_model, service_tier, at // _SLOT)
         if not rates:
             return None
         size, total = usage.total_input, Decimal(0)
-        buckets = ("input", usage.uncached), ("read", usage.cache_read), ("output", usage.output)
-        for bucket, tokens in (*buckets, *usage.cache_write_by_ttl.items()):
+        buckets = {"input": usage.uncached, "read": usage.cache_read, "output": usage.output}
+        if media:
+            _set_media_apart(buckets, media, rates)
+        for bucket, tokens in (*buckets.items(), *usage.cache_write_by_ttl.items()):
             if tokens:
                 if (rate := _rate(rates.get(bucket, ()), size)) is None:
                     return None
@@ -105,6 +108,20 @@ class PriceBook:
             if plain_write := rates.pop("write", None):
                 rates = dict.fromkeys(_SHORT_LIFETIMES, plain_write) | rates
             return {key: _times(rates["input"], write) for key, write in writes.items()} | rates
+
+
+def _set_media_apart(
+    buckets: dict[str, int], media: Mapping[str, int], rates: Mapping[str, "Steps"]
+) -> None:
+    """Move media tokens to buckets of their own, where the model has a price for those."""
+    for kind in MEDIA_KINDS:
+        read = min(media.get(f"read_{kind}", 0), buckets["read"])
+        uncached = max(0, media.get(f"input_{kind}", 0) - read)
+        parts = {"read": read, "input": uncached, "output": media.get(f"output_{kind}", 0)}
+        for bucket, tokens in parts.items():
+            if f"{bucket}_{kind}" in rates:
+                buckets[f"{bucket}_{kind}"] = moved = min(tokens, buckets[bucket])
+                buckets[bucket] -= moved
 
 
 def _own_prices(entries: list[ModelSettings]) -> dict[str, "Steps"]:

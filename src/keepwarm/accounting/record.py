@@ -49,6 +49,9 @@ class Record(Struct, kw_only=True, dict=True):
     raw_usage: dict[str, Any] | None = None
     # Inner turns that another model ran, such as an advisor. `cost` includes them.
     other_models: dict[str, Usage] = {}
+    # The tokens of `usage` that are not text, such as "input_audio" (reads included),
+    # "read_audio" and "output_image". Many models price them apart.
+    media: dict[str, int] = {}
     reported_cost: Decimal | None = None  # where the provider states its own charge
     # An estimate of the usage with only the caller's markers and the provider's automatic cache.
     baseline: Usage | None = None
@@ -117,4 +120,5 @@ class Record(Struct, kw_only=True, dict=True):
             served_model=None if other_model else self.served_model,
             service_tier=self.service_tier,
             at=self.at,
+            media={} if other_model else self.media,
         )

@@ -8,6 +8,7 @@ from keepwarm.dialects.base import Dialect
 from keepwarm.dialects.blocks import Block, Kind, Part, Run, Section
 from keepwarm.dialects.document import Document, Path
 from keepwarm.dialects.reply import Counts, Reply, count, dig
+from keepwarm.dialects.usage import MEDIA_KINDS
 from keepwarm.providers.rules import Rules
 
 # The API takes every field in camel case and in snake case.
@@ -20,6 +21,11 @@ _KINDS = {
     "inline_data": Kind.DOCUMENT,
     "fileData": Kind.DOCUMENT,
     "file_data": Kind.DOCUMENT,
+}
+_DETAILS = {
+    "input": "promptTokensDetails",
+    "read": "cacheTokensDetails",
+    "output": "candidatesTokensDetails",
 }
 _SETTINGS = ("toolConfig", "tool_config")
 
@@ -97,4 +103,11 @@ class Gemini(Dialect):
             output=sum(output),
             read=count(usage, "cachedContentTokenCount") or 0,
             server_tools=bool(fetched),
+            media={
+                f"{bucket}_{kind}": tokens
+                for bucket, name in _DETAILS.items()
+                for detail in usage.get(name) or ()
+                if (kind := str(dig(detail, "modality")).lower()) in MEDIA_KINDS
+                and (tokens := count(detail, "tokenCount"))
+            },
         )

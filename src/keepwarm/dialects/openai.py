@@ -10,6 +10,7 @@ from keepwarm.dialects.base import Dialect, take_markers, text_part
 from keepwarm.dialects.blocks import Block, Kind, Part, Request, Run, Section
 from keepwarm.dialects.document import Document
 from keepwarm.dialects.reply import Counts, by_lifetime, count, dig
+from keepwarm.dialects.usage import MEDIA_KINDS
 from keepwarm.providers.rules import Control, Rules
 
 SYSTEM_ROLES = ("system", "developer")
@@ -108,6 +109,16 @@ class OpenAIStyle(Dialect):
                 usage.get("num_server_side_tools_used") or usage.get("server_tool_use_details")
             ),
             cost=_stated_cost(usage),
+            media={
+                f"{bucket}_{kind}": tokens
+                for bucket, holder in (
+                    ("input", details),
+                    ("read", f"{details}.cached_tokens_details"),
+                    ("output", f"{self.output_name}_tokens_details"),
+                )
+                for kind in MEDIA_KINDS
+                if (tokens := count(usage, f"{holder}.{kind}_tokens"))
+            },
         )
 
 

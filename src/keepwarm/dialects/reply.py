@@ -44,6 +44,7 @@ class Counts(Struct, kw_only=True):
     write_by_ttl: dict[str, int] = {}  # may cover only some of `write`
     server_tools: bool = False  # the numbers sum several inner turns
     cost: Decimal | None = None  # the provider's own figure, in US dollars
+    media: dict[str, int] = {}  # see `Record.media`
     other_models: dict[str, "Counts"] = {}  # inner turns that another model ran
 
     @property

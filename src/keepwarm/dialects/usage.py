@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+MEDIA_KINDS = ("audio", "image", "video")
+
 
 class Usage(Struct, frozen=True, kw_only=True):
     """Billed tokens, in buckets that never overlap. `output` includes reasoning."""

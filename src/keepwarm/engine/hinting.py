@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from urllib.parse import unquote
 
 from msgspec import Struct
-from msgspec.structs import astuple
+from msgspec.structs import astuple, force_setattr
 
 HEADER_PREFIX = "x-keepwarm-"
 
@@ -16,6 +16,12 @@ class Hints(Struct, frozen=True):
     tenant: str | None = None
     stable_prefix: str | None = None
     cache: bool | None = None
+
+    def __post_init__(self) -> None:
+        # Ids often come as UUIDs or integers, which no ledger or budget key would take.
+        for name in "session", "tenant":
+            if (value := getattr(self, name)) is not None:
+                force_setattr(self, name, str(value))
 
     def over(self, other: "Hints") -> "Hints":
         """These hints, with their gaps filled from `other`."""

@@ -49,6 +49,7 @@ def describe_reply(record: Record, draft: Draft, meter: Meter, headers: Mapping[
     unsplit = counts.write > sum(counts.write_by_ttl.values())
     record.usage = usage = counts.usage(assumed)
     record.other_models = {name: more.usage(assumed) for name, more in counts.other_models.items()}
+    record.media = counts.media
     record.reported_cost = counts.cost
     record.baseline = _baseline(draft, usage)
     flags = {

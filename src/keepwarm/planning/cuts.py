@@ -6,9 +6,8 @@ from keepwarm.planning.holdings import Held
 from keepwarm.planning.layout import Layout, Mark
 from keepwarm.planning.survey import Place
 from keepwarm.planning.worth import Prospect, prospect
-from keepwarm.providers.rules import Lifetime
 
-_WORTH_A_SLOT = 0.5  # tokens; it also breaks ties toward fewer markers and shorter lifetimes
+_TIE_BREAK = 1e-3  # tokens, in favour of fewer markers and shorter lifetimes
 
 
 class Cuts:
@@ -18,9 +17,11 @@ class Cuts:
         self,
         layout: Layout,
         places: Sequence[Place],
-        lifetimes: Sequence[Lifetime],
+        tiers: Sequence[int],
         ping_for: float,
     ) -> None:
+        """`tiers` are the indexes of the lifetimes that keepwarm may choose from."""
+        lifetimes = layout.rules.lifetimes
         self.layout, self.places, self.lifetimes = layout, places, lifetimes
         self.read = read = layout.rules.read
         self.prospects: list[list[Prospect]] = [
@@ -32,7 +33,7 @@ class Cuts:
         self.tokens = [0, *(place.trial.tokens for place in places)]
         self._spared = [0.0]
         for at, prospects in enumerate(self.prospects):
-            usual = min(1.0, *(each.cost for each in prospects))
+            usual = min(1.0, *(prospects[tier].cost for tier in tiers))
             size = self.tokens[at + 1] - self.tokens[at]
             self._spared.append(self._spared[-1] + size * (usual - read))
         self._held = [0] * len(lifetimes)
@@ -82,7 +83,7 @@ class Cuts:
                     continue
                 for tier in given.get(index, tiers):
                     if tier <= ceiling:
-                        total = gain + self.gain(start, end, tier) - _WORTH_A_SLOT * (1 + tier)
+                        total = gain + self.gain(start, end, tier) - _TIE_BREAK * (1 + tier)
                         key = end, tier, used + (not forced)
                         if key not in added or total > added[key][0]:
                             added[key] = total, (*marks, (index, tier))

@@ -23,7 +23,7 @@ def decide(situation: Situation, survey: Survey, experience: Experience) -> Plan
     places = _distinct(situation, survey.places)
     if layout.rules.control is Control.NONE or not places:
         return fixed_plan(situation)
-    cuts = Cuts(layout, places, layout.rules.lifetimes, situation.ping_for)
+    cuts = Cuts(layout, places, _tiers(situation), situation.ping_for)
     cuts.hold(situation.held)
     if layout.rules.control is Control.BREAKPOINTS:
         plan = _breakpoints(situation, cuts)

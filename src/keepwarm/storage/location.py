@@ -1,5 +1,6 @@
 """What the `ledger` setting means."""
 
+from os.path import expanduser
 from pathlib import Path
 from typing import Literal
 
@@ -18,4 +19,4 @@ def locate(setting: str | None, folder: Path) -> Location:
     if "://" in name or name in ("", ":memory:"):
         # The value is not repeated: a database URL can hold a password.
         raise ConfigError('ledger must be "stdout", "off", a file path or a sqlite:///FILE URL.')
-    return (folder / Path(name).expanduser()).absolute()
+    return (folder / expanduser(name)).absolute()
