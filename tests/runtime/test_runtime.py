@@ -75,7 +75,7 @@ def test_files_are_private_and_hold_no_prompt_or_key():
     send(runtime)
     runtime.close()
     files = list(data_dir().iterdir())
-    assert {file.name for file in files} == {"secret", "ledger.db", "budgets.db"}
+    assert {file.stem.split("-")[0] for file in files} == {"secret", "ledger", "budgets", "learned"}
     for file in files:
         assert file.stat().st_mode & 0o777 == 0o600
         assert b"PRIVATE" not in file.read_bytes()
@@ -99,8 +99,8 @@ def test_an_unwritable_folder_warns_once_and_fails_no_call(caplog):
 
 
 @pytest.mark.parametrize("ledger", ["stdout", "off"])
-def test_with_no_ledger_file_and_a_given_secret_no_file_is_made(ledger):
-    runtime = runtime_for(settings(ledger=ledger, secret="a secret for the whole fleet"))
+def test_with_no_ledger_file_or_shared_state_and_a_given_secret_no_file_is_made(ledger):
+    runtime = runtime_for(settings(ledger=ledger, secret="the fleet's", shared_state="off"))
     send(runtime)
     flush()
     assert not data_dir().exists()

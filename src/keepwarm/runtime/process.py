@@ -2,8 +2,8 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
-from hashlib import blake2b
 from pathlib import Path
 from typing import TYPE_CHECKING
 from weakref import WeakSet
@@ -13,7 +13,6 @@ from keepwarm.runtime.config import data_dir, load_settings
 from keepwarm.settings import Budgets, Settings
 from keepwarm.storage.forks import LEDGER_WORK, in_each_child
 from keepwarm.storage.location import locate
-from keepwarm.storage.secret import machine_secret
 from keepwarm.storage.writer import FLUSH_TIMEOUT, LedgerWriter, flush_all
 
 if TYPE_CHECKING:
@@ -27,8 +26,9 @@ log = logging.getLogger("keepwarm")
 class Runtime:
     """An engine whose calls reach the ledger, the machine's budgets and the subscribers."""
 
-    def __init__(self, settings: Settings) -> None:
-        from keepwarm.engine.core import Engine
+    def __init__(self, settings: Settings, clock: Callable[[], float] = time.time) -> None:
+        from keepwarm.runtime.archive import Archive
+        from keepwarm.runtime.sharing import SharingEngine
 
         self.settings = settings
         self.folder = data_dir()
@@ -39,29 +39,27 @@ class Runtime:
             from keepwarm.storage import counters
 
             self._counters = counters.SharedCounters(self.folder.absolute() / "budgets.db")
-        secret = (
-            settings.secret.encode(errors="surrogatepass")
-            if settings.secret
-            else machine_secret(self.folder)
-        )
-        key = blake2b(secret, digest_size=32).digest()
-        self.engine = Engine(settings, secret=key, counters=self._counters)
+        archive = Archive(settings, self.folder.absolute(), clock)
+        self.engine = SharingEngine(archive, clock, self._counters)
         self.engine.subscribe(self._publish)
         with _lock:
             _live.add(self)
 
     def flush(self, timeout: float = FLUSH_TIMEOUT) -> bool:
-        """Write every finished call to the ledger. False if some could not be written."""
+        """Write what was learned, and every finished call. False if the ledger lacks some."""
+        self.engine.exchange.flush(timeout)
         return self._writer is None or self._writer.flush(timeout)
 
     def sync(self) -> None:
         """Exchange what was learned with the other workers now. Never raises; waits briefly."""
+        self.engine.exchange.sync()
 
     def close(self) -> None:
         """Flush, and let go of the thread and files. A call still open is recorded all the same."""
         with _lock:
             if self in _shared:
                 _shared.remove(self)
+        self.engine.exchange.close()
         if self._writer is not None:
             self._writer.close()
         if self._counters is not None:
@@ -98,7 +96,11 @@ def runtime_for(settings: Settings | None = None) -> Runtime:
 
 
 def flush(timeout: float = FLUSH_TIMEOUT) -> bool:
-    """Write every finished call to the ledger now. False if some could not be written."""
+    """Write what was learned, and every finished call, now. False if the ledger lacks some."""
+    with _lock:
+        runtimes = list(_live)
+    for runtime in runtimes:
+        runtime.engine.exchange.flush(timeout)
     return flush_all(timeout)
 
 

@@ -21,6 +21,14 @@ def machine_secret(folder: Path) -> bytes:
         return fresh
 
 
+def is_kept(secret: bytes, folder: Path) -> bool:
+    """Whether the next process will find this secret too."""
+    try:
+        return (folder / "secret").read_bytes().strip() == secret
+    except OSError:
+        return False
+
+
 def _publish(path: Path, secret: bytes) -> None:
     """A link appears whole or not at all, and never replaces another process's."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

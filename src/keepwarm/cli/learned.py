@@ -1,0 +1,72 @@
+"""`keepwarm learned`: save what was learned to a file, and check such a file."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from keepwarm.cli.common import ConfigOption, JsonOption, print_json, printable
+from keepwarm.errors import KeepwarmError
+from keepwarm.runtime.config import data_dir, load_settings
+
+app = typer.Typer(help="Save what was learned, to ship with a function.", no_args_is_help=True)
+
+FileArgument = Annotated[Path, typer.Argument(metavar="FILE", show_default=False)]
+
+
+@app.command()
+def save(file: FileArgument, config: ConfigOption = None, as_json: JsonOption = False) -> None:
+    """Write what this machine has learned to FILE. It holds no prompt, key or secret."""
+    from keepwarm.runtime.archive import Archive
+    from keepwarm.storage.learned import is_learned_file, pack
+
+    settings, folder = load_settings(config), data_dir()
+    if file.exists() and not is_learned_file(file):
+        raise KeepwarmError(f"{file} exists and is not a learned file; choose another name.")
+    archive = Archive(settings, folder)
+    if archive.store is None:
+        why = 'shared_state is "off"' if settings.shared_state == "off" else "it is not writable"
+        raise KeepwarmError(f"Nothing learned is kept in {folder}: {why}.")
+    try:
+        snapshot = archive.fold()
+    finally:
+        archive.store.close()
+    if not snapshot.accounts:
+        raise KeepwarmError(
+            f"Nothing has been learned in {folder} under this secret. Run your program first, "
+            "with the same KEEPWARM_HOME and KEEPWARM_SECRET as this command."
+        )
+    data = pack(snapshot)
+    with tempfile.TemporaryDirectory(dir=file.absolute().parent) as drafts:
+        # With the usual mode, because a function's host reads it as another user.
+        draft = Path(drafts, "draft")
+        draft.write_bytes(data)
+        os.replace(draft, file)
+    secret = "the same secret" if settings.secret else f"the text in {folder / 'secret'}"
+    needs = [
+        "KEEPWARM_LEARNED_FILE set to its path",
+        f"KEEPWARM_SECRET set to {secret}",
+        "the same scope" if settings.scope else "the same API key, or scope if a provider has one",
+    ]
+    if as_json:
+        accounts = len(snapshot.accounts)
+        print_json({"path": file, "bytes": len(data), "accounts": accounts, "needs": needs})
+        return
+    typer.echo(printable(f"Saved {len(data):,} bytes to {file}. Where it is used, it needs:"))
+    for need in needs:
+        typer.echo(printable(f"  - {need}"))
+
+
+@app.command()
+def check(file: FileArgument, config: ConfigOption = None, as_json: JsonOption = False) -> None:
+    """Fail unless this keepwarm can read FILE, with the secret now in force."""
+    from keepwarm.runtime.archive import Archive
+
+    archive = Archive(load_settings(config), data_dir())
+    snapshot = archive.load(file, archive.new_engine())
+    if as_json:
+        print_json({"path": file, "usable": True, "accounts": len(snapshot.accounts)})
+    else:
+        typer.echo(printable(f"{file} is whole, and was saved under this secret."))

@@ -1,0 +1,104 @@
+"""What has been learned under one secret: its store, its shipped file, and folding them."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from hashlib import blake2b
+from pathlib import Path
+
+from keepwarm.engine.core import Engine
+from keepwarm.errors import KeepwarmError
+from keepwarm.lazy import lazy
+from keepwarm.settings import Settings
+from keepwarm.storage.learned import Batch, Damaged, Snapshot, pack, secret_id, unpack
+from keepwarm.storage.lesson_file import LessonFile
+from keepwarm.storage.lessons import LessonStore, News, StoreError
+from keepwarm.storage.secret import is_kept, machine_secret
+
+MAX_ACCOUNTS = 1024
+MAX_FILE_BYTES = 256 << 20
+
+
+class Archive:
+    def __init__(
+        self, settings: Settings, folder: Path, clock: Callable[[], float] = time.time
+    ) -> None:
+        self.settings, self._clock = settings, clock
+        given = settings.secret and settings.secret.encode(errors="surrogatepass")
+        secret = given or machine_secret(folder)
+        self.key = blake2b(secret, digest_size=32).digest()
+        self._secret_id = secret_id(self.key)
+        self.store: LessonStore | None = None
+        # Hashes under a secret that ends with this process are of no use to any other.
+        if settings.shared_state != "off" and (given or is_kept(secret, folder)):
+            self.store = LessonFile(folder / f"learned-{self._secret_id}.db")
+
+    @lazy
+    def blank(self) -> Snapshot:
+        return Snapshot(self._secret_id, [], self.new_engine().snapshot())
+
+    def new_engine(self) -> Engine:
+        return Engine(self.settings, self._clock, secret=self.key)
+
+    def load(self, path: Path, engine: Engine) -> Snapshot:
+        """Give `engine` what a shipped file holds, or raise an error that says why not."""
+        try:
+            with path.open("rb") as file:
+                snapshot = unpack(file.read(MAX_FILE_BYTES), Snapshot)
+            if snapshot.secret_id != self._secret_id:
+                here = "another is set here" if self.settings.secret else "none is set here"
+                raise KeepwarmError(
+                    f"it needs the secret that it was saved under, and {here}; "
+                    "set KEEPWARM_SECRET to that one"
+                )
+            engine.restore(snapshot.state)
+        except (OSError, KeepwarmError) as error:
+            why = str(getattr(error, "strerror", error)).rstrip(".")
+            raise KeepwarmError(f"Cannot use the learned file {path}: {why}.") from None
+        return snapshot
+
+    def restart(self, engine: Engine, stored: bytes) -> Snapshot:
+        """Give `engine` the store's snapshot. One that is whole but unreadable is left alone."""
+        assert self.store is not None
+        try:
+            snapshot = unpack(stored, Snapshot)
+            engine.restore(snapshot.state)
+        except Damaged:
+            self.store.discard()
+            raise StoreError("its snapshot was damaged, and it is begun again") from None
+        except KeepwarmError as error:
+            raise StoreError(f"its snapshot cannot be read: {str(error).rstrip('.')}") from None
+        return snapshot
+
+    def fold(self, shipped: Snapshot | None = None) -> Snapshot:
+        """Compact the store into a snapshot, and return that.
+
+        A spare engine does the work. So no call waits for it, the snapshot covers exactly the log
+        up to its cursor, and one in a newer format stops this before it is overwritten.
+        """
+        assert self.store is not None
+        news, engine = self.store.read(None), self.new_engine()
+        base = shipped
+        if news.snapshot is not None:
+            base = self.restart(engine, news.snapshot)
+        elif shipped is not None:
+            engine.restore(shipped.state)
+        accounts = list(base.accounts) if base else []
+        for batch in batches_in(news):
+            engine.learn(batch.lessons)
+            accounts += batch.accounts
+        latest = list(dict.fromkeys(reversed(accounts)))[:MAX_ACCOUNTS]
+        snapshot = Snapshot(self._secret_id, latest[::-1], engine.snapshot())
+        if news.batches:
+            self.store.compact(pack(snapshot), news.cursor)
+        return snapshot
+
+
+def batches_in(news: News) -> Iterator[Batch]:
+    """A damaged batch costs only its own lessons. One in a newer format is an error."""
+    for data in news.batches:
+        try:
+            with suppress(Damaged):
+                yield unpack(data, Batch)
+        except KeepwarmError as error:
+            raise StoreError(str(error)) from None

@@ -1,0 +1,288 @@
+"""An engine that starts from what was learned before, and trades lessons with other workers."""
+
+import atexit
+import logging
+import os
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
+
+from keepwarm.accounting.budgets import Counters
+from keepwarm.accounting.events import Event
+from keepwarm.engine.core import Engine
+from keepwarm.errors import KeepwarmError
+from keepwarm.runtime.archive import Archive, batches_in
+from keepwarm.storage.forks import ForkLock, in_each_child
+from keepwarm.storage.learned import Batch, Snapshot, pack
+from keepwarm.storage.lessons import LessonStore, StoreBusy, StoreError, StoreUnwritable
+
+log = logging.getLogger("keepwarm")
+
+EVERY = 0.25  # seconds between exchanges
+IDLE_AFTER = 30.0  # seconds with no call, after which the thread ends
+RETRY_AFTER = 30.0
+PATIENCE = 2.0  # seconds to wait for another thread's exchange
+# A new process replays the log that no snapshot covers, so that part is kept short. Under heavy
+# traffic it may grow for a while, or compacting would be all that a worker does.
+SHORT_LOG, LONG_LOG = 64 << 10, 1 << 20
+REST = 5.0
+
+
+class SharingEngine(Engine):
+    """Touches no learned state on disk, and starts no thread, before its first call."""
+
+    def __init__(
+        self, archive: Archive, clock: Callable[[], float], counters: Counters | None
+    ) -> None:
+        super().__init__(archive.settings, clock, secret=archive.key, counters=counters)
+        self.exchange = Exchange(self, archive)
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        self.exchange.after_fork()
+
+    if not TYPE_CHECKING:
+
+        def prepare(self, *args: Any, **options: Any) -> Any:
+            self.exchange.before_call()
+            return super().prepare(*args, **options)
+
+        def prepare_warming(self, *args: Any, **options: Any) -> Any:
+            self.exchange.before_call()
+            return super().prepare_warming(*args, **options)
+
+
+class Exchange:
+    """None of its public methods raises."""
+
+    def __init__(self, engine: Engine, archive: Archive) -> None:
+        self._engine, self._archive = engine, archive
+        self._lock = ForkLock(before=self._let_go)
+        self._shipped: Snapshot | None = None
+        self._begun = self._closed = self._warned = self._shipped_checked = False
+        self._inherited = False  # the engine holds lessons of the log, as a forked child's does
+        self._retry_at = self._rested_at = self._busy_at = 0.0
+        self._start_afresh()
+        engine.subscribe(self._after_call)
+        _exchanges.add(self)
+
+    def _start_afresh(self) -> None:
+        self._cursor: str | None = None
+        self._unsent: Batch | None = None
+        self._own: set[bytes] = set()  # batches that the engine knows, and will meet in the log
+        self._accounts: deque[str] = deque(maxlen=256)
+        self._backlog = 0
+        self._running = False
+
+    def before_call(self) -> None:
+        self._busy_at = time.monotonic()
+        if not self._running:  # the first call, or the first after a lull
+            self._attempt(self._arrive)
+
+    def sync(self, timeout: float = PATIENCE) -> None:
+        """Hand over this engine's lessons and take the others', on this thread."""
+        self._attempt(self._trade, timeout)
+
+    def flush(self, timeout: float = PATIENCE) -> None:
+        """Sync, and leave a short log for the next process: this one may not run again."""
+        if self._begun:
+            self.sync(timeout)
+            if self._backlog > SHORT_LOG:
+                self._attempt(self._compact, timeout)
+
+    def close(self) -> None:
+        """Flush and end the thread. A call that finishes later hands its lesson over at once."""
+        self._closed = True
+        self.flush()
+        self._attempt(self._let_go)
+
+    def _after_call(self, event: Event) -> None:
+        if event.type != "token_usage":
+            return
+        record = event.record
+        if record.usage is not None:
+            self._accounts.append(record.account)
+            self._check_shipped(record.account)
+        self._busy_at = time.monotonic()
+        if self._closed:
+            self.close()
+        elif not self._running:
+            self._attempt(self._start)
+
+    def _check_shipped(self, account: str) -> None:
+        if self._shipped and not self._shipped_checked and account not in self._shipped.accounts:
+            self._shipped_checked = True
+            log.warning(
+                "The learned file %s knows nothing of this call's account: it was saved from "
+                "calls with another API key, scope or base URL. Set the same `scope` where it is "
+                "saved and where it is used.",
+                self._archive.settings.learned_file,
+            )
+
+    def _attempt(self, work: Callable[[], None], timeout: float = PATIENCE) -> None:
+        lock = self._lock.lock
+        if not lock.acquire(timeout=timeout):
+            return
+        try:
+            work()
+        except StoreBusy:
+            pass
+        except Exception as error:
+            self._retry_at = time.monotonic() + RETRY_AFTER
+            self._report(error)
+        finally:
+            lock.release()
+
+    def _report(self, error: Exception) -> None:
+        if not self._warned:
+            self._warned = True
+            # A host that keeps no ledger file may well be read-only, and has nothing to mend.
+            diskless = self._archive.settings.ledger in ("stdout", "off")
+            log.log(
+                logging.INFO
+                if diskless and isinstance(error, StoreUnwritable)
+                else logging.WARNING,
+                "Cannot keep what keepwarm learns (%s). Meanwhile this process learns by itself.",
+                error if isinstance(error, StoreError) else type(error).__name__,
+            )
+
+    # What follows runs under the lock.
+
+    def _usable_store(self) -> LessonStore | None:
+        if not self._begun:
+            self._begun = True
+            settings = self._archive.settings
+            # The default ledger is in the same folder, and gives that warning itself.
+            if self._archive.store is None and settings.shared_state != "off" and settings.ledger:
+                self._report(StoreUnwritable("no secret can be kept in the data folder"))
+            if name := settings.learned_file:
+                try:
+                    self._shipped = self._archive.load(Path(name).expanduser(), self._engine)
+                except KeepwarmError as error:
+                    log.warning("%s Calls go on without it.", error)
+        return self._archive.store if time.monotonic() >= self._retry_at else None
+
+    def _arrive(self) -> None:
+        if not self._running:
+            try:
+                if store := self._usable_store():
+                    self._receive(store)
+            finally:
+                self._start()
+
+    def _start(self) -> None:
+        if self._running or self._closed:
+            return
+        if self._archive.store is not None:
+            _close_when_this_worker_ends()
+            with suppress(RuntimeError):  # the interpreter is shutting down, or is out of threads
+                threading.Thread(target=self._run, name="keepwarm-learning", daemon=True).start()
+                self._running = True
+        else:
+            self._running = self._begun  # there is nothing to trade, now or later
+
+    def _run(self) -> None:
+        while True:
+            time.sleep(EVERY)
+            with self._lock:
+                if self._closed:
+                    return
+                idle = time.monotonic() - self._busy_at > IDLE_AFTER
+                self._running = not idle
+                self.sync()
+                rested = idle or time.monotonic() >= self._rested_at
+                if self._backlog > (SHORT_LOG if rested else LONG_LOG):
+                    self._attempt(self._compact)
+                if idle:
+                    self._attempt(self._let_go)
+                    return
+
+    def _trade(self) -> None:
+        if store := self._usable_store():
+            # Reading comes first: nothing is added to a store that cannot be understood.
+            self._receive(store)
+            if self._unsent is not None:  # left by a failure or a restart
+                self._send(store, self._unsent)
+            if batch := self._collect():
+                self._send(store, batch)
+
+    def _collect(self) -> Batch | None:
+        # A call's account is known when it ends, which may be well after its lesson has left.
+        accounts = [self._accounts.pop() for _ in range(len(self._accounts))]
+        lessons = self._engine.take_lessons()
+        if lessons or accounts:
+            self._unsent = Batch(os.urandom(8), list(dict.fromkeys(accounts)), lessons)
+            self._own.add(self._unsent.name)
+        return self._unsent
+
+    def _send(self, store: LessonStore, batch: Batch) -> None:
+        self._backlog = store.append(pack(batch))
+        self._unsent = None
+
+    def _receive(self, store: LessonStore) -> None:
+        news = store.read(self._cursor)
+        if self._inherited and not news.cursor:
+            return  # with no log yet, what the parent knew is the best there is
+        batches = list(batches_in(news))
+        if news.restart:
+            self._restart(news.snapshot)
+        self._cursor = news.cursor
+        for batch in batches:
+            if batch.name in self._own:
+                self._own.remove(batch.name)
+            else:
+                self._engine.learn(batch.lessons)
+
+    def _restart(self, stored: bytes | None) -> None:
+        """Set the engine back to where the log begins. Its own lessons then return through it."""
+        if stored is None and not self._inherited:
+            return  # the log is new to this engine, and adds to what it knows
+        if self._unsent is None:
+            self._collect()
+        if stored is None:
+            self._engine.restore((self._shipped or self._archive.blank).state)
+        else:
+            self._archive.restart(self._engine, stored)
+        self._own.clear()
+        self._inherited = False
+
+    def _compact(self) -> None:
+        self._backlog = 0
+        self._archive.fold(self._shipped)
+        self._rested_at = time.monotonic() + REST
+
+    def _let_go(self) -> None:
+        if self._archive.store is not None:
+            self._archive.store.close()
+
+    def after_fork(self) -> None:
+        """The parent hands over its own lessons. The child rereads the store, to meet each once."""
+        self._engine.take_lessons()
+        self._inherited = self._begun
+        self._start_afresh()
+
+
+_exchanges: WeakSet[Exchange] = WeakSet()
+
+
+def _close_all() -> None:
+    for exchange in list(_exchanges):
+        exchange.close()
+
+
+@cache
+def _close_when_this_worker_ends() -> None:
+    """A multiprocessing child leaves through `os._exit`, which skips atexit."""
+    if util := sys.modules.get("multiprocessing.util"):
+        util.Finalize(None, _close_all, exitpriority=0)
+
+
+atexit.register(_close_all)
+in_each_child(_close_when_this_worker_ends.cache_clear)
