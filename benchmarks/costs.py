@@ -8,20 +8,21 @@ import json
 import sys
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from benchmarks import workloads
 from keepwarm import Settings
 from keepwarm.providers.rules import Control
 from keepwarm.replay.fixed import Biller, Policy, tools_system_tail
 from keepwarm.replay.foresight import Foresight
 from keepwarm.replay.play import changed, play
-from keepwarm.replay.traffic import Outline
 from keepwarm.runtime.config import from_text, put
 
 BASELINE = Path(__file__).with_name("costs_baseline.json")
 CLAUDE, CHEAP_READS, GPT = "claude-sonnet-4-6", "claude-sonnet-5-5", "gpt-5.6"
 TIMING = "timing"
 COST_TOLERANCE, HIT_TOLERANCE = 0.005, 0.005  # of the cost; of the whole input
-PINGS = (0, 1, 2, 3, 4, 6, 8, 10, 12, 16, 20, 24)
+PINGS = (0, 1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24)
 LONGEST_PINGING = 6 * 3600
 
 TARGETS = {
@@ -87,7 +88,9 @@ def trimmed(outlines, seconds):
         if live and positions[-3].tokens >= outline.rules.minimum:
             head = next(i for i, role in enumerate(roles) if role not in ("tools", "system"))
             keep = [*range(min(head + 1, len(roles) - 3)), -3, -2, -1]
-            outline = Outline(outline.rules, [positions[i] for i in keep], [roles[i] for i in keep])
+            outline = replace(
+                outline, positions=[positions[i] for i in keep], roles=[roles[i] for i in keep]
+            )
         yield at, outline
 
 

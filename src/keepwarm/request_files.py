@@ -170,7 +170,7 @@ def entry_from(path: Path, line: int, row: Json) -> Entry:
             raise ValueError(f'"dialect" is not one of {", ".join(DIALECTS)}')
         if url:
             served = dialect_for(urlsplit(url).path.rstrip("/"))
-            dialect = served and served.name
+            dialect = served.name if served else None
         session = row.get("session", row.get("recording"))
         usage = row.get("usage") or row.get("expected")
         return Entry(

@@ -105,6 +105,9 @@ def _show(result: "Estimate", model: str, minimum: int) -> None:
             figures(["Lever", "Saves"], ((x.action, dollars(x.saves_usd)) for x in result.levers)),
             "",
         )
+    if result.lifetime:
+        saved = dollars(result.uncached_usd - result.cached_usd)
+        say(f"First: cache the fixed part, which saves {saved}.")
     if lever := result.next_lever:
         say(f"Next: {lever.action[0].lower()}{lever.action[1:]}.")
     else:

@@ -51,6 +51,7 @@ _Place = tuple[_Text, int]
 
 class CountedRequest(Struct, frozen=True):
     at: float
+    conversation: Hashable
     form: "_Form"
     pieces: list[_Piece]
 
@@ -63,8 +64,8 @@ class CountedRequest(Struct, frozen=True):
         return self.form.body(self.pieces)
 
     def outline(self) -> Outline:
-        pieces = self.pieces
-        return Outline(self.form.rules, [p.position for p in pieces], [p.role for p in pieces])
+        positions, roles = [p.position for p in self.pieces], [p.role for p in self.pieces]
+        return Outline(self.form.rules, positions, roles, conversation=self.conversation)
 
 
 def traffic_from(
@@ -94,7 +95,7 @@ def traffic_from(
 
     forms = {model: _Form(model, shrink) for model in {call.model for call, _ in ends}}
     requests = [
-        CountedRequest(call.at, forms[call.model], forms[call.model].pieces(end))
+        CountedRequest(call.at, call.conversation, forms[call.model], forms[call.model].pieces(end))
         for call, end in ends
     ]
     return Traffic(requests, BYTES_PER_TOKEN, shrink)

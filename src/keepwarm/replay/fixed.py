@@ -1,6 +1,6 @@
 """Fixed policies, billed by the simulator's cache model with no JSON and no engine."""
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable
 from heapq import heappop, heappush
 from itertools import count
 
@@ -9,7 +9,7 @@ from msgspec import Struct
 from keepwarm.providers.rules import Control, Lifetime, Rules
 from keepwarm.replay.play import Outcome
 from keepwarm.replay.traffic import Outline
-from keepwarm.simulator.cache import Cache, Charge, Position, Visit
+from keepwarm.simulator.cache import Cache, Charge, Visit
 
 PING_MARGIN = 10  # seconds before expiry
 
@@ -17,9 +17,11 @@ Placement = Callable[[Outline], Iterable[int | None]]
 
 
 class Policy(Struct, frozen=True):
+    """Where a provider caches unasked, `places` is not used."""
+
     places: Placement  # the positions to mark, the most wanted first; None is skipped
     ttl: str | None = None  # None: the provider's default
-    pings: int = 0  # after each request, unless another one extends it first
+    pings: int = 0  # after each request, until its conversation goes on
 
 
 def last(outline: Outline, role: str) -> int | None:
@@ -38,9 +40,6 @@ def tail(outline: Outline) -> int:
 
 
 def tools_system_tail(outline: Outline) -> list[int | None]:
-    """On OpenAI this is implicit caching, which takes no markers."""
-    if outline.rules.control is not Control.MARKERS:
-        return []
     return [tail(outline), last(outline, "system"), last(outline, "tools")]
 
 
@@ -51,58 +50,54 @@ class Biller:
         self._policy = policy
         self._cache = Cache()
         self._outcome = Outcome()
-        self._due: list[tuple[float, int, int, Outline, Lifetime]] = []
-        self._warm: dict[Hashable, int] = {}  # the serial of the last request to end at a prefix
+        self._due: list[tuple[float, int, int, Outline]] = []  # with the number of pings left
+        self._latest: dict[Hashable, int] = {}  # each conversation's last request
         self._serials = count()
 
     def add(self, at: float, outline: Outline) -> None:
         self._ping_until(at)
-        rules, positions, policy = outline.rules, outline.positions, self._policy
-        lifetime = next((x for x in rules.lifetimes if x.name == policy.ttl), rules.lifetimes[0])
-        wanted = dict.fromkeys(i for i in policy.places(outline) if i is not None)
-        marks = list(wanted)[: rules.max_markers] if positions else []
-        for index in marks:
-            positions[index].marker = lifetime
-        charge = self._charge(Visit(positions, rules, at, 0.0, outline.trailing), lifetime)
-        for index in marks:
-            positions[index].marker = None
-        self._outcome.add(charge.total, charge.read, charge.units(_read_price(rules)))
-        if policy.pings and positions and positions[-1].tokens >= rules.minimum:
-            for position in reversed(positions):  # the conversation has moved on from there
-                if self._warm.pop(position.prefix, None) is not None:
-                    break
-            serial = self._warm[positions[-1].prefix] = next(self._serials)
-            due = at + lifetime.seconds - PING_MARGIN
-            heappush(self._due, (due, serial, policy.pings, outline, lifetime))
+        charge = self._charge(at, outline)
+        self._outcome.add(charge.total, charge.read, charge.units(_read_price(outline.rules)))
+        serial = self._latest[outline.conversation] = next(self._serials)
+        if charge.uncached < charge.total:
+            self._schedule(at, serial, self._policy.pings, outline)
 
     def finish(self) -> Outcome:
         self._ping_until(float("inf"))
         return self._outcome
 
-    def _charge(self, visit: Visit, lifetime: Lifetime) -> Charge:
-        control = visit.rules.control
-        if control is Control.NONE:
+    def _lifetime(self, rules: Rules) -> Lifetime:
+        return next((x for x in rules.lifetimes if x.name == self._policy.ttl), rules.lifetimes[0])
+
+    def _charge(self, at: float, outline: Outline) -> Charge:
+        rules, positions = outline.rules, outline.positions
+        visit, lifetime = Visit(positions, rules, at, 0.0, outline.trailing), self._lifetime(rules)
+        if rules.control is Control.NONE or not positions:
             return Charge(visit.total)
-        if control is Control.BREAKPOINTS:
+        if rules.control is Control.BREAKPOINTS:
             return self._cache.breakpoints(visit, lifetime)
-        if control is Control.MARKERS:
-            return self._cache.markers(visit)
-        return self._cache.automatic(visit, lifetime)
+        if rules.control is not Control.MARKERS:
+            return self._cache.automatic(visit, lifetime)
+        wanted = dict.fromkeys(i for i in self._policy.places(outline) if i is not None)
+        marked = [positions[index] for index in wanted][: rules.max_markers]
+        for position in marked:
+            position.marker = lifetime
+        charge = self._cache.markers(visit)
+        for position in marked:  # other policies use the same positions
+            position.marker = None
+        return charge
+
+    def _schedule(self, after: float, serial: int, left: int, outline: Outline) -> None:
+        if left:
+            due = after + self._lifetime(outline.rules).seconds - PING_MARGIN
+            heappush(self._due, (due, serial, left, outline))
 
     def _ping_until(self, end: float) -> None:
         while self._due and self._due[0][0] < end:
-            at, serial, left, outline, lifetime = heappop(self._due)
-            end_of = outline.positions[-1]
-            if self._warm.get(end_of.prefix) != serial:
-                continue
-            positions: Sequence[Position] = [
-                Position(end_of.prefix, end_of.tokens, lifetime, ends_turn=True)
-            ]
-            charge = self._charge(Visit(positions, outline.rules, at), lifetime)
-            self._outcome.add_ping(charge.units(_read_price(outline.rules)))
-            if left > 1:
-                due = at + lifetime.seconds - PING_MARGIN
-                heappush(self._due, (due, serial, left - 1, outline, lifetime))
+            at, serial, left, outline = heappop(self._due)
+            if self._latest[outline.conversation] == serial:
+                self._outcome.add_ping(self._charge(at, outline).units(_read_price(outline.rules)))
+                self._schedule(at, serial, left - 1, outline)
 
 
 def _read_price(rules: Rules) -> float:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -24,6 +25,8 @@ LARGEST_PROMPT = 20_000_000  # tokens
 SHRINKS = (8, 4, 2)
 WORTH_SHRINKING = 20_000_000  # tokens in all
 LEDGER_ERROR = 0.03  # the ledger's shared prefix is an estimate
+
+NO_MODEL = "names no model; give one with --model"
 
 Tokens = Annotated[int, Meta(ge=0, le=LARGEST_PROMPT)]
 
@@ -58,8 +61,6 @@ def from_files(paths: Sequence[Path], model: str | None, settings: Settings, tic
             else:
                 entry = entry_from(path, line, row)
                 name = model or entry.model
-                if entry.dialect and not name:
-                    raise BadFile(path, line, "names no model; give one with --model")
                 logs.add(path, entry, catalog.resolve(name)[0] if name else "")
             tick()
     if sessions and logs.seen:
@@ -75,7 +76,7 @@ def _session(path: Path, line: int, row: Json, model: str | None, day: int) -> I
     except msgspec.ValidationError as error:
         raise BadFile(path, line, f"is not a timing trace: {error}") from None
     if not (name := model or session.model):
-        raise BadFile(path, line, "names no model; give one with --model")
+        raise BadFile(path, line, NO_MODEL)
     start = day * DAY if any(call.at < DAY for call in session.requests) else 0
     for call in session.requests:
         counts = call.input_tokens, call.shared_tokens, call.output_tokens
@@ -96,18 +97,24 @@ class _Logs:
         if entry.dialect is None:
             self._skipped["are no model calls"] += 1
             return
+        if not model:
+            self._refuse(BadFile(path, entry.line, NO_MODEL))
+            return
         url, body = _addressed(path, entry, entry.dialect, model)
         reply = self._simulator.respond(url, HEADERS, body)
         if reply.status != 200:
             error = msgspec.json.decode(reply.body)
             problem = f"the simulator refuses it: {error.get('error', error).get('message')}"
-            self._first_refusal = self._first_refusal or BadFile(path, entry.line, problem)
-            self._skipped["were refused"] += 1
+            self._refuse(BadFile(path, entry.line, problem))
         elif reply.bill is None:
             self._skipped["are no model calls"] += 1
         else:
             at = self._timetable.next(entry.session) if entry.at is None else entry.at
             self._calls.append((model, entry.at is not None, TextRequest(at, url, body)))
+
+    def _refuse(self, reason: BadFile) -> None:
+        self._first_refusal = self._first_refusal or reason
+        self._skipped["were refused"] += 1
 
     def source(self) -> Source:
         if not self._calls:
@@ -139,10 +146,9 @@ def _addressed(path: Path, entry: Entry, dialect: DialectName, model: str) -> tu
     request, usual = entry.request, usual_dialect(model)
     if model != entry.model and dialect != usual:
         if dialect == "openai-chat" and usual == "anthropic":
-            try:
+            # What cannot be translated stays in Chat, which a gateway takes for Claude.
+            with suppress(AttributeError, LookupError, TypeError, ValueError):
                 request, dialect = from_chat(request, usual, model)[1], usual
-            except (AttributeError, LookupError, TypeError, ValueError):
-                pass  # it stays in Chat, which a gateway takes for Claude
         elif dialect == "anthropic" or (dialect != "converse" and usual == "anthropic"):
             raise BadFile(path, entry.line, f"is in the {dialect} dialect, which is not {model}'s")
     if dialect not in ("converse", "gemini"):

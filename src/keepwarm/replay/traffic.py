@@ -1,6 +1,6 @@
 """A request to replay, and its outline as the provider's cache sees it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Literal, Protocol
 from urllib.parse import quote
 
@@ -29,6 +29,7 @@ class Outline(Struct, frozen=True):
     positions: Sequence[Position]
     roles: Sequence[Role]  # one for each position, except in an automatic cache
     trailing: int = 0
+    conversation: Hashable = None
 
 
 class Request(Protocol):

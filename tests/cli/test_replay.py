@@ -1,0 +1,96 @@
+import json
+from decimal import Decimal
+
+import pytest
+
+from keepwarm import Engine
+from keepwarm.replay.filler import prose
+from keepwarm.simulator import Simulator, VirtualClock
+from tests.storage.records import store
+
+MODEL = "claude-sonnet-4-6"
+
+
+def body(n):
+    question = {"role": "user", "content": prose(2000, n)}
+    return {
+        "model": MODEL,
+        "max_tokens": 9,
+        "system": prose(40_000, "rules"),
+        "messages": [question],
+    }
+
+
+@pytest.fixture
+def replay(command, tmp_path):
+    def run(rows, *options):
+        (tmp_path / "log.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        return command("replay", tmp_path / "log.jsonl", *options)
+
+    return run
+
+
+def shares(output):
+    return {row["policy"]: row["share"] for row in json.loads(output)["rows"]}
+
+
+def test_slow_traffic_on_a_short_lifetime_ends_in_other_settings(replay, monkeypatch):
+    monkeypatch.setenv("KEEPWARM_PROMPT_CACHE_TTL", "5m")
+    code, output, _ = replay({"at": n * 1200, "request": body(n)} for n in range(30))
+    assert code == 0
+    assert output.startswith("Simulated")
+    assert "keepwarm: 5m (yours)" in output
+    assert "prompt_cache_ttl = " in output.partition("Settings to use")[2]
+
+
+def test_the_ledger_replays_like_the_requests_that_made_it(replay, command, tmp_path, monkeypatch):
+    clock = VirtualClock()
+    engine, simulator, records = Engine(clock=clock), Simulator(clock), []
+    for n in range(20):
+        call = engine.prepare("http://127.0.0.1/v1/messages", {}, json.dumps(body(n)).encode())
+        reply = simulator.respond(call.url, call.headers, call.body)
+        call.start(reply.status, reply.headers)
+        call.feed(reply.body)
+        records.append(call.finish())
+        clock.advance(1200)
+    store(tmp_path / "ledger.db", *records)
+    monkeypatch.setenv("KEEPWARM_LEDGER", str(tmp_path / "ledger.db"))
+    counted = shares(command("replay", "--json")[1])
+    text = shares(replay(({"at": n * 1200, "request": body(n)} for n in range(20)), "--json")[1])
+    assert text["LiteLLM"] == pytest.approx(1.25, abs=0.001)
+    for policy in "LiteLLM", "keepwarm: 1h", "Perfect foresight":
+        assert counted[policy] == pytest.approx(text[policy], rel=0.03)
+
+
+def test_a_timing_trace_is_priced_from_its_counts(replay):
+    calls = [{"at": n * 10, "input_tokens": 10_000, "shared_tokens": 9984 * n} for n in (0, 1)]
+    rows = json.loads(replay([{"requests": calls}], "--model", MODEL, "--json")[1])["rows"]
+    usd = {row["policy"]: Decimal(row["input_usd"]) for row in rows}
+    assert (usd["No caching"], usd["LiteLLM"]) == (Decimal("0.06"), Decimal("0.0405"))
+
+
+def test_a_refused_request_is_left_out_and_named(replay):
+    code, output, _ = replay([body(0), body(1) | {"messages": []}], "--json")
+    result = json.loads(output)
+    assert (code, result["requests"]) == (0, 1)
+    assert "line 2" in " ".join(result["notes"])
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"messages": [{"role": "user", "content": "hi"}]}, "line 1: names no model"),
+        ({"requests": [{"at": 0}]}, "line 1: is not a timing trace"),
+        ({"model": MODEL, "messages": [3]}, "line 1: the simulator refuses it"),
+    ],
+)
+def test_bad_input_gets_one_message(replay, row, message):
+    code, output, errors = replay([row])
+    assert (code, output) == (1, "")
+    assert message in errors
+
+
+def test_an_empty_ledger_says_what_to_do(command):
+    code, _, errors = command("replay")
+    assert code == 1
+    assert "no calls to replay" in errors
