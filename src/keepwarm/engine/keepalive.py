@@ -64,6 +64,8 @@ class KeepAlive:
         if ping is None:
             return None
         tokens = layout.tokens(upkeep.mark.index)
+        rates = draft.rules.tokens
+        after = _STUB_TOKENS + rates.framing + (rates.tool_overhead if layout.tools else 0)
         stream = Stream(
             entry=layout.ids[upkeep.mark.index],
             conversation=draft.conversation.id,
@@ -72,7 +74,7 @@ class KeepAlive:
             seconds=upkeep.mark.lifetime.seconds,
             left=upkeep.pings,
             tokens=tokens,
-            total=layout.total if ping.whole else tokens + _STUB_TOKENS,
+            total=layout.total if ping.whole else tokens + after,
             size=size,
             ping=ping,
             sender=sender,

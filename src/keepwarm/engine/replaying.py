@@ -13,7 +13,6 @@ from keepwarm.dialects.document import Document
 from keepwarm.engine import accounts, editing
 from keepwarm.engine.draft import Draft
 from keepwarm.errors import KeepwarmError
-from keepwarm.planning.forecast import Forecast
 from keepwarm.planning.layout import Mark
 
 # These describe one request, and a repeat of them could be answered from a gateway's store.
@@ -45,18 +44,18 @@ def is_subscription(url: str, headers: Mapping[str, str], credential: str | None
 
 def ping_for(url: str, headers: dict[str, str], draft: Draft, mark: Mark) -> Outgoing | None:
     """A request that renews the entry at `mark` and nothing after it, if there is a safe one."""
-    layout, dialect = draft.layout, draft.dialect
-    if layout is None or draft.stateful or Flag.SIGNED in draft.flags:
+    layout, dialect, expected = draft.layout, draft.dialect, draft.expected
+    if layout is None or expected is None or draft.stateful or Flag.SIGNED in draft.flags:
         return None
     if replay.runs_server_tools(dialect, layout.request.document):
         return None
     marks = tuple(each for each in draft.plan.marks if each.index <= mark.index)
-    writes = draft.expected.writes if draft.expected else ()
+    renewed = (*(each for each in expected.writes if each.index < mark.index), mark)
     draft = replace(
         draft,
         kind="ping",
         plan=replace(draft.plan, marks=marks),
-        expected=Forecast((*(w for w in writes if w.index < mark.index), mark), mark.index, False),
+        expected=replace(expected, writes=renewed, read=mark.index),
         expected_without_us=None,
         shared=mark.index,
         edits=draft.edits - {editing.STREAM_USAGE},

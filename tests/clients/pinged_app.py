@@ -1,0 +1,32 @@
+"""A program whose wrapped client is made at import, as gunicorn's `--preload` has it."""
+
+import json
+import os
+
+import anthropic
+
+import keepwarm
+from keepwarm.engine import preparing
+from tests.support.upkeep import insisting_on
+
+preparing.decide = insisting_on(pings=2)
+client = keepwarm.wrap(anthropic.Anthropic(base_url=os.environ["UPSTREAM"], api_key="dummy"))
+
+
+def ask(topic, turns):
+    messages = [{"role": "user", "content": topic}]
+    for _ in range(turns):
+        messages += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "On."}]
+    system = f"Follow the rules of the {topic}. " * 500
+    client.messages.create(
+        model="claude-sonnet-4-6", max_tokens=9, system=system, messages=messages
+    )
+
+
+def application(environ, start_response):
+    ask("chat", int(environ["QUERY_STRING"]))
+    start_response("200 OK", [])
+    return [json.dumps(os.getpid()).encode()]
+
+
+ask("parent", 0)

@@ -1,0 +1,116 @@
+"""`hold_parallel` and warming in the pure engine."""
+
+import json
+
+import pytest
+
+from keepwarm import Engine, KeepwarmError, Settings
+from keepwarm.simulator import Simulator
+from keepwarm.simulator.clock import VirtualClock
+from tests.support.calls import (
+    ANTHROPIC,
+    KEY,
+    RESPONSES,
+    answer,
+    claude,
+    gpt,
+    prepare,
+    send,
+    simulate,
+    text,
+    user,
+)
+
+QWEN = "https://dashscope-intl.aliyuncs.com/compatible-mode/v1/chat/completions"
+
+
+@pytest.fixture
+def engine():
+    return Engine(Settings(hold_parallel=True), VirtualClock())
+
+
+def asking(engine, count):
+    return [prepare(engine, claude(user(f"Question {n}"))) for n in range(count)]
+
+
+def test_followers_wait_for_the_reply_to_begin_and_leave_one_record_each(engine):
+    woken, events = [], []
+    engine.subscribe(events.append)
+    leader, *followers = calls = asking(engine, 4)
+    assert [call.hold(lambda: woken.append(1)) for call in calls] == [None, 30, 30, 30]
+    leader.start(200, {})
+    assert len(woken) == 3
+    for follower in followers:
+        call = follower.again()
+        assert call.hold(list) is None
+        assert answer(call).estimated_read > 1000
+        follower.finish()
+    assert len(events) == 3
+
+
+@pytest.mark.parametrize("fail", [lambda call: call.start(529, {}), lambda call: call.finish()])
+def test_one_follower_takes_over_within_the_same_deadline(engine, fail):
+    woken = []
+    leader, *followers = calls = asking(engine, 4)
+    for call in calls:
+        call.hold(lambda: woken.append(1))
+    engine.clock.advance(10)
+    fail(leader)
+    assert len(woken) == 3
+    assert [call.again().hold(list) for call in followers] == [None, 20, 20]
+
+
+def test_a_leader_that_is_never_heard_of_again_holds_nobody_for_long(engine):
+    leader, follower = asking(engine, 2)
+    assert (leader.hold(list), follower.hold(list)) == (None, 30)
+    engine.clock.advance(30)
+    assert follower.again().hold(list) is None
+
+
+def test_only_a_shared_cold_prefix_is_waited_for(engine):
+    (leader,) = asking(engine, 1)
+    leader.hold(list)
+    assert prepare(engine, claude(system=text(2000, "other"))).hold(list) is None
+    assert prepare(engine, claude(), headers={"x-api-key": "other"}).hold(list) is None
+    answer(leader)
+    assert [call.hold(list) for call in asking(engine, 3)] == [None] * 3
+    assert [call.hold(list) for call in asking(Engine(), 2)] == [None] * 2
+
+
+def test_qwen_is_waited_for_to_the_end(engine):
+    woken, request = [], gpt(model="qwen-plus")
+    leader = prepare(engine, request, QWEN)
+    leader.hold(list)
+    leader.start(200, {})
+    assert prepare(engine, request, QWEN).hold(lambda: woken.append(1)) == 30
+    assert not woken
+    leader.finish()
+    assert woken
+
+
+def warming(engine, request, url=ANTHROPIC):
+    return engine.prepare_warming(url, KEY, json.dumps(request).encode())
+
+
+def test_warming_writes_even_where_the_traffic_says_not_to(engine):
+    simulator = Simulator(engine.clock)
+    for n in range(30):
+        engine.clock.advance(60)
+        last = simulate(engine, simulator, claude(system=text(2000, f"customer {n}")))
+    assert last.usage.cache_write == 0
+    record = send(warming(engine, claude(stream=True)), simulator)
+    assert (record.kind, record.usage.output) == ("warm", 0)
+    assert simulate(engine, simulator, claude(user("Else"))).usage.cache_read > 1500
+
+
+@pytest.mark.parametrize(
+    ("url", "request_"),
+    [
+        (RESPONSES, {"model": "gpt-5", "input": "Hi", "tools": [{"type": "web_search"}]}),
+        (RESPONSES, {"model": "gpt-5", "input": "Hi", "previous_response_id": "resp_1"}),
+        (ANTHROPIC, ["no request"]),
+    ],
+)
+def test_what_cannot_be_warmed_is_refused(engine, url, request_):
+    with pytest.raises(KeepwarmError):
+        warming(engine, request_, url)
