@@ -39,6 +39,7 @@ def learn(calls):
         call.finish()
         history.append({"role": "assistant", "content": "An answer."})
         clock.advance(1)
+    runtime.sync()
     runtime.close()
     return len(runtime.engine.snapshot())
 
@@ -59,6 +60,8 @@ def main():
         stored = sum(file.stat().st_size for file in Path(folder).glob("learned-*"))
         print(f"With a snapshot of {snapshot / 1e6:.1f} MB, in {stored / 1e6:.1f} MB:", end="")
         time_start(URL, options.starts, folder)
+        # A state that fails to load is dropped, and would have made for a quick start.
+        assert learn(0) > snapshot / 2, "the learned state was not loaded"
 
 
 if __name__ == "__main__":

@@ -79,7 +79,7 @@ def tally(monkeypatch):
         with engine._lock:
             lesson = os.urandom(8).hex()
             of(engine)[lesson] += 1
-            vars(engine).setdefault("outbox", []).append(lesson.encode())
+            vars(engine).setdefault("outbox", []).append(b"\0" + lesson.encode())
 
     def take_lessons(engine):
         with engine._lock:
@@ -87,14 +87,14 @@ def tally(monkeypatch):
 
     def learn(engine, lessons):
         with engine._lock:
-            of(engine).update(lesson.decode() for lesson in lessons)
+            of(engine).update(lesson[1:].decode() for lesson in lessons)
 
     def snapshot(engine):
-        return json.dumps(of(engine)).encode()
+        return b"\0" + json.dumps(of(engine)).encode()
 
     def restore(engine, data):
         with engine._lock:
-            engine.known = Counter(json.loads(data))
+            engine.known = Counter(json.loads(data[1:]))
 
     for method in (accepted, take_lessons, learn, snapshot, restore):
         monkeypatch.setattr(Engine, method.__name__, method)
@@ -272,14 +272,28 @@ def test_a_full_disk_warns_once_and_the_lessons_wait(world, tally, caplog, monke
     assert tally(later) == tally(runtime) == [1, 1, 1]
 
 
+def plant_snapshot(state):
+    data = learned.pack(learned.Snapshot("", [], state))
+    with closing(sqlite3.connect(store_file())) as database, database:
+        assert database.execute("UPDATE snapshot SET data = ?", [data]).rowcount == 1
+    return data
+
+
+def test_an_outdated_snapshot_does_not_stop_learning(world, caplog, monkeypatch):
+    monkeypatch.setattr(sharing, "SHORT_LOG", 0)  # so each run also restores a real snapshot
+    world.cron(1, 0)
+    plant_snapshot(b"\0 from an earlier engine")
+    world.cron(20, 20 * MINUTES)
+    assert len(caplog.messages) == 1
+    assert world.lifetimes(world.start()) == {"1h"}
+
+
 def test_a_newer_snapshot_is_never_overwritten(world, caplog, monkeypatch):
     monkeypatch.setattr(sharing, "SHORT_LOG", 0)
     running = world.start()
     world.call(running)
     running.flush()
-    with closing(sqlite3.connect(store_file())) as database, database:
-        newer = learned.pack(learned.Snapshot("", [], b"from a later engine"))
-        assert database.execute("UPDATE snapshot SET data = ?", [newer]).rowcount == 1
+    newer = plant_snapshot(b"\xff from a later engine")
     for runtime in (running, world.start()):
         assert world.call(runtime).usage
         runtime.close()

@@ -7,12 +7,13 @@ from hashlib import blake2b
 from pathlib import Path
 
 from keepwarm.engine.core import Engine
+from keepwarm.engine.memory import FORMAT
 from keepwarm.errors import KeepwarmError
 from keepwarm.lazy import lazy
 from keepwarm.settings import Settings
 from keepwarm.storage.learned import Batch, Damaged, Snapshot, pack, secret_id, unpack
 from keepwarm.storage.lesson_file import LessonFile
-from keepwarm.storage.lessons import LessonStore, News, StoreError
+from keepwarm.storage.lessons import LessonStore, Newer, News, StoreError
 from keepwarm.storage.secret import is_kept, machine_secret
 
 MAX_ACCOUNTS = 1024
@@ -58,16 +59,17 @@ class Archive:
         return snapshot
 
     def restart(self, engine: Engine, stored: bytes) -> Snapshot:
-        """Give `engine` the store's snapshot. One that is whole but unreadable is left alone."""
+        """Give `engine` the store's snapshot. If it is unreadable and not newer, drop the store."""
         assert self.store is not None
         try:
             snapshot = unpack(stored, Snapshot)
+            _refuse_newer([snapshot.state])
             engine.restore(snapshot.state)
-        except Damaged:
+        except Newer:
+            raise
+        except KeepwarmError:
             self.store.discard()
-            raise StoreError("its snapshot was damaged, and it is begun again") from None
-        except KeepwarmError as error:
-            raise StoreError(f"its snapshot cannot be read: {str(error).rstrip('.')}") from None
+            raise StoreError("its snapshot was damaged or too old, and it is begun again") from None
         return snapshot
 
     def fold(self, shipped: Snapshot | None = None) -> Snapshot:
@@ -97,8 +99,12 @@ class Archive:
 def batches_in(news: News) -> Iterator[Batch]:
     """A damaged batch costs only its own lessons. One in a newer format is an error."""
     for data in news.batches:
-        try:
-            with suppress(Damaged):
-                yield unpack(data, Batch)
-        except KeepwarmError as error:
-            raise StoreError(str(error)) from None
+        with suppress(Damaged):
+            batch = unpack(data, Batch)
+            _refuse_newer(batch.lessons)
+            yield batch
+
+
+def _refuse_newer(items: list[bytes]) -> None:
+    if any(item[:1] > bytes([FORMAT]) for item in items):
+        raise Newer

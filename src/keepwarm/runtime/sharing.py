@@ -21,7 +21,7 @@ from keepwarm.errors import KeepwarmError
 from keepwarm.runtime.archive import Archive, batches_in
 from keepwarm.storage.forks import ForkLock, in_each_child
 from keepwarm.storage.learned import Batch, Snapshot, pack
-from keepwarm.storage.lessons import LessonStore, StoreBusy, StoreError, StoreUnwritable
+from keepwarm.storage.lessons import LessonStore, Newer, StoreBusy, StoreError, StoreUnwritable
 
 log = logging.getLogger("keepwarm")
 
@@ -255,7 +255,12 @@ class Exchange:
 
     def _compact(self) -> None:
         self._backlog = 0
-        self._archive.fold(self._shipped)
+        try:
+            self._archive.fold(self._shipped)
+        except Newer:
+            # Start over, and so add nothing more to a log that this worker cannot keep short.
+            self._cursor, self._inherited = None, True
+            raise
         self._rested_at = time.monotonic() + REST
 
     def _let_go(self) -> None:

@@ -8,6 +8,7 @@ from msgspec import DecodeError, Struct, msgpack
 from xxhash import xxh3_64_digest
 
 from keepwarm.errors import KeepwarmError
+from keepwarm.storage.lessons import Newer
 
 _MAGIC = b"keepwarm-learned\x00"
 VERSION = 1
@@ -54,7 +55,7 @@ def unpack(data: bytes, kind: type[T]) -> T:
         raise Damaged("it is not a file that `keepwarm learned save` wrote")
     rest = memoryview(data)[len(_MAGIC) :]
     if rest and rest[0] > VERSION:
-        raise KeepwarmError("a newer keepwarm wrote it")
+        raise Newer
     checksum, body = rest[1:9], rest[9:]
     try:
         if checksum == xxh3_64_digest(body):

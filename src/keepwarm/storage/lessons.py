@@ -19,6 +19,13 @@ class StoreUnwritable(StoreError):
     """The store could not even be made, as on a read-only disk."""
 
 
+class Newer(StoreError):
+    """What is there must be left as it is."""
+
+    def __str__(self) -> str:
+        return "a newer keepwarm wrote it"
+
+
 class News(Struct, frozen=True):
     cursor: str  # where the next read goes on from; empty while there is no log
     batches: list[bytes] = []
