@@ -50,7 +50,7 @@ def test_a_deferred_tool_blank_text_and_thinking_are_passed_over():
 def test_markers_inside_a_tool_result_count_toward_the_limit():
     inner = [{"type": "text", "text": "x", "cache_control": MARK}] * 3
     result = {"type": "tool_result", "tool_use_id": "a", "content": inner}
-    found = placed(claude(user([result, {"type": "text", "text": text(900)}]), tools=[TOOL]))
+    found = placed(claude(user([result, {"type": "text", "text": text(3000)}]), tools=[TOOL]))
     assert len(found) == 4
     assert "messages[0].content[1]" in found
 

@@ -140,9 +140,10 @@ class Preparation:
         )
         if draft.stateful:
             return replace(fixed_plan(situation), marks=())
+        memory.experience.age(draft.at)
         draft.survey = found = survey(situation, memory.experience, memory.keyed)
         draft.shared = max(draft.shared, found.known)
-        return decide(situation, found, memory.experience)
+        return decide(situation, found)
 
     def _anchor(self, layout: Layout) -> int | None:
         draft, turn = self.draft, layout.previous_turn

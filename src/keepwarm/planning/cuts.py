@@ -25,7 +25,10 @@ class Cuts:
         self.layout, self.places, self.lifetimes = layout, places, lifetimes
         self.read = read = layout.rules.read
         self.prospects: list[list[Prospect]] = [
-            [prospect(place, lifetime, read, ping_for) for lifetime in lifetimes]
+            [
+                prospect(place, each, read, ping_for, wary=tier > tiers[0])
+                for tier, each in enumerate(lifetimes)
+            ]
             for place in places
         ]
         # Both begin with the empty prefix. `_spared` is what one read of a prefix saves, against

@@ -12,13 +12,13 @@ _AFTER_CHANGE = 3.0  # the weight that the long run is then left with
 # Upper edges in seconds, with the lifetimes among them, and the share of gaps assumed at first.
 _BUCKETS = (
     *((2, 0.08), (5, 0.12), (15, 0.22), (40, 0.2), (100, 0.13), (200, 0.07), (300, 0.03)),
-    *((420, 0.016), (590, 0.014), (880, 0.014), (1170, 0.01), (1460, 0.007), (1800, 0.006)),
-    *((2400, 0.006), (3600, 0.007), (5400, 0.008), (7200, 0.006), (10_800, 0.006)),
-    *((21_600, 0.01), (43_200, 0.01), (604_800, 0.03)),
+    *((420, 0.012), (590, 0.01), (880, 0.009), (1170, 0.006), (1460, 0.004), (1800, 0.004)),
+    *((2400, 0.005), (3600, 0.005), (5400, 0.007), (7200, 0.005), (10_800, 0.006)),
+    *((21_600, 0.01), (43_200, 0.012), (604_800, 0.055)),
 )
 _EDGES = tuple(edge for edge, _ in _BUCKETS)
 _SHORT = _EDGES.index(300)
-_GAP_PRIOR_WEIGHT = 1.5
+_ODDS_PRIOR_WEIGHT, _GAP_PRIOR_WEIGHT = 1.0, 1.5  # in observations
 
 Curve = list[float]  # the share of gaps up to each edge
 PRIOR_CURVE: Curve = list(accumulate(share for _, share in _BUCKETS))
@@ -26,10 +26,12 @@ PRIOR_CURVE: Curve = list(accumulate(share for _, share in _BUCKETS))
 
 class Estimate(Struct, array_like=True, gc=False):
     size: float = 0.0  # of the usual prefix
+    sizes: int = 0
 
     def _weight(self, tokens: int) -> float:
         """A long prefix counts for more, because more is at stake on it."""
-        self.size += (tokens - self.size) * 0.02 if self.size else tokens
+        self.sizes = min(self.sizes + 1, 100)
+        self.size += (tokens - self.size) / self.sizes
         return min(max(tokens / (self.size or 1), 0.25), 4.0)
 
 
@@ -52,8 +54,11 @@ class Odds(Estimate):
             if abs(recent - self.returns / self.chances) > _SURPRISE:
                 self.returns, self.chances = recent * _AFTER_CHANGE, _AFTER_CHANGE
 
-    def share(self, prior: float, weight: float) -> float:
-        return (self.returns + prior * weight) / (self.chances + weight)
+    def share(self, prior: float, less: "Odds | None" = None) -> float:
+        """`less` is a part of this evidence to leave out."""
+        chances = max(0.0, self.chances - less.chances) if less else self.chances
+        returns = min(max(0.0, self.returns - less.returns), chances) if less else self.returns
+        return (returns + prior * _ODDS_PRIOR_WEIGHT) / (chances + _ODDS_PRIOR_WEIGHT)
 
 
 class Gaps(Estimate):

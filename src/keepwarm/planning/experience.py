@@ -16,11 +16,10 @@ from keepwarm.planning.sighting import Sighting, Trial
 # follows its family.
 VARIANTS = 16
 
-_PRIOR_WEIGHT = 2.0
 _MAX_TRIALS = 20_000
 # An unanswered trial counts against its class bit by bit, at these ages, each time by the share
 # of returns that would have come by then. So chats that are merely waiting are not failures.
-_AGES = (4, 15, 60, 300, 3600, 43_200)
+_AGES = (4, 15, 40, 100, 300, 1200, 3600, 43_200)
 _DISPENSABLE_AGE = 7200
 
 
@@ -72,10 +71,9 @@ class Experience:
 
     def odds(self, kind: int, prior: float) -> float:
         """The chance that a prefix of this class is ever sent again."""
-        for key in kind - kind % VARIANTS, kind:
-            if (odds := self._odds.get(key)) is not None:
-                prior = odds.share(prior, _PRIOR_WEIGHT)
-        return prior
+        own, family = self._odds.get(kind), self._odds.get(kind - kind % VARIANTS)
+        prior = prior if family is None else family.share(prior, less=own)
+        return prior if own is None else own.share(prior)
 
     def evidence(self, kind: int) -> float:
         odds = self._odds.get(kind)
@@ -117,7 +115,7 @@ class Experience:
             self._curves.clear()
         if sighting.fork is not None and (point := self.points.get(sighting.fork)):
             point.fork = True
-        self._age(now)
+        self.age(now)
         if self._has_room(sighting):
             for prefix, trial in asked.items():
                 if prefix not in self._trials:
@@ -136,7 +134,7 @@ class Experience:
         for key in trial.kind - trial.kind % VARIANTS, trial.kind:
             self._odds.put(key, self._odds.get(key) or Odds()).add(returned, chance, trial.tokens)
 
-    def _age(self, now: float) -> None:
+    def age(self, now: float) -> None:
         for number, age in enumerate(_AGES):
             stage = self._stages[number]
             while stage and now - next(iter(stage.values())).at >= age:

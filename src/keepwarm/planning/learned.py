@@ -6,7 +6,6 @@ from msgspec.structs import replace
 
 from keepwarm.planning.cuts import Cuts
 from keepwarm.planning.estimates import share_within
-from keepwarm.planning.experience import Experience
 from keepwarm.planning.fixed import fixed_plan, spare_places
 from keepwarm.planning.layout import Mark
 from keepwarm.planning.plan import Plan, Situation, Upkeep
@@ -17,7 +16,7 @@ _ALIKE = 0.02  # a marker between two places whose odds are this close gains nex
 _EVIDENCE = 5  # trials, before a free cache is traded for a paid one
 
 
-def decide(situation: Situation, survey: Survey, experience: Experience) -> Plan:
+def decide(situation: Situation, survey: Survey) -> Plan:
     """This changes no state, so that preparing twice gives the same request."""
     layout = situation.layout
     places = _distinct(situation, survey.places)
@@ -29,7 +28,7 @@ def decide(situation: Situation, survey: Survey, experience: Experience) -> Plan
         plan = _breakpoints(situation, cuts)
     elif not layout.takes_markers:
         plan = _whole_request(situation, cuts)
-    elif layout.rules.control is Control.MARKERS or _markers_pay(situation, cuts, experience):
+    elif layout.rules.control is Control.MARKERS or _markers_pay(situation, cuts):
         plan = _markers(situation, cuts)
     else:
         plan = Plan()
@@ -147,12 +146,12 @@ def _whole_request(situation: Situation, cuts: Cuts) -> Plan:
     return Plan(lifetime=lifetime, upkeep=_upkeep(cuts, marks))
 
 
-def _markers_pay(situation: Situation, cuts: Cuts, experience: Experience) -> bool:
+def _markers_pay(situation: Situation, cuts: Cuts) -> bool:
     """Whether paid writes and cheaper reads beat the free cache that markers switch off."""
     layout, held, anchor = situation.layout, situation.held, situation.anchor
     if situation.theirs or (anchor in held and held[anchor].marked):
         return True
-    if experience.evidence(cuts.places[-1].trial.kind) < _EVIDENCE:
+    if cuts.places[-1].evidence < _EVIDENCE:
         return False
     lifetime, free_read = cuts.lifetimes[0], layout.rules.automatic_read or cuts.read
     gain = -layout.tokens(max(held, default=-1)) * (lifetime.write - free_read)

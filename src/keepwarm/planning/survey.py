@@ -29,8 +29,10 @@ class _Family(IntEnum):
 
     TOOLS = 0
     STABLE = 1
-    SYSTEM = 2
+    AFTER_STABLE = 2
+    SYSTEM = 3
     FROM_START = 16
+    BEFORE_DOCUMENT = 20
     FROM_END = 24
     KNOWN_OPENING = 40
     KNOWN_MESSAGE = 41
@@ -47,8 +49,10 @@ class _Phase(IntEnum):
 _PRIORS = {
     _Family.TOOLS: 0.88,
     _Family.STABLE: 0.85,
+    _Family.AFTER_STABLE: 0.7,
     _Family.SYSTEM: 0.8,
     _Family.FROM_START: 0.7,
+    _Family.BEFORE_DOCUMENT: 0.7,
     _Family.FROM_END: 0.7,
     _Family.KNOWN_OPENING: 0.88,
     _Family.KNOWN_MESSAGE: 0.7,
@@ -60,6 +64,7 @@ class Place(Struct):
     index: int
     trial: Trial
     odds: float  # that its prefix is ever sent again
+    evidence: float  # the trials behind that
     curve: Curve  # how soon
 
 
@@ -86,10 +91,14 @@ def survey(situation: Situation, experience: Experience, keyed: Keyed) -> Survey
         phase = _Phase.APPENDED if known >= turn else _Phase.REWRITTEN
 
     places = []
-    for index in sorted(set(_candidates(situation, experience, known))):
+    before_document = None if phase is _Phase.APPENDED else _before_document(layout, known)
+    candidates = {*_candidates(situation, experience, known), before_document}
+    for index in sorted(at for at in candidates if at is not None):
         pool = app + VARIANTS * (index in layout.messages)
         if index > known:
             family, position = _position(situation, index, known)
+            if index == before_document:
+                family, position = _Family.BEFORE_DOCUMENT, 0
             variant = phase + (known >= layout.messages.start - 1)
         else:
             family, position = _Family.KNOWN_MESSAGE, 0
@@ -104,8 +113,8 @@ def survey(situation: Situation, experience: Experience, keyed: Keyed) -> Survey
         kind = learner + (family + position) * VARIANTS + variant
         trial = Trial(ids[index], kind, pool, layout.tokens(index))
         odds = experience.odds(kind, _PRIORS[family])
-        places.append(Place(index, trial, odds, experience.curve(pool)))
-    _make_consistent(places, known)
+        places.append(Place(index, trial, odds, experience.evidence(kind), experience.curve(pool)))
+    _make_consistent(places, known, before_document if known >= 0 else None)
 
     new = range(known + 1, last + 1)
     indexed = {*new[:_INDEXED], *new[-_INDEXED:], *(p.index for p in places if p.index > known)}
@@ -151,12 +160,25 @@ def _candidates(situation: Situation, experience: Experience, known: int) -> Ite
         yield from (at for at in (messages.start - 1, known, last) if at >= 0)
 
 
+def _before_document(layout: Layout, known: int) -> int | None:
+    """Files and search results are swapped whole, at no fixed distance from either end."""
+    blocks, start = layout.blocks, max(known + 1, layout.messages.start) + 1
+    largest = max(
+        range(start, len(blocks)), key=lambda at: blocks[at].size - blocks[at - 1].size, default=0
+    )
+    if not largest or layout.tokens(largest) - layout.tokens(largest - 1) < layout.total / 10:
+        return None
+    return largest - 1 if layout.markable(largest - 1) else None
+
+
 def _position(situation: Situation, index: int, known: int) -> tuple[_Family, int]:
     layout = situation.layout
     if index == situation.stable:
         return _Family.STABLE, 0
     if index in layout.tools:
         return _Family.TOOLS, 0
+    if index in layout.system and situation.stable is not None and index > situation.stable:
+        return _Family.AFTER_STABLE, 0
     if index in layout.system:
         return _Family.SYSTEM, min(index - layout.system.start, _SYSTEM_BLOCKS)
     if (from_end := len(layout.blocks) - 1 - index) < _FROM_END:
@@ -164,12 +186,14 @@ def _position(situation: Situation, index: int, known: int) -> tuple[_Family, in
     return _Family.FROM_START, min(index - max(known + 1, layout.messages.start), _FROM_START)
 
 
-def _make_consistent(places: list[Place], known: int) -> None:
+def _make_consistent(places: list[Place], known: int, before_document: int | None) -> None:
     """A prefix comes back at least as often as any longer one."""
     ceiling = 1.0
     for place in places:
         if place.index > known:
             ceiling = place.odds = min(place.odds, ceiling)
+        if place.index == before_document:  # of the ways to fail, some are the document's
+            ceiling -= ceiling * (1 - ceiling) / 2
     floor = 0.0
     for place in reversed(places):
         floor = place.odds = max(place.odds, floor)

@@ -32,9 +32,17 @@ class Prospect(Struct, frozen=True, gc=False):
         return self.ping_cost / (1 - self.hit)
 
 
-def prospect(place: Place, lifetime: Lifetime, read: float, ping_for: float) -> Prospect:
-    """With the number of pings, within `ping_for` seconds, that makes it cheapest."""
+def prospect(
+    place: Place, lifetime: Lifetime, read: float, ping_for: float, *, wary: bool
+) -> Prospect:
+    """With the number of pings, within `ping_for` seconds, that makes it cheapest.
+
+    `wary` counts one more failure than was seen. A dearer lifetime can be bought later, when
+    more is known, but it cannot be given back.
+    """
     odds, curve, seconds = min(place.odds, _CERTAIN), place.curve, lifetime.seconds
+    if wary:
+        odds *= 1 - 1 / (place.evidence + 2)
     hit = odds * share_within(curve, seconds)
     best = Prospect(hit, 0, 0.0, lifetime.write * (1 - hit) + read * hit)
     if not ping_for:
