@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from keepwarm.cli import config, demo, estimate, learned, replay, report
+from keepwarm.cli import config, demo, estimate, learned, replay, report, warm
 from keepwarm.cli.common import ConfigOption, printable
 from keepwarm.errors import KeepwarmError
 
@@ -19,6 +19,7 @@ app.command()(demo.demo)
 app.command()(report.report)
 app.command()(replay.replay)
 app.command()(estimate.estimate)
+app.command()(warm.warm)
 app.add_typer(config.app, name="config")
 app.add_typer(learned.app, name="learned")
 

@@ -8,7 +8,7 @@ from typing import Any
 from keepwarm.accounting.record import Record
 from keepwarm.clients import adapter_for, private, wrap
 from keepwarm.clients.attempt import run_now, settled, warmed
-from keepwarm.dialects.replay import STUB, stub_message
+from keepwarm.dialects.replay import with_turn
 from keepwarm.engine.call import Call
 from keepwarm.errors import KeepwarmError
 
@@ -55,24 +55,14 @@ def _method(client: Any, request: dict[str, Any]) -> Callable[[], Any]:
     if hasattr(client, "converse"):
         if "body" in request:
             return partial(client.invoke_model, **request)
-        return partial(client.converse, **_with_turn(request, "messages", "converse"))
+        return partial(client.converse, **with_turn("converse", request))
     if hasattr(client, "messages"):
         messages = client.beta.messages if "betas" in request else client.messages
         # The SDK refuses a large limit without streaming, and keepwarm sets its own.
-        request = _with_turn(request, "messages", "anthropic") | {"max_tokens": 1}
+        request = with_turn("anthropic", request) | {"max_tokens": 1}
         return partial(messages.create, **request)
     if not hasattr(client, "chat"):
-        return partial(client.models.generate_content, **{"contents": STUB, **request})
+        return partial(client.models.generate_content, **with_turn("gemini", request))
     if "messages" in request:
-        return partial(client.chat.completions.create, **_with_turn(request, "messages", "openai"))
-    return partial(client.responses.create, **_with_turn(request, "input", "openai"))
-
-
-def _with_turn(request: dict[str, Any], key: str, dialect: str) -> dict[str, Any]:
-    turns = request.get(key) or []
-    if isinstance(turns, str):
-        return request
-    turns = list(turns)
-    if all(isinstance(t, dict) and t.get("role") in ("system", "developer") for t in turns):
-        turns.append(stub_message(dialect))
-    return request | {key: turns}
+        return partial(client.chat.completions.create, **with_turn("openai-chat", request))
+    return partial(client.responses.create, **with_turn("openai-responses", request))

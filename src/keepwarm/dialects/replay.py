@@ -9,6 +9,7 @@ from msgspec import Struct, json
 from keepwarm.dialects.base import Dialect
 from keepwarm.dialects.blocks import Kind, Request, Section
 from keepwarm.dialects.document import Document, Path, closed
+from keepwarm.dialects.openai import SYSTEM_ROLES
 from keepwarm.providers.rules import Control, Rules
 
 FEW_TOKENS = 16  # the lowest output limit that OpenAI's reasoning models take
@@ -92,13 +93,24 @@ def stubbed(
     document = document.without(*(key for key in unread if key != last.path[0]))
     if rules.control is not Control.REQUEST_MARKER:
         document = document.without("cache_control")  # it would mark the stub
-    stub = stub_message(dialect.name)
+    stub = _stub_message(dialect.name)
     if last.stretch and not last.bare:
         return document.splice(last.path, last.stretch.start, last.stretch.stop, [stub])
     return document.set(last.path, [stub])
 
 
-def stub_message(dialect: str) -> dict[str, Any]:
+def with_turn(dialect: str, request: dict[str, Any]) -> dict[str, Any]:
+    """A decoded request, with a stub for the user's turn that providers insist on."""
+    key = {"gemini": "contents", "openai-responses": "input"}.get(dialect, "messages")
+    turns = request.get(key) or []
+    if isinstance(turns, list | tuple) and all(
+        isinstance(turn, dict) and turn.get("role") in SYSTEM_ROLES for turn in turns
+    ):
+        return request | {key: [*turns, _stub_message(dialect)]}
+    return request
+
+
+def _stub_message(dialect: str) -> dict[str, Any]:
     if dialect == "gemini":
         return {"role": "user", "parts": [{"text": STUB}]}
     return {"role": "user", "content": [{"text": STUB}] if dialect == "converse" else STUB}

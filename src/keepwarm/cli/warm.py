@@ -1,0 +1,117 @@
+"""`keepwarm warm`: write the prompts of a file to the provider's cache."""
+
+import sys
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from keepwarm.cli.common import ConfigOption, JsonOption, print_json, printable
+from keepwarm.errors import KeepwarmError
+
+if TYPE_CHECKING:
+    from keepwarm.engine.call import Call
+    from keepwarm.engine.core import Engine
+    from keepwarm.request_files import Entry
+
+MOST_REQUESTS = 100  # each is paid for, so a whole log is more likely a slip
+
+
+def warm(
+    file: Annotated[Path, typer.Argument(help="A request body, or several as JSON Lines.")],
+    provider: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Who serves it. Default: the model's maker.")
+    ] = None,
+    as_json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Cache a prompt ahead of its first user. This sends a real, billed request."""
+    from keepwarm.request_files import BadFile, read_requests
+    from keepwarm.runtime import runtime_for
+    from keepwarm.runtime.config import load_settings
+
+    entries = list(islice(read_requests(file), MOST_REQUESTS + 1))
+    if len(entries) > MOST_REQUESTS:
+        raise BadFile(file, None, f"holds more than {MOST_REQUESTS} requests; nothing was sent")
+    runtime = runtime_for(load_settings(config))
+    for entry in entries:  # all are checked before any is paid for
+        try:
+            _prepare(runtime.engine, entry, provider)
+        except KeepwarmError as error:
+            raise BadFile(file, entry.line, str(error)) from None
+    results = []
+    for number, entry in enumerate(entries, 1):
+        if sys.stderr.isatty():
+            print(f"Warming {number} of {len(entries)}", end="\r", file=sys.stderr)
+        results.append({"line": entry.line} | _send(_prepare(runtime.engine, entry, provider)))
+        if not as_json:
+            print(printable(_describe(results[-1])))
+        if results[-1]["status"] != 200:
+            break
+    runtime.flush()
+    if as_json:
+        print_json({"requests": results, "not_sent": len(entries) - len(results)})
+    if any(result["problem"] for result in results):
+        raise typer.Exit(1)
+
+
+def _prepare(engine: "Engine", entry: "Entry", provider: str | None) -> "Call":
+    from keepwarm.clients.direct import address, usual_provider
+    from keepwarm.dialects.replay import with_turn
+    from keepwarm.request_files import compact
+
+    dialect, model = entry.dialect, entry.model
+    if dialect is None or not model:
+        raise KeepwarmError("is no model call, or names no model")
+    # Never the file's own URL: a file from elsewhere must not decide where a key goes.
+    provider = provider or usual_provider(dialect, model)
+    url, headers = address(engine.settings, provider, dialect, model)
+    request = {name: value for name, value in entry.request.items() if name != "modelId"}
+    if dialect == "gemini":
+        request.pop("model", None)
+    return engine.prepare_warming(url, headers, compact(with_turn(dialect, request)))
+
+
+def _send(call: "Call") -> dict[str, Any]:
+    from keepwarm.clients.direct import send
+
+    try:
+        body = send(call).decode(errors="replace")
+    except KeepwarmError as error:
+        body = str(error)
+    record = call.finish()
+    usage, problem = record.usage, None
+    assert call.draft is not None
+    rules = call.draft.rules
+    if usage is None:
+        for name in ("x-api-key", "x-goog-api-key", "authorization"):
+            if key := call.headers.get(name, "").removeprefix("Bearer "):
+                body = body.replace(key, "***")
+        problem = f"Status {record.status}: {body[:400]}" if record.status else body
+    elif usage.cache_read or usage.cache_write:
+        pass
+    elif usage.total_input < rules.minimum:
+        problem = f"Nothing was cached: {usage.total_input:,} tokens, of {rules.minimum:,} needed."
+    elif rules.lifetimes[0].write > 1:
+        problem = "Nothing was cached."
+    facts = ("provider", "model", "status", "simulated", "usage", "cost")
+    written = usage and usage.cache_write
+    return {name: getattr(record, name) for name in facts} | {
+        "written": written,
+        "problem": problem,
+    }
+
+
+def _describe(result: dict[str, Any]) -> str:
+    from keepwarm.cli.display import dollars
+
+    usage = result["usage"]
+    opening = f"{result['model']}{' (simulated)' * result['simulated']}"
+    if result["problem"]:
+        return f"{opening}, line {result['line']}: {result['problem']}"
+    parts = [f"wrote {n:,} tokens for {ttl}" for ttl, n in usage.cache_write_by_ttl.items()]
+    if usage.cache_read:
+        parts.append(f"found {usage.cache_read:,} tokens already cached")
+    done = ", ".join(parts) or f"sent {usage.total_input:,} tokens; writes are not reported"
+    return f"{opening}: {done}. Cost: {dollars(result['cost'])}."
