@@ -10,7 +10,7 @@ from tests.support.calls import claude, gpt, text
 def upstream(monkeypatch):
     upstream = Upstream()
     with listening(upstream.answer) as url:
-        for name, base in (("ANTHROPIC", url), ("OPENAI", f"{url}/v1")):
+        for name, base in (("ANTHROPIC", url), ("OPENAI", f"{url}/gpt/v1")):
             monkeypatch.setenv(f"KEEPWARM_PROVIDERS__{name}__BASE_URL", base)
             monkeypatch.setenv(f"{name}_API_KEY", f"dummy-{name}")
         yield upstream
@@ -39,7 +39,7 @@ def test_it_reports_what_was_written_and_then_what_was_there(command, upstream, 
 def test_the_files_own_url_is_not_used(command, upstream, saved):
     row = {"url": "http://127.0.0.1:1/elsewhere/chat/completions", "request": gpt()}
     code, output, _ = command("warm", saved(row))
-    assert (code, upstream.seen[0].path) == (0, "/v1/chat/completions")
+    assert (code, upstream.seen[0].path) == (0, "/gpt/v1/chat/completions")
     assert "writes are not reported" in output
 
 

@@ -114,3 +114,8 @@ def test_warming_writes_even_where_the_traffic_says_not_to(engine):
 def test_what_cannot_be_warmed_is_refused(engine, url, request_):
     with pytest.raises(KeepwarmError):
         warming(engine, request_, url)
+
+
+def test_warming_that_could_write_nothing_is_refused():
+    with pytest.raises(KeepwarmError, match="prompt_cache"):
+        warming(Engine(Settings(prompt_cache="off")), claude())

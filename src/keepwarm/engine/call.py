@@ -81,7 +81,8 @@ class Call:
             now = engine.clock()
             if self._held_until is None:
                 self._held_until = now + engine.settings.hold_parallel_seconds
-            waits, self._lead = engine.queue(draft, wake if now < self._held_until else None)
+            patient = now < self._held_until
+            waits, self._lead = engine.leads.queue(draft, wake if patient else None, now)
             return self._held_until - now if waits else None
         except Exception as error:
             engine.notices.fault("A call was not held for a parallel one", error)
@@ -105,7 +106,7 @@ class Call:
     def withdraw(self) -> None:
         """In place of `finish`, for a ping that is not sent: no record, and no more like it."""
         if self._pinging is not None and not self.answered:
-            self._engine.withdraw(self._pinging)
+            self._engine.keep_alive.withdraw(self._pinging)
             self.stream = None
 
     @property
@@ -115,7 +116,7 @@ class Call:
     def _release(self, written: bool) -> None:
         lead, self._lead = self._lead, None
         if lead is not None:
-            self._engine.release(lead, written)
+            self._engine.leads.release(lead, self._engine.clock() if written else None)
 
     def start(self, status: int, response_headers: Mapping[str, str]) -> None:
         draft, self._status = self.draft, status
@@ -168,7 +169,7 @@ class Call:
                 engine.settle(draft, record, self._meter, self._reply_headers)
                 self._release(written=self._meter is not None)
                 if self.stream is not None:
-                    engine.follow_up(self.stream, record)
+                    engine.keep_alive.finished(self.stream, record)
                 if self._replacement is None:
                     engine.publish(record)
         return self._record

@@ -6,7 +6,7 @@ from functools import partial
 from os import urandom
 from threading import RLock
 from typing import TypeVar
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import urlsplit
 from weakref import WeakValueDictionary
 
 from msgspec import DecodeError
@@ -17,24 +17,22 @@ from keepwarm.accounting.events import Event, LedgerReconciled, Subscriber, Toke
 from keepwarm.accounting.prices import PriceBook
 from keepwarm.accounting.record import Flag, Record
 from keepwarm.dialects import dialect_for
-from keepwarm.dialects.base import Dialect
 from keepwarm.dialects.document import Document
 from keepwarm.engine import accounts
 from keepwarm.engine.call import Call
 from keepwarm.engine.draft import Draft
 from keepwarm.engine.faults import Notices
-from keepwarm.engine.hinting import HEADER_PREFIX, NO_HINTS, Hints, hints_for
+from keepwarm.engine.hinting import HEADER_PREFIX, NO_HINTS, Hints
+from keepwarm.engine.intake import draft_for
 from keepwarm.engine.keepalive import KeepAlive
-from keepwarm.engine.lineage import Conversation
 from keepwarm.engine.memory import Memory
 from keepwarm.engine.meter import Meter
-from keepwarm.engine.parallel import Lead, Leads, Wake
+from keepwarm.engine.parallel import Leads, Wake, wake_all
 from keepwarm.engine.preparing import Preparation
 from keepwarm.engine.replaying import is_subscription, warming_for
 from keepwarm.engine.settling import describe_reply, describe_request
-from keepwarm.engine.streams import Stream
 from keepwarm.engine.trust import Edits
-from keepwarm.errors import BudgetExceeded, KeepwarmError
+from keepwarm.errors import BudgetExceeded
 from keepwarm.providers.catalog import Catalog
 from keepwarm.settings import Settings
 
@@ -64,10 +62,10 @@ class Engine:
         self._spending = Spending(settings.budgets, counters)
         self._memory = Memory(settings, secret or (settings.secret or "").encode() or _NO_SECRET)
         self._subscribers: dict[bytes, Subscriber] = {}
-        self._keep_alive = KeepAlive(settings, self._prices, self._spending, counters, self.notices)
+        self.keep_alive = KeepAlive(settings, self._prices, self._spending, counters, self.notices)
         self._ping_watchers: dict[bytes, Wake] = {}
         self._latest: WeakValueDictionary[str, Call] = WeakValueDictionary()  # by conversation
-        self._leads = Leads()
+        self.leads = Leads(self.settings.hold_parallel_seconds, self.notices)
         self._lock = RLock()
 
     def prepare(
@@ -102,28 +100,23 @@ class Engine:
     ) -> Call:
         """The cheapest call that caches this request's prompt. Raises `KeepwarmError` if none."""
         call = self._prepare(url, headers, body, replace(hints, cache=True), account)
-        draft = call.draft
-        if draft is None or draft.layout is None or Flag.UNREAD in draft.flags:
-            raise KeepwarmError("This is no model request that keepwarm can read.")
-        if Flag.SIGNED in draft.flags:
-            raise KeepwarmError("A request that is already signed cannot be warmed.")
         self._admit(call)
-        out = warming_for(call.url, call.headers, Document.parse(call.body), draft)
+        out = warming_for(call.url, call.headers, call.body, call.draft)
         return Call(self, out.url, out.headers, out.document.encode(), out.draft)
 
     def next_ping_at(self) -> float | None:
         """When `due_pings` should next be asked, by the engine's clock."""
-        return self._keep_alive.next_at()
+        return self.keep_alive.next_at()
 
     def due_pings(self) -> list[Call]:
         """Calls to send at once, and to finish like any other. Each is given out only once."""
         now, calls = self.clock(), []
-        for stream in self._keep_alive.take_due(now):
+        for stream in self.keep_alive.take_due(now):
             try:
                 latest = self._latest.get(stream.conversation)
                 moved_on = latest is not None and not latest.answered
-                if moved_on or not self._keep_alive.pay_for(stream, now):
-                    self._keep_alive.stop(stream)
+                if moved_on or not self.keep_alive.pay_for(stream, now):
+                    self.keep_alive.stop(stream)
                     continue
                 ping = stream.ping
                 draft = replace(ping.draft, at=now)
@@ -131,7 +124,7 @@ class Engine:
                 call.sender, call.stream = stream.sender, stream
                 calls.append(call)
             except Exception as error:
-                self._keep_alive.stop(stream)
+                self.keep_alive.stop(stream)
                 self.notices.fault("A ping was not sent", error)
         return calls
 
@@ -149,7 +142,7 @@ class Engine:
             with self._lock:
                 sighting = self._memory.learn(lesson)
             if sighting is not None and self.settings.keep_alive:
-                self._keep_alive.sighted(sighting)
+                self.keep_alive.sighted(sighting)
 
     def snapshot(self) -> bytes:
         """All that has been learned, in keyed hashes and counts."""
@@ -183,12 +176,21 @@ class Engine:
             if not name.lower().startswith(HEADER_PREFIX) or name.lower() in sealed
         }
         try:
-            address = urlsplit(url)
-            path = address.path.rstrip("/")
+            path = urlsplit(url).path.rstrip("/")
             dialect = dialect_for(path) if body else None
             if dialect is not None:
                 document = self._parse(body)
-                draft = self._draft(url, address, dialect, document, lowered, hints, account)
+                draft = draft_for(
+                    self._catalog,
+                    self._memory.keyed,
+                    self.clock(),
+                    url,
+                    dialect,
+                    document,
+                    lowered,
+                    hints,
+                    account,
+                )
                 editable = draft.endpoint.edits and dialect.editable(path) and not draft.flags
                 call = self._call(url, outgoing, lowered, body, draft, document, editable)
                 if self.settings.hold_parallel:
@@ -210,8 +212,8 @@ class Engine:
         """Call this in a child process: another thread may have held the lock at the fork."""
         self._lock = RLock()
         self._spending.after_fork()
-        self._keep_alive.after_fork()
-        self._leads = Leads()
+        self.keep_alive.after_fork()
+        self.leads = Leads(self.settings.hold_parallel_seconds, self.notices)
 
     def _parse(self, body: bytes) -> Document | None:
         try:
@@ -219,38 +221,6 @@ class Engine:
                 return Document.parse(body, self._memory.slicer)
         except (DecodeError, RecursionError, UnicodeDecodeError):
             return None
-
-    def _draft(
-        self,
-        url: str,
-        address: SplitResult,
-        dialect: Dialect,
-        document: Document | None,
-        headers: Mapping[str, str],
-        hints: Hints,
-        credential: str | None,
-    ) -> Draft:
-        catalog = self._catalog
-        endpoint = catalog.endpoint(url, dialect.name)
-        named = dialect.model_in(address.path.rstrip("/")) or (document and document.model())
-        model = catalog.model(named or "")
-        credential = credential or accounts.credential_in(headers, address.query)
-        owner = endpoint.scope or accounts.owner_of(credential, headers)
-        flags = {
-            Flag.SIGNED: accounts.is_signed(headers, address.query),
-            Flag.UNREAD: document is None,
-        }
-        return Draft(
-            at=self.clock(),
-            dialect=dialect,
-            endpoint=endpoint,
-            model=model,
-            rules=catalog.rules(endpoint, dialect.name, model),
-            account=self._memory.keyed(endpoint.origin, owner),
-            hints=hints_for(headers, hints),
-            conversation=Conversation.new(),
-            flags=tuple(flag for flag, raised in flags.items() if raised),
-        )
 
     def _call(
         self,
@@ -292,53 +262,17 @@ class Engine:
         with self._lock:
             return self._memory.trust.unproven(draft.target, draft.edits)
 
-    def queue(self, draft: Draft, wake: Wake | None) -> tuple[bool, Lead | None]:
-        """Whether the call now waits for another, and if not, what others may wait for."""
-        now = self.clock()
-        with self._lock:
-            ahead = self._leads.ahead_of(draft, now)
-            if ahead is None:
-                return False, self._leads.lead(draft, now + self.settings.hold_parallel_seconds)
-            if wake is not None:
-                ahead.followers.append(wake)
-            return wake is not None, None
-
-    def release(self, lead: Lead, written: bool) -> None:
-        with self._lock:
-            followers = self._leads.release(lead, self.clock() if written else None)
-        self._wake(followers)
-
-    def _wake(self, sleepers: Iterable[Wake]) -> None:
-        for wake in sleepers:
-            try:
-                wake()
-            except Exception as error:
-                self.notices.fault("A waiting task could not be woken", error)
-
     def accepted(self, draft: Draft, call: Call) -> None:
         with self._lock:
             sighting = self._memory.accepted(draft)
-        keep_alive = self._keep_alive
+        keep_alive = self.keep_alive
         if sighting is not None and self.settings.keep_alive:
             keep_alive.sighted(sighting)
         if call.may_ping:
             size = len(call.body)
             call.stream = keep_alive.stream_for(draft, call.url, call.headers, size, call.sender)
             if call.stream is not None and keep_alive.start(call.stream):
-                self._wake(tuple(self._ping_watchers.values()))
-
-    def withdraw(self, stream: Stream) -> None:
-        self._keep_alive.withdraw(stream)
-
-    def follow_up(self, stream: Stream, record: Record) -> None:
-        try:
-            if record.kind == "ping":
-                self._keep_alive.ping_finished(stream, record)
-            else:
-                self._keep_alive.call_finished(stream, record)
-        except Exception as error:
-            self._keep_alive.stop(stream)
-            self.notices.fault("Pings for a conversation were stopped", error)
+                wake_all(tuple(self._ping_watchers.values()), self.notices)
 
     def settle(
         self, draft: Draft, record: Record, meter: Meter | None, headers: Mapping[str, str]

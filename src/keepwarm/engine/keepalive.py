@@ -144,7 +144,15 @@ class KeepAlive:
         self._allowance.adjust(-(stream.reserved or Decimal(0)), stream.used)
         stream.reserved = None
 
-    def call_finished(self, stream: Stream, record: Record) -> None:
+    def finished(self, stream: Stream, record: Record) -> None:
+        """Hear how the stream's real call, or one of its pings, ended."""
+        try:
+            (self._ping_finished if record.kind == "ping" else self._call_finished)(stream, record)
+        except Exception as error:
+            self.stop(stream)
+            self._notices.fault("Pings for a conversation were stopped", error)
+
+    def _call_finished(self, stream: Stream, record: Record) -> None:
         """Learn from the real call whether there is an entry, and how large it is."""
         usage, draft = record.usage, stream.ping.draft
         if usage is None:
@@ -158,7 +166,7 @@ class KeepAlive:
         if uncached or Flag.CACHE_UNREPORTED in record.flags or Flag.SERVER_TOOLS in record.flags:
             self.stop(stream)
 
-    def ping_finished(self, stream: Stream, record: Record) -> None:
+    def _ping_finished(self, stream: Stream, record: Record) -> None:
         reserved, usage = stream.reserved or Decimal(0), record.usage
         record.estimated_input = stream.total
         if (

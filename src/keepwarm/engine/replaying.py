@@ -14,6 +14,7 @@ from keepwarm.engine import accounts, editing
 from keepwarm.engine.draft import Draft
 from keepwarm.errors import KeepwarmError
 from keepwarm.planning.layout import Mark
+from keepwarm.providers.rules import Control
 
 # These describe one request, and a repeat of them could be answered from a gateway's store.
 _ONE_OFF_HEADERS = ("content-length", "idempotency-key", "x-client-request-id", "x-request-id")
@@ -71,7 +72,14 @@ def ping_for(url: str, headers: dict[str, str], draft: Draft, mark: Mark) -> Out
     return replace(ping, whole=short is marked)
 
 
-def warming_for(url: str, headers: dict[str, str], document: Document, draft: Draft) -> Outgoing:
+def warming_for(url: str, headers: dict[str, str], body: bytes, draft: Draft | None) -> Outgoing:
+    if draft is None or draft.layout is None or Flag.UNREAD in draft.flags:
+        raise KeepwarmError("This is no model request that keepwarm can read.")
+    if Flag.SIGNED in draft.flags:
+        raise KeepwarmError("A request that is already signed cannot be warmed.")
+    if draft.rules.control is Control.MARKERS and not (draft.endpoint.edits or draft.theirs):
+        raise KeepwarmError('Warming needs a marker, and prompt_cache is "off" for this provider.')
+    document = Document.parse(body)
     draft = replace(
         draft, kind="warm", expected_without_us=None, edits=draft.edits - {editing.STREAM_USAGE}
     )
