@@ -5,9 +5,10 @@ from itertools import accumulate
 
 from msgspec import Struct
 
-_SLOW, _FAST = 0.999, 0.9  # what is kept of the past with each observation
+_SLOW, _FAST = 0.9995, 0.9  # what is kept of the past with each observation
 _SURPRISE = 0.6  # recent outcomes this far from the long run mean that the traffic has changed
 _AFTER_CHANGE = 3.0  # the weight that the long run is then left with
+_TELLING = 1.5  # observations, before an application stops following its kin
 
 # Upper edges in seconds, with the lifetimes among them, and the share of gaps assumed at first.
 _BUCKETS = (
@@ -18,7 +19,6 @@ _BUCKETS = (
 )
 _EDGES = tuple(edge for edge, _ in _BUCKETS)
 _SHORT = _EDGES.index(300)
-_ODDS_PRIOR_WEIGHT, _GAP_PRIOR_WEIGHT = 1.0, 1.5  # in observations
 
 Curve = list[float]  # the share of gaps up to each edge
 PRIOR_CURVE: Curve = list(accumulate(share for _, share in _BUCKETS))
@@ -30,9 +30,9 @@ class Estimate(Struct, array_like=True, gc=False):
 
     def _weight(self, tokens: int) -> float:
         """A long prefix counts for more, because more is at stake on it."""
-        self.sizes = min(self.sizes + 1, 100)
+        self.sizes = min(self.sizes + 1, 1000)
         self.size += (tokens - self.size) / self.sizes
-        return min(max(tokens / (self.size or 1), 0.25), 4.0)
+        return min(max(tokens / (self.size or 1), 0.1), 8.0)
 
 
 class Odds(Estimate):
@@ -54,11 +54,15 @@ class Odds(Estimate):
             if abs(recent - self.returns / self.chances) > _SURPRISE:
                 self.returns, self.chances = recent * _AFTER_CHANGE, _AFTER_CHANGE
 
-    def share(self, prior: float, less: "Odds | None" = None) -> float:
-        """`less` is a part of this evidence to leave out."""
-        chances = max(0.0, self.chances - less.chances) if less else self.chances
-        returns = min(max(0.0, self.returns - less.returns), chances) if less else self.returns
-        return (returns + prior * _ODDS_PRIOR_WEIGHT) / (chances + _ODDS_PRIOR_WEIGHT)
+    def share(self, prior: float, weight: float = 1.0) -> float:
+        return (self.returns + prior * weight) / (self.chances + weight)
+
+    def without(self, part: "Odds") -> "Odds":
+        chances = max(0.0, self.chances - part.chances)
+        return Odds(returns=min(max(0.0, self.returns - part.returns), chances), chances=chances)
+
+    def belies(self, odds: float) -> bool:
+        return self.chances >= _TELLING and abs(self.returns / self.chances - odds) > _SURPRISE
 
 
 class Gaps(Estimate):
@@ -75,10 +79,14 @@ class Gaps(Estimate):
         self.counts = [count * keep for count in counts]
         self.counts[bucket] += self._weight(tokens)
 
-    def curve(self, prior: Curve) -> Curve:
-        total = sum(self.counts) + _GAP_PRIOR_WEIGHT
+    def curve(self, prior: Curve, weight: float = 1.5) -> Curve:
+        total = sum(self.counts) + weight
         pairs = zip(accumulate(self.counts), prior, strict=True)
-        return [(count + share * _GAP_PRIOR_WEIGHT) / total for count, share in pairs]
+        return [(count + share * weight) / total for count, share in pairs]
+
+    def belies(self, curve: Curve) -> bool:
+        total, short = sum(self.counts), sum(self.counts[: _SHORT + 1])
+        return total >= _TELLING and abs(short / total - curve[_SHORT]) > _SURPRISE
 
 
 def share_within(curve: Curve, seconds: float) -> float:

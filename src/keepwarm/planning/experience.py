@@ -9,12 +9,9 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from keepwarm.bounded import Bounded
+from keepwarm.planning.classes import any_system, kinship, toolset_of, whole_family
 from keepwarm.planning.estimates import PRIOR_CURVE, Curve, Gaps, Odds, share_within
 from keepwarm.planning.sighting import Sighting, Trial
-
-# The low bits of a class name a variant of a family. With little evidence of its own, a variant
-# follows its family.
-VARIANTS = 16
 
 _MAX_TRIALS = 20_000
 # An unanswered trial counts against its class bit by bit, at these ages, each time by the share
@@ -41,6 +38,7 @@ class _Open(Struct, array_like=True, gc=False):
 
 class Saved(Struct, array_like=True):
     apps: list[int]
+    toolsets: dict[int, int]
     points: dict[int, Point]
     odds: dict[int, Odds]
     gaps: dict[int, Gaps]
@@ -49,15 +47,17 @@ class Saved(Struct, array_like=True):
 
 class Experience:
     def __init__(self, saved: Saved | None = None) -> None:
-        self.apps: Bounded[int, None] = Bounded(4096)
+        self._apps: Bounded[int, None] = Bounded(4096)
+        self.toolsets: Bounded[int, int] = Bounded(4096)  # how many applications have each
         self.points: Bounded[int, Point] = Bounded(40_000)
         self._odds: Bounded[int, Odds] = Bounded(20_000)
         self._gaps: Bounded[int, Gaps] = Bounded(4096)
         self._trials: dict[int, _Open] = {}
         self._stages: list[OrderedDict[int, _Open]] = [OrderedDict() for _ in (0, *_AGES)]
-        self._curves: dict[int, Curve] = {}  # until the next gap is seen
+        self._curves: Bounded[int, Curve] = Bounded(256)  # until the next gap is seen
         if saved is not None:
-            self.apps.update(dict.fromkeys(saved.apps))
+            self._apps.update(dict.fromkeys(saved.apps))
+            self.toolsets.update(saved.toolsets)
             self.points.update(saved.points)
             self._odds.update(saved.odds)
             self._gaps.update(saved.gaps)
@@ -67,34 +67,49 @@ class Experience:
     def save(self) -> Saved:
         tables = dict(self.points.items()), dict(self._odds.items()), dict(self._gaps.items())
         trials = [each for stage in self._stages for each in stage.values()]
-        return Saved(list(self.apps), *tables, trials)
+        return Saved(list(self._apps), dict(self.toolsets.items()), *tables, trials)
 
-    def odds(self, kind: int, prior: float) -> float:
-        """The chance that a prefix of this class is ever sent again."""
-        own, family = self._odds.get(kind), self._odds.get(kind - kind % VARIANTS)
-        prior = prior if family is None else family.share(prior, less=own)
-        return prior if own is None else own.share(prior)
-
-    def evidence(self, kind: int) -> float:
-        odds = self._odds.get(kind)
-        return 0.0 if odds is None else odds.chances
+    def odds(self, kind: int, prior: float) -> tuple[float, float]:
+        """The chance that a prefix of this class is ever sent again, and the trials behind it."""
+        own = self._odds.get(kind) or Odds()
+        if (kin := self._odds.get(any_system(kind))) and (weight := self._kinship(kind)) > 0:
+            others = kin.without(own)
+            weight = min(weight, others.chances)
+            if weight >= 1 and not own.belies(theirs := others.share(prior)):
+                return own.share(theirs, weight), own.chances + others.chances
+        others = (self._odds.get(whole_family(kind)) or own).without(own)
+        return own.share(others.share(prior)), own.chances + others.chances
 
     def curve(self, pool: int) -> Curve:
         """How soon the prefixes of this pool come back, if they do."""
-        if (curve := self._curves.get(pool)) is None:
-            curve = self.curve(pool - pool % VARIANTS) if pool % VARIANTS else PRIOR_CURVE
-            if (gaps := self._gaps.get(pool)) is not None:
-                curve = self._curves[pool] = gaps.curve(curve)
-        return curve
+        if pool not in self._curves:
+            self._curves.put(pool, self._estimate_curve(pool))
+        return self._curves[pool]
+
+    def _estimate_curve(self, pool: int) -> Curve:
+        own = self._gaps.get(pool)
+        prior = PRIOR_CURVE if pool == whole_family(pool) else self.curve(whole_family(pool))
+        if (kin := self._gaps.get(any_system(pool))) and (weight := self._kinship(pool)) > 0:
+            theirs = kin.curve(prior)
+            if own is None:
+                return theirs
+            if not own.belies(theirs):
+                return own.curve(theirs, min(weight, sum(kin.counts)))
+        return prior if own is None else own.curve(prior)
+
+    def _kinship(self, key: int) -> float:
+        return kinship(key, self.toolsets.get(toolset_of(key), 0))
 
     def on_trial(self, prefixes: Sequence[int]) -> set[int]:
         return self._trials.keys() & prefixes
 
     def learn(self, sighting: Sighting) -> None:
         now = sighting.at
-        self.apps.put(sighting.app, None)
+        toolset = toolset_of(sighting.app)
+        self.toolsets.put(toolset, self.toolsets.get(toolset, 0) + (sighting.app not in self._apps))
+        self._apps.put(sighting.app, None)
         asked = {trial.prefix: trial for trial in sighting.trials}
-        gaps: dict[int, tuple[float, int]] = {}
+        gaps: dict[int, tuple[int, float]] = {}
         for prefix in (*sighting.passed, *sighting.fresh):
             self._visit(prefix, now)
             if (earlier := self._trials.get(prefix)) is None:
@@ -109,8 +124,9 @@ class Experience:
             trial = earlier.trial
             self._score(trial, True, 1 - earlier.charged)
             # One request is one gap for a pool, however many of its prefixes came back.
-            gaps[trial.pool] = gaps[trial.pool - trial.pool % VARIANTS] = gap, trial.tokens
-        for pool, (gap, tokens) in gaps.items():
+            for pool in trial.pool, whole_family(trial.pool), any_system(trial.pool):
+                gaps[pool] = max(gaps.get(pool, (0, 0.0)), (trial.tokens, gap))
+        for pool, (tokens, gap) in gaps.items():
             self._gaps.put(pool, self._gaps.get(pool) or Gaps()).add(gap, tokens)
             self._curves.clear()
         if sighting.fork is not None and (point := self.points.get(sighting.fork)):
@@ -131,7 +147,7 @@ class Experience:
         self.points.put(prefix, point)
 
     def _score(self, trial: Trial, returned: bool, chance: float) -> None:
-        for key in trial.kind - trial.kind % VARIANTS, trial.kind:
+        for key in trial.kind, whole_family(trial.kind), any_system(trial.kind):
             self._odds.put(key, self._odds.get(key) or Odds()).add(returned, chance, trial.tokens)
 
     def age(self, now: float) -> None:

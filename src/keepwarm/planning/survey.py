@@ -11,15 +11,15 @@ from enum import IntEnum
 from msgspec import Struct
 
 from keepwarm.dialects.reader import Keyed
+from keepwarm.planning.classes import application, class_of, toolset_of
 from keepwarm.planning.estimates import Curve
-from keepwarm.planning.experience import VARIANTS, Experience
+from keepwarm.planning.experience import Experience
 from keepwarm.planning.layout import Layout
 from keepwarm.planning.plan import Situation
 from keepwarm.planning.sighting import Trial
 
 _INDEXED = 48  # new prefixes kept from each end of a request
 _FROM_END, _FROM_START, _SYSTEM_BLOCKS, _FORKS = 10, 3, 8, 3
-_FAMILIES = 64
 _VISITS = (1, 2, 4, 16)
 _LAST_GAPS = (300, 3600)
 
@@ -82,8 +82,9 @@ def survey(situation: Situation, experience: Experience, keyed: Keyed) -> Survey
     ids, last = layout.ids, len(layout.ids) - 1
     known = next((at for at in range(last, -1, -1) if ids[at] in points), -1)
     app = _application(layout, keyed)
-    # Prompts that never open the same way twice are learned about together.
-    learner = app if app in experience.apps else _as_app(layout.cache)
+    # Toolsets on first sight are learned about together, in case none ever comes twice.
+    is_new = toolset_of(app) not in experience.toolsets
+    learner = application(layout.cache, 0, has_tools=False) if is_new else app
     turn = layout.previous_turn
     if turn is None:
         phase = _Phase.FIRST_TURN
@@ -94,7 +95,7 @@ def survey(situation: Situation, experience: Experience, keyed: Keyed) -> Survey
     before_document = None if phase is _Phase.APPENDED else _before_document(layout, known)
     candidates = {*_candidates(situation, experience, known), before_document}
     for index in sorted(at for at in candidates if at is not None):
-        pool = app + VARIANTS * (index in layout.messages)
+        pool = class_of(app, index in layout.messages)
         if index > known:
             family, position = _position(situation, index, known)
             if index == before_document:
@@ -110,10 +111,10 @@ def survey(situation: Situation, experience: Experience, keyed: Keyed) -> Survey
                     pool += 1 + bisect_left(_LAST_GAPS, situation.now - point.at)
             elif index == turn:
                 family = _Family.PREVIOUS_TURN
-        kind = learner + (family + position) * VARIANTS + variant
+        kind = class_of(learner, family + position, variant)
         trial = Trial(ids[index], kind, pool, layout.tokens(index))
-        odds = experience.odds(kind, _PRIORS[family])
-        places.append(Place(index, trial, odds, experience.evidence(kind), experience.curve(pool)))
+        odds, evidence = experience.odds(kind, _PRIORS[family])
+        places.append(Place(index, trial, odds, evidence, experience.curve(pool)))
     _make_consistent(places, known, before_document if known >= 0 else None)
 
     new = range(known + 1, last + 1)
@@ -129,11 +130,7 @@ def _application(layout: Layout, keyed: Keyed) -> int:
     """Which program or sub-agent this is, whatever its clock reads or its tools' order."""
     tools = sum(block.gist for block in layout.blocks[: layout.tools.stop])
     system = layout.blocks[layout.system.start].gist if layout.system else None
-    return _as_app(keyed(layout.cache, tools, system))
-
-
-def _as_app(name: int) -> int:
-    return name - name % (_FAMILIES * VARIANTS)
+    return application(keyed(layout.cache, tools), keyed(system), has_tools=bool(layout.tools))
 
 
 def _candidates(situation: Situation, experience: Experience, known: int) -> Iterator[int]:
