@@ -29,4 +29,7 @@ def application(environ, start_response):
     return [json.dumps(os.getpid()).encode()]
 
 
+# Slow imports come first, since this program's entries last only seconds.
+ask("opening", 0)
+keepwarm.flush(60)
 ask("parent", 0)

@@ -90,6 +90,17 @@ class KeepAlive:
         with self._lock:
             self._streams.drop(stream)
 
+    def load_prices(self) -> None:
+        """The first look-up is slow, and should not come out of a ping's few seconds of margin."""
+        with self._lock:
+            drafts = [stream.ping.draft for stream in self._streams.all()[:1]]
+        try:
+            for draft in drafts:
+                profile = draft.endpoint.profile
+                self._prices.input_price(profile=profile, model=draft.model, at=draft.at)
+        except Exception as error:
+            self._notices.fault("Prices could not be loaded for pings", error)
+
     def take_due(self, now: float) -> list[Stream]:
         """The streams whose time has come. Each must then pass `pay_for`."""
         taken = []

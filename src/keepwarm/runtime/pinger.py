@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary, ref
 
 from keepwarm.engine.call import Call
 from keepwarm.runtime.process import Runtime
-from keepwarm.storage.forks import in_each_child
+from keepwarm.storage.forks import LEDGER_WORK, in_each_child
 
 Sender = Callable[[Call], None]  # sends a ping and finishes it, or withdraws it; it may block
 
@@ -36,6 +36,8 @@ class _Pinger:
 
     def _run(self, runtime: Runtime) -> None:
         engine = runtime.engine
+        with LEDGER_WORK:  # a child that is forked in the middle of an import would hang
+            engine.keep_alive.load_prices()
         while True:
             with self._lock:
                 self._changed.clear()
