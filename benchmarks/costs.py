@@ -22,6 +22,7 @@ BASELINE = Path(__file__).with_name("costs_baseline.json")
 CLAUDE, CHEAP_READS, GPT = "claude-sonnet-4-6", "claude-sonnet-5-5", "gpt-5.6"
 TIMING = "timing"
 COST_TOLERANCE, HIT_TOLERANCE = 0.005, 0.005  # of the cost; of the whole input
+BASELINE_SESSIONS = 40  # of the timing trace, to keep the check quick
 PINGS = (0, 1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 24)
 LONGEST_PINGING = 6 * 3600
 
@@ -176,6 +177,8 @@ def main(arguments=None):
     options = parser.parse_args(arguments)
     if options.set and (options.check or options.save):
         parser.error("the baseline is for the default settings")
+    if options.check or options.save:
+        options.sessions = options.sessions or BASELINE_SESSIONS
 
     settings, peers, results = settings_from(options.set), not options.no_peers, {}
     print("Simulated input cost, pings included, as a share of the uncached cost.")

@@ -45,6 +45,10 @@ def test_lines_are_numbered_as_an_editor_shows_them(read):
     assert [entry.line for entry in read(SAVED["mark and CRLF"])] == [1, 3]
 
 
+def test_seconds_may_be_written_as_text(read):
+    assert read('{"at": "20261231", "request": {"input": "a"}}')[0].at == 20_261_231
+
+
 def test_a_row_gives_its_time_session_url_and_usage(read):
     row = {
         "at": "1970-01-01T01:01:00+01:00",
