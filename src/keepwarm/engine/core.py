@@ -191,13 +191,15 @@ class Engine:
                     hints,
                     account,
                 )
+                if self.settings.keep_alive:
+                    draft.subscription = is_subscription(url, lowered, account)
                 editable = draft.endpoint.edits and dialect.editable(path) and not draft.flags
                 call = self._call(url, outgoing, lowered, body, draft, document, editable)
                 if self.settings.hold_parallel:
                     request = url, dict(headers), body, draft.hints, account
                     call.replan = partial(self._prepare, *request)
                 if self.settings.keep_alive:
-                    call.may_ping = not is_subscription(url, lowered, account)
+                    call.may_ping = not draft.subscription
                     self._latest[draft.conversation.id] = call
                 return call
         except Exception as error:

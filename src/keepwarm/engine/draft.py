@@ -28,6 +28,7 @@ class Draft(Struct, kw_only=True):
     conversation: Conversation
     flags: tuple[Flag, ...] = ()
     kind: Literal["call", "ping", "warm"] = "call"
+    subscription: bool = False  # a person's plan pays for it; worked out only for keep-alive
 
     # Known once the body has been read.
     layout: Layout | None = None

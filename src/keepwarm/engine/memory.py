@@ -30,6 +30,7 @@ from keepwarm.settings import Settings
 FORMAT = 1  # the first byte of each lesson and snapshot
 
 _CALIBRATION_RATE = 0.3
+_WORTH_TELLING = 0.02
 _DISTORTING = frozenset((Flag.SERVER_TOOLS, Flag.CLAMPED))
 _UNSURVEYED = 1  # in place of an application, for a call that was only metered
 _read_sighting = msgpack.Decoder(Sighting).decode
@@ -102,8 +103,9 @@ class Memory:
                 sighting.tail = layout.blocks[-1].chain ^ draft.account
                 sighting.found_at = draft.found_at
             if survey is not None:
+                sighting.known = layout.tokens(survey.known)
                 sighting.passed, sighting.fresh = survey.passed, survey.fresh
-                sighting.trials, sighting.fork = [p.trial for p in survey.places], survey.fork
+                sighting.trials, sighting.fork = survey.trials, survey.fork
             elif draft.stateful:
                 sighting.passed = list(conversation.stored)
         if draft.key:
@@ -130,7 +132,7 @@ class Memory:
                     )
                 )
         if record.usage and not draft.stateful and not _DISTORTING.intersection(record.flags):
-            self._calibrate(layout, record.usage.total_input)
+            self._calibrate(draft, layout, record.usage.total_input)
             if Flag.TTL_ASSUMED not in record.flags:
                 self._believe_billed_lifetime(draft, layout, record.usage)
 
@@ -183,18 +185,23 @@ class Memory:
                 sighting.conversation, sighting.opening, sighting.key, tuple(sighting.stored)
             )
             self.lineage.advance(conversation, sighting.found_at, sighting.tail)
+        if sighting.scale is not None:
+            self.scales.put(*sighting.scale)
         if sighting.app:
             self.experience.learn(sighting)
             if sighting.key:
                 self.shards.count(sighting.key, now)
 
-    def _calibrate(self, layout: Layout, reported: int) -> None:
+    def _calibrate(self, draft: Draft, layout: Layout, reported: int) -> None:
         # Short prompts are mostly overhead, and media sizes are guesses: neither teaches a rate.
         if layout.total < 200 or layout.blocks[-1].after_media:
             return
         ratio = min(max(layout.scale * reported / layout.total, 0.4), 2.5)
-        known = self.scales.get(layout.cache, ratio)
-        self.scales.put(layout.cache, known + _CALIBRATION_RATE * (ratio - known))
+        known = self.scales.get(layout.cache)
+        scale = ratio if known is None else known + _CALIBRATION_RATE * (ratio - known)
+        if known is None or abs(scale - known) > _WORTH_TELLING:
+            self._tell(Sighting(at=draft.at, conversation="", scale=(layout.cache, scale)))
+        self.scales.put(layout.cache, scale)
 
     def _believe_billed_lifetime(self, draft: Draft, layout: Layout, usage: Usage) -> None:
         """Some gateways drop the lifetime. Plans that count on it would then only lose."""

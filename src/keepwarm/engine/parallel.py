@@ -11,9 +11,6 @@ from keepwarm.engine.faults import Notices
 
 Wake = Callable[[], object]
 
-# Alibaba's entries can be read only once the reply that wrote them is complete.
-_READABLE_AT_END = ("qwen",)
-
 
 class Lead(Struct, eq=False):
     """A call in flight that is writing `entries`."""
@@ -65,7 +62,7 @@ class Leads:
         entries = [each for each in entries if self._written.get(each, -1.0) < draft.at]
         if not entries:
             return None
-        lead = Lead(entries, until, draft.endpoint.profile in _READABLE_AT_END)
+        lead = Lead(entries, until, draft.rules.readable_at_end)
         for entry in entries:
             self._writing.put(entry, lead)
         return lead

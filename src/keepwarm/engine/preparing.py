@@ -6,6 +6,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from keepwarm.accounting.record import Flag
+from keepwarm.dialects import replay
 from keepwarm.dialects.base import Dialect
 from keepwarm.dialects.blocks import Block, Request
 from keepwarm.dialects.document import Document
@@ -127,6 +128,7 @@ class Preparation:
         situation = Situation(
             layout=layout,
             now=draft.at,
+            conversation=draft.conversation.id,
             theirs=draft.theirs,
             held=draft.held,
             lifetime=self._lifetime(layout),
@@ -136,7 +138,7 @@ class Preparation:
             retime=settings.retime_markers and editing.can_retime(draft, layout, paused),
             insist=bool(draft.hints.cache),
             batch=settings.hold_parallel,
-            ping_for=settings.keep_alive_idle_seconds if settings.keep_alive else 0,
+            ping_for=settings.keep_alive_idle_seconds if self._may_ping() else 0,
         )
         if draft.stateful:
             return replace(fixed_plan(situation), marks=())
@@ -144,6 +146,16 @@ class Preparation:
         draft.survey = found = survey(situation, memory.experience, memory.keyed)
         draft.shared = max(draft.shared, found.known)
         return decide(situation, found)
+
+    def _may_ping(self) -> bool:
+        """A plan that counts on pings which are never sent would choose too short a lifetime."""
+        draft = self.draft
+        if not self._memory.settings.keep_alive or draft.subscription:
+            return False
+        cheap = replay.cheapest(draft.dialect, self.document, draft.endpoint.profile, draft.rules)
+        if cheap is None or cheap.output > replay.FEW_TOKENS:
+            return False
+        return not replay.runs_server_tools(draft.dialect, self.document)
 
     def _anchor(self, layout: Layout) -> int | None:
         draft, turn = self.draft, layout.previous_turn

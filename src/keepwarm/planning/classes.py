@@ -8,6 +8,7 @@ _VARIANT_BITS, _FAMILY_BITS, _SYSTEM_BITS = 4, 6, 21
 _CODE_BITS = _VARIANT_BITS + _FAMILY_BITS
 _SYSTEM_MASK = ((1 << _SYSTEM_BITS) - 1) << _CODE_BITS
 _HAS_TOOLS = 1 << (_CODE_BITS + _SYSTEM_BITS)
+_FEW = 3
 
 
 def application(toolset: int, system: int, *, has_tools: bool) -> int:
@@ -35,7 +36,7 @@ def toolset_of(key: int) -> int:
 def kinship(key: int, applications: int) -> float:
     """How many observations the other applications with these tools count for.
 
-    The same tools suggest one program with a prompt for each project or customer. Having no tools
-    suggests nothing, until there are too many applications to learn one by one.
+    A few are an agent and its sub-agents. Many suggest one program with a prompt for each project
+    or customer, though less so if what they have in common is that they have no tools.
     """
-    return min(500, 100 * (applications - 1) if key & _HAS_TOOLS else 3 * (applications - 3))
+    return min(500, (100 if key & _HAS_TOOLS else 3) * (applications - _FEW))

@@ -1,6 +1,7 @@
 """The best markers for a request, by dynamic programming over the places worth a look."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 from keepwarm.planning.holdings import Held
 from keepwarm.planning.layout import Layout, Mark
@@ -23,22 +24,26 @@ class Cuts:
         """`tiers` are the indexes of the lifetimes that keepwarm may choose from."""
         lifetimes = layout.rules.lifetimes
         self.layout, self.places, self.lifetimes = layout, places, lifetimes
+        self._tiers = tiers
         self.read = read = layout.rules.read
-        self.prospects: list[list[Prospect]] = [
-            [
-                prospect(place, each, read, ping_for, wary=tier > tiers[0])
-                for tier, each in enumerate(lifetimes)
+
+        def prospects(ping_for: float) -> list[list[Prospect]]:
+            return [
+                [
+                    prospect(place, each, read, ping_for, wary=tier > tiers[0])
+                    for tier, each in enumerate(lifetimes)
+                ]
+                for place in places
             ]
-            for place in places
-        ]
-        # Both begin with the empty prefix. `_spared` is what one read of a prefix saves, against
-        # the cheapest way to serve each of its stretches from cold.
+
+        self._unpinged = prospects(0)
+        self.prospects = self._pinged = prospects(ping_for) if ping_for else self._unpinged
         self.tokens = [0, *(place.trial.tokens for place in places)]
-        self._spared = [0.0]
-        for at, prospects in enumerate(self.prospects):
-            usual = min(1.0, *(prospects[tier].cost for tier in tiers))
-            size = self.tokens[at + 1] - self.tokens[at]
-            self._spared.append(self._spared[-1] + size * (usual - read))
+        # What one read of the stretch before each place saves, against serving it from cold.
+        self._spared = [
+            (high - low) * (min(1.0, *(options[tier].cost for tier in tiers)) - read)
+            for options, (low, high) in zip(self.prospects, pairwise(self.tokens), strict=True)
+        ]
         self._held = [0] * len(lifetimes)
 
     def hold(self, held: dict[int, Held]) -> None:
@@ -50,14 +55,36 @@ class Cuts:
             for lifetime in self.lifetimes
         ]
 
+    def ping_only(self, tier: int) -> None:
+        self.prospects = [
+            [*without[:tier], pinged[tier], *without[tier + 1 :]]
+            for without, pinged in zip(self._unpinged, self._pinged, strict=True)
+        ]
+
     def gain(self, start: int, end: int, tier: int) -> float:
         """From a marker on place `end`, the one before it being on place `start`, or -1."""
         low, high = self.tokens[start + 1], self.tokens[end + 1]
         read = min(max(self._held[tier] - low, 0), high - low)
         now = read * (1 - self.read) + (high - low - read) * (1 - self.lifetimes[tier].write)
         future = self.prospects[end][tier]
-        spared = self._spared[end + 1] - self._spared[start + 1]
-        return now + future.reads * spared - future.upkeep * (high - low)
+        later = 0.0
+        for at in range(start + 1, end + 1):  # no stretch is read more often than its own prefix
+            later += self._spared[at] * min(future.reads, self.prospects[at][tier].reads)
+        return now + later - future.upkeep * (high - low)
+
+    def _lock_in(self, end: int, tier: int) -> float:
+        """What later turns lose by this last marker: no longer lifetime may follow it."""
+        if end < 0:
+            return 0.0
+        options = [self._pinged[end][each] for each in self._tiers]
+        spared = min(1.0, *(each.cost for each in options)) - self.read
+        values = {
+            each: future.reads * spared - future.upkeep - self.lifetimes[each].write
+            for each, future in zip(self._tiers, options, strict=True)
+        }
+        within = max((value for each, value in values.items() if each <= tier), default=None)
+        loss = 0.0 if within is None else max(values.values()) - within
+        return loss * self.places[end].growth * self.prospects[end][tier].reads
 
     def best(
         self,
@@ -93,7 +120,9 @@ class Cuts:
             states = added if forced else states | added
         if not states:
             return None
-        gain, marks = max(states.values(), key=lambda state: state[0])
+        losses = {key: self._lock_in(*key) for key in {key[:2] for key in states}}
+        options = ((gain - losses[key[:2]], marks) for key, (gain, marks) in states.items())
+        gain, marks = max(options, key=lambda option: option[0])
         return gain, [Mark(index, self.lifetimes[tier]) for index, tier in marks]
 
     def future(self, mark: Mark) -> Prospect:

@@ -5,10 +5,10 @@ from itertools import accumulate
 
 from msgspec import Struct
 
-_SLOW, _FAST = 0.9995, 0.9  # what is kept of the past with each observation
+_SLOW, _FAST = 0.9998, 0.9  # what is kept of the past with each observation
 _SURPRISE = 0.6  # recent outcomes this far from the long run mean that the traffic has changed
 _AFTER_CHANGE = 3.0  # the weight that the long run is then left with
-_TELLING = 1.5  # observations, before an application stops following its kin
+_TELLING = 2.5  # observations, before an application stops following its kin
 
 # Upper edges in seconds, with the lifetimes among them, and the share of gaps assumed at first.
 _BUCKETS = (
@@ -41,7 +41,7 @@ class Odds(Estimate):
     recent_returns: float = 0.0
     recent_chances: float = 0.0
 
-    def add(self, returned: bool, chance: float, tokens: int) -> None:
+    def add(self, returned: float, chance: float, tokens: int) -> None:
         """`chance` is how much of a prefix's opportunity to return has passed since last told."""
         weight = self._weight(tokens)
         slow, fast = _SLOW**chance, _FAST**chance
@@ -51,7 +51,7 @@ class Odds(Estimate):
         self.recent_returns = min(self.recent_returns * fast + returned, self.recent_chances)
         if self.chances > 4 * _AFTER_CHANGE and self.recent_chances > _AFTER_CHANGE:
             recent = self.recent_returns / self.recent_chances
-            if abs(recent - self.returns / self.chances) > _SURPRISE:
+            if _has_changed(self.returns / self.chances, recent):
                 self.returns, self.chances = recent * _AFTER_CHANGE, _AFTER_CHANGE
 
     def share(self, prior: float, weight: float = 1.0) -> float:
@@ -62,7 +62,9 @@ class Odds(Estimate):
         return Odds(returns=min(max(0.0, self.returns - part.returns), chances), chances=chances)
 
     def belies(self, odds: float) -> bool:
-        return self.chances >= _TELLING and abs(self.returns / self.chances - odds) > _SURPRISE
+        if self.recent_chances < _TELLING:
+            return False
+        return abs(self.recent_returns / self.recent_chances - odds) > _SURPRISE
 
 
 class Gaps(Estimate):
@@ -74,8 +76,8 @@ class Gaps(Estimate):
         self.recently_short += (1 - _FAST) * ((bucket <= _SHORT) - self.recently_short)
         counts, keep = self.counts or [0.0] * len(_EDGES), _SLOW
         if (total := sum(counts)) > 4 * _AFTER_CHANGE:
-            surprise = abs(self.recently_short - sum(counts[: _SHORT + 1]) / total)
-            keep = _AFTER_CHANGE / total if surprise > _SURPRISE else keep
+            changed = _has_changed(sum(counts[: _SHORT + 1]) / total, self.recently_short)
+            keep = _AFTER_CHANGE / total if changed else keep
         self.counts = [count * keep for count in counts]
         self.counts[bucket] += self._weight(tokens)
 
@@ -86,7 +88,13 @@ class Gaps(Estimate):
 
     def belies(self, curve: Curve) -> bool:
         total, short = sum(self.counts), sum(self.counts[: _SHORT + 1])
-        return total >= _TELLING and abs(short / total - curve[_SHORT]) > _SURPRISE
+        return self.sizes >= _TELLING and abs(short / total - curve[_SHORT]) > _SURPRISE
+
+
+def _has_changed(usual: float, recent: float) -> bool:
+    """By a long way, or because a common outcome has all but stopped."""
+    stopped = recent < usual / 20 or 1 - recent < (1 - usual) / 20
+    return abs(recent - usual) > (_SURPRISE / 2 if stopped else _SURPRISE)
 
 
 def share_within(curve: Curve, seconds: float) -> float:

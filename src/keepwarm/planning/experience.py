@@ -80,6 +80,10 @@ class Experience:
         others = (self._odds.get(whole_family(kind)) or own).without(own)
         return own.share(others.share(prior)), own.chances + others.chances
 
+    def usual_size(self, kind: int) -> float:
+        key = any_system(kind) if self._kinship(kind) > 0 else kind
+        return odds.size if (odds := self._odds.get(key)) else 0.0
+
     def curve(self, pool: int) -> Curve:
         """How soon the prefixes of this pool come back, if they do."""
         if pool not in self._curves:
@@ -122,7 +126,8 @@ class Experience:
             else:
                 continue
             trial = earlier.trial
-            self._score(trial, True, 1 - earlier.charged)
+            returned = min(sighting.known / max(trial.tokens, 1), 1) if trial.by_share else 1
+            self._score(trial, returned, 1 - earlier.charged)
             # One request is one gap for a pool, however many of its prefixes came back.
             for pool in trial.pool, whole_family(trial.pool), any_system(trial.pool):
                 gaps[pool] = max(gaps.get(pool, (0, 0.0)), (trial.tokens, gap))
@@ -146,7 +151,7 @@ class Experience:
             point.gap, point.at = abs(now - point.at), max(now, point.at)
         self.points.put(prefix, point)
 
-    def _score(self, trial: Trial, returned: bool, chance: float) -> None:
+    def _score(self, trial: Trial, returned: float, chance: float) -> None:
         for key in trial.kind, whole_family(trial.kind), any_system(trial.kind):
             self._odds.put(key, self._odds.get(key) or Odds()).add(returned, chance, trial.tokens)
 
@@ -157,7 +162,7 @@ class Experience:
                 prefix, each = stage.popitem(last=False)
                 due = share_within(self.curve(each.trial.pool), now - each.at)
                 if due > each.charged + 0.02:
-                    self._score(each.trial, False, due - each.charged)
+                    self._score(each.trial, 0, due - each.charged)
                     each.charged = due
                 each.stage += 1
                 self._stages[each.stage][prefix] = each

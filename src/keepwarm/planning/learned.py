@@ -80,10 +80,18 @@ def _markers(situation: Situation, cuts: Cuts) -> Plan:
         given = {m.index: [lifetimes.index(m.lifetime)] for m in theirs if m.index >= 0}
         # Beside the caller's markers, the order of lifetimes can force another than the one set.
         tiers = sorted({*tiers, *(tier for (tier,) in given.values())})
-    found = _solve(situation, cuts, situation.slots, given, tiers)
-    if found is None:  # their order is one that the provider refuses anyway
+    options = []
+    # A ping reads the whole prefix, so a longer lifetime before a pinged marker is paid for twice.
+    for longest in tiers if situation.ping_for else tiers[-1:]:
+        if situation.ping_for:
+            cuts.ping_only(longest)
+        allowed = [tier for tier in tiers if tier <= longest]
+        open_too = dict.fromkeys(given, allowed) if situation.retime else given
+        if found := _solve(situation, cuts, situation.slots, open_too, allowed):
+            options.append((*found, _upkeep(cuts, found[1])))
+    if not options:  # their order is one that the provider refuses anyway
         return fixed_plan(situation)
-    marks = found[1]
+    _, marks, upkeep = max(options, key=lambda option: option[0])
     if situation.retime:
         chosen = {mark.index: mark for mark in marks}
         situation = replace(situation, theirs=[chosen[mark.index] for mark in theirs])
@@ -95,7 +103,7 @@ def _markers(situation: Situation, cuts: Cuts) -> Plan:
             for mark in sorted(ours, key=lambda mark: mark.index)
         ),
         retimed=() if situation.theirs == theirs else tuple(situation.theirs),
-        upkeep=_upkeep(cuts, marks),
+        upkeep=upkeep,
     )
 
 
@@ -103,11 +111,18 @@ def _spare(situation: Situation, marks: list[Mark], slots: int) -> list[Mark]:
     """A marker inside what is written anyway costs nothing, and is there if the traffic changes."""
     taken = {mark.index for mark in marks}
     spare = []
-    for index in spare_places(situation):
+    for index in dict.fromkeys([*spare_places(situation), *_layers(situation)]):
         later = next((mark for mark in marks if mark.index > index), None)
         if later is not None and index not in taken:
             spare.append(Mark(index, later.lifetime))
     return spare[:slots]
+
+
+def _layers(situation: Situation) -> list[int]:
+    """The system blocks inside what is read. A new project or customer would part at one."""
+    layout, anchor = situation.layout, situation.anchor or 0
+    layers = range(layout.system.start, min(layout.system.stop, anchor))[: layout.rules.max_markers]
+    return [at for at in layers if layout.markable(at) and layout.long_enough(at)]
 
 
 def _breakpoints(situation: Situation, cuts: Cuts) -> Plan:

@@ -10,6 +10,7 @@ from keepwarm.providers.rules import Control, Lifetime
 class Situation(Struct, kw_only=True):
     layout: Layout
     now: float
+    conversation: str
     theirs: list[Mark]  # the caller's markers, in order
     held: dict[int, Held] = {}  # by block index, in order: entries believed to be live
     lifetime: Lifetime | None = None  # fixed by the user or the caller; None leaves it open

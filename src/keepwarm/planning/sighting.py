@@ -10,12 +10,14 @@ class Trial(Struct, frozen=True, array_like=True, gc=False):
     kind: int  # the class of places whose odds the answer goes into
     pool: int  # the class of places whose gaps it goes into
     tokens: int
+    by_share: bool = False  # answered with the share of these tokens that came back
 
 
 class Sighting(Struct, kw_only=True, omit_defaults=True):
     at: float
     conversation: str
     app: int = 0  # 0 for a ping or a warming request, which say nothing about the traffic
+    known: int = 0  # tokens in its longest prefix that was in the index
     passed: list[int] = []  # its prefixes that were in the index, where they matter
     fresh: list[int] = []  # the first and last few of those that were not
     trials: list[Trial] = []
@@ -27,6 +29,7 @@ class Sighting(Struct, kw_only=True, omit_defaults=True):
     found_at: int | None = None  # where it ended before
     opening: int = 0
     key: str | None = None
+    scale: tuple[int, float] | None = None  # a cache, and its reported tokens over estimated ones
     stored: list[int] = []  # prefixes that the provider keeps under `tail`
 
     def covers(self, prefix: int) -> bool:

@@ -11,7 +11,7 @@ from enum import IntEnum
 from msgspec import Struct
 
 from keepwarm.dialects.reader import Keyed
-from keepwarm.planning.classes import application, class_of, toolset_of
+from keepwarm.planning.classes import application, class_of, toolset_of, whole_family
 from keepwarm.planning.estimates import Curve
 from keepwarm.planning.experience import Experience
 from keepwarm.planning.layout import Layout
@@ -37,6 +37,8 @@ class _Family(IntEnum):
     KNOWN_OPENING = 40
     KNOWN_MESSAGE = 41
     PREVIOUS_TURN = 42
+    HISTORY = 43
+    CONVERSATION = 44
 
 
 class _Phase(IntEnum):
@@ -66,11 +68,17 @@ class Place(Struct):
     odds: float  # that its prefix is ever sent again
     evidence: float  # the trials behind that
     curve: Curve  # how soon
+    later_curve: Curve  # and how soon after that
+    # The share of a conversation's tokens that its next turn keeps, and the trials behind that.
+    lasts: tuple[float, float] = 0.0, 0.0
+    growth: float = 0.0  # the tokens that a turn adds
+    goes_on: float = 0.0  # that its conversation has another turn, with this prefix or without
 
 
 class Survey(Struct):
     app: int
     places: list[Place]  # in order
+    trials: list[Trial]
     known: int  # the block that ends the longest prefix sent before, or -1
     passed: list[int]
     fresh: list[int]
@@ -114,7 +122,8 @@ def survey(situation: Situation, experience: Experience, keyed: Keyed) -> Survey
         kind = class_of(learner, family + position, variant)
         trial = Trial(ids[index], kind, pool, layout.tokens(index))
         odds, evidence = experience.odds(kind, _PRIORS[family])
-        places.append(Place(index, trial, odds, evidence, experience.curve(pool)))
+        curves = experience.curve(pool), experience.curve(whole_family(pool))
+        places.append(Place(index, trial, odds, evidence, *curves))
     _make_consistent(places, known, before_document if known >= 0 else None)
 
     new = range(known + 1, last + 1)
@@ -123,7 +132,27 @@ def survey(situation: Situation, experience: Experience, keyed: Keyed) -> Survey
     own = [ids[place.index] for place in places if place.index <= known]
     others = experience.on_trial(ids[: known + 1]).difference(own)
     fork = ids[known] if 0 <= known < last and known != turn else None
-    return Survey(app, places, known, [*sorted(others), *own], fresh, fork)
+    trials = [place.trial for place in places]
+    for family in (_Family.HISTORY, _Family.CONVERSATION)[: 1 + bool(situation.ping_for)]:
+        # The conversation's next turn answers these, whatever its prefix.
+        own.append(name := keyed(layout.cache, situation.conversation) ^ family)
+        kind, pool = class_of(learner, family, phase), class_of(app, True)
+        trials.append(Trial(name, kind, pool, layout.total, family is _Family.HISTORY))
+    _foresee_conversation(places, layout, experience, learner, phase)
+    return Survey(app, places, trials, known, [*sorted(others), *own], fresh, fork)
+
+
+def _foresee_conversation(
+    places: list[Place], layout: Layout, experience: Experience, app: int, phase: _Phase
+) -> None:
+    history = class_of(app, _Family.HISTORY, _Phase.APPENDED)
+    lasts = experience.odds(history, 0.0)
+    goes_on, _ = experience.odds(class_of(app, _Family.CONVERSATION, phase), 0.0)
+    for place in places:
+        if place.index in layout.messages:
+            place.lasts, place.goes_on = lasts, goes_on
+            # In the long run, as many tokens join a conversation as leave it.
+            place.growth = (1 - lasts[0]) * experience.usual_size(history)
 
 
 def _application(layout: Layout, keyed: Keyed) -> int:

@@ -1,7 +1,7 @@
 """What holding a token in the cache is worth, as a multiple of its plain input price.
 
 A prefix is taken to keep coming back with the same odds and gaps. Each return within the lifetime
-is a read and renews the entry, so `reads` of them are expected before it is lost.
+is a read and renews the entry, so the expected reads are a geometric series.
 """
 
 from msgspec import Struct
@@ -18,18 +18,14 @@ _PING_OVERHEAD = 20  # tokens' worth of output and of input after the marker
 class Prospect(Struct, frozen=True, gc=False):
     """The future of one prefix under one lifetime."""
 
-    hit: float  # the chance that the next request with it finds the entry
+    reads: float  # expected before the entry is lost
     pings: int
-    ping_cost: float  # expected until that request, wasted pings included
-    cost: float  # of each request, if the prefix is always written
-
-    @property
-    def reads(self) -> float:
-        return self.hit / (1 - self.hit)
+    ping_cost: float  # expected between two requests, wasted pings included
+    cost: float  # of each request that has the prefix, if it is always written
 
     @property
     def upkeep(self) -> float:
-        return self.ping_cost / (1 - self.hit)
+        return self.ping_cost * (1 + self.reads)
 
 
 def prospect(
@@ -40,20 +36,31 @@ def prospect(
     `wary` counts one more failure than was seen. A dearer lifetime can be bought later, when
     more is known, but it cannot be given back.
     """
-    odds, curve, seconds = min(place.odds, _CERTAIN), place.curve, lifetime.seconds
-    if wary:
-        odds *= 1 - 1 / (place.evidence + 2)
-    hit = odds * share_within(curve, seconds)
-    best = Prospect(hit, 0, 0.0, lifetime.write * (1 - hit) + read * hit)
-    if not ping_for:
-        return best
+
+    def trusted(odds: float, evidence: float) -> float:
+        return odds * min(1 - 1 / (evidence + 2) if wary else 1, _CERTAIN)
+
+    first = trusted(place.odds, place.evidence)
+    # The newest blocks are the likeliest to be rewritten. Once they survive a turn, they last.
+    later = max(first, trusted(*place.lasts))
+    curve, seconds = place.curve, lifetime.seconds
+
+    def with_pings(pings: int, spent: float, caught: float, then: float | None = None) -> Prospect:
+        hit = later * (caught if then is None else then)
+        cost = lifetime.write * (1 - hit) + read * hit + spent
+        return Prospect(first * caught / (1 - hit), pings, spent, cost)
+
+    best = with_pings(0, 0.0, share_within(curve, seconds))
     interval, spent = ping_interval(seconds), 0.0
     price = read + _PING_OVERHEAD / max(place.trial.tokens, 1)
     for pings in range(1, int(ping_for // interval) + 1):
-        spent += price * (1 - odds * share_within(curve, pings * interval))
-        if spent + lifetime.write * (1 - odds) + read * odds >= best.cost:
+        spent += price * (1 - max(later, place.goes_on) * share_within(curve, pings * interval))
+        if spent + lifetime.write * (1 - later) + read * later >= best.cost:
             break  # even if every return were caught
-        hit = odds * share_within(curve, pings * interval + seconds)
-        if (cost := lifetime.write * (1 - hit) + read * hit + spent) < best.cost:
-            best = Prospect(hit, pings, spent, cost)
-    return best
+        option = with_pings(pings, spent, share_within(curve, pings * interval + seconds))
+        best = option if option.cost < best.cost else best
+    if best.pings:
+        return best
+    return with_pings(
+        0, 0.0, share_within(curve, seconds), share_within(place.later_curve, seconds)
+    )

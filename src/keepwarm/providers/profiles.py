@@ -206,6 +206,7 @@ _ALL = (
                 control=Control.OPTIONAL_MARKERS,
                 read=0.1,
                 automatic_read=0.2,
+                readable_at_end=True,
                 lifetimes=(PAID_5M,),
                 marks_tools=False,
             ),

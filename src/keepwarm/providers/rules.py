@@ -57,6 +57,7 @@ class Rules(Struct, frozen=True, kw_only=True):
     max_markers: int = 4
     lookback: int = 20  # positions searched from a marker, its own included
     merges_tool_runs: bool = False  # a run of tool calls, or of results, is one position
+    readable_at_end: bool = False  # an entry can be read only once its reply is complete
     marks_tools: bool = True
     caches_instructions: bool = True  # false where Responses puts `instructions` after `input`
     routing: Routing = Routing.NONE
