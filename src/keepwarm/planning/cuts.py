@@ -68,13 +68,18 @@ class Cuts:
         now = read * (1 - self.read) + (high - low - read) * (1 - self.lifetimes[tier].write)
         future = self.prospects[end][tier]
         later = 0.0
-        for at in range(start + 1, end + 1):  # no stretch is read more often than its own prefix
-            later += self._spared[at] * min(future.reads, self.prospects[at][tier].reads)
+        for at in range(start + 1, end + 1):
+            options = self.prospects[at]
+            # No stretch is read more often than its own prefix.
+            reads = min(future.reads, options[tier].reads)
+            if not self.layout.takes_markers and self.tokens[at + 1] <= self._held[-1]:
+                reads = max(reads, options[-1].reads)  # it keeps the longer lifetime that it has
+            later += self._spared[at] * reads
         return now + later - future.upkeep * (high - low)
 
     def _lock_in(self, end: int, tier: int) -> float:
         """What later turns lose by this last marker: no longer lifetime may follow it."""
-        if end < 0:
+        if end < 0 or not self.layout.takes_markers:
             return 0.0
         options = [self._pinged[end][each] for each in self._tiers]
         spared = min(1.0, *(each.cost for each in options)) - self.read

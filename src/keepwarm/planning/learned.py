@@ -65,8 +65,10 @@ def _tiers(situation: Situation) -> list[int]:
 def _solve(
     situation: Situation, cuts: Cuts, slots: int, given: dict[int, list[int]], tiers: list[int]
 ) -> tuple[float, list[Mark]] | None:
-    found = cuts.best(slots, given, tiers, situation.anchor)
-    if found is None:  # the caller's markers leave no way to reach the last entry
+    anchor, reaches = situation.anchor, situation.layout.reaches
+    within_reach = anchor is None or any(reaches(place.index, anchor) for place in cuts.places)
+    found = cuts.best(slots, given, tiers, anchor) if within_reach else None
+    if found is None:  # no marker can get at the last entry
         cuts.hold({})
         found = cuts.best(slots, given, tiers, None)
     return found
