@@ -1,0 +1,47 @@
+"""`keepwarm run`: a private proxy for the life of one command."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from keepwarm.cli.common import ConfigOption
+from keepwarm.errors import KeepwarmError
+
+# Whatever follows the command's name is the command's, with or without "--".
+CONTEXT = {"allow_interspersed_args": False}
+
+
+def run(
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="-- COMMAND...", show_default=False)
+    ] = None,
+    log: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Append a line for each call to this file.")
+    ] = None,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the totals as the last line of stderr, in JSON.")
+    ] = False,
+    config: ConfigOption = None,
+) -> None:
+    """Run a command with its model calls going through keepwarm, and show what they cost."""
+    if not command or not command[0]:
+        raise KeepwarmError("Name a command to run, as in: keepwarm run -- claude")
+    if sys.platform == "win32":
+        raise KeepwarmError("`run` needs POSIX signals. Use `keepwarm serve` on Windows.")
+
+    from keepwarm.cli.run_child import Child, NotStarted, exit_like
+    from keepwarm.cli.run_environment import dotenv_names, wire
+    from keepwarm.cli.run_proxy import run_behind_proxy
+    from keepwarm.cli.run_view import say
+    from keepwarm.runtime.config import load_settings
+
+    wiring = wire(load_settings(config), os.environ, dotenv_names(Path.cwd()))
+    try:
+        code = run_behind_proxy(Child(command), wiring, log, as_json)
+    except NotStarted as error:
+        say(f"{command[0]}: {error}")
+        code = error.code
+    exit_like(code)

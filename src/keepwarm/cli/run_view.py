@@ -1,0 +1,93 @@
+"""What `keepwarm run` says before and after its command. Standard output is the command's."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec.structs import asdict
+
+from keepwarm.cli.common import printable
+from keepwarm.cli.display import dollars, percent
+from keepwarm.cli.run_environment import Wiring
+from keepwarm.storage.rows import to_json
+
+if TYPE_CHECKING:
+    from keepwarm.storage.totals import Totals
+
+_MOST_WARNINGS = 10
+_CAVEATS = {
+    "failed": "failed",
+    "partial": "cut short",
+    "unreported": "with no usage reported",
+    "cache_unreported": "with no cache figures",
+    "unpriced": "unpriced",
+    "uncompared": "left out of the savings",
+}
+
+
+class HeldWarnings(logging.Handler):
+    """Keeps warnings until the command has given the screen back."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._counts: Counter[str] = Counter()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = record.getMessage()
+        if text not in self._counts and len(self._counts) >= _MOST_WARNINGS:
+            text = "Further warnings, which --log FILE would keep."
+        self._counts[text] += 1
+
+    def show(self) -> None:
+        for text, count in self._counts.items():
+            say(text + f" ({count:,} times)" * (count > 1))
+
+
+def say(text: str) -> None:
+    _write(f"keepwarm: {printable(text)}")
+
+
+def _write(line: str) -> None:
+    # Unbuffered and forgiving, so that a closed terminal or pipe cannot change the exit code.
+    with suppress(OSError):
+        os.write(2, f"{line}\n".encode())
+
+
+def show_wiring(wiring: Wiring) -> None:
+    for redirect in wiring.redirects:
+        say(f"{redirect.variable} -> proxy -> {redirect.origin}")
+    for variable, reason in wiring.left_alone.items():
+        say(f"{variable} is left alone, and its calls go round keepwarm: {reason}.")
+
+
+def show_totals(ledger: Path, as_json: bool) -> None:
+    if not (as_json or ledger.exists()):
+        say("No model calls came through. Did the command use a base URL of its own?")
+        return
+    from keepwarm.storage.totals import Selection, summarize
+
+    summary = summarize([ledger], Selection(), by="day")
+    apart = summary.simulation and summary.simulation.totals
+    if as_json:
+        _write(to_json(asdict(summary.totals) | {"simulation": apart and asdict(apart)}))
+        return
+    for totals in filter(None, (summary.totals, apart)):
+        say(" ".join(_sentences(totals)))
+
+
+def _sentences(totals: "Totals") -> Iterator[str]:
+    kind = "simulated call" if totals.simulated else "call"
+    counts = {text: getattr(totals, name) for name, text in _CAVEATS.items()}
+    caveats = ", ".join(f"{count:,} {text}" for text, count in counts.items() if count)
+    calls = f"{totals.calls:,} {kind}{'s' * (totals.calls != 1)}{caveats and f' ({caveats})'}"
+    yield f"{calls}, hit rate {percent(totals.hit_rate)}."
+    if totals.cost is not None:
+        pings = f", {dollars(totals.ping_cost)} of it on pings" * bool(totals.pings)
+        yield f"Paid {dollars(totals.cost)}{pings}."
+    if totals.saved is not None:
+        added = f"added by keepwarm: an estimated {dollars(totals.added_by_keepwarm)}"
+        yield f"Saved by caching: {dollars(totals.saved)} ({added})."
