@@ -62,8 +62,8 @@ class Document:
             box = opened(node) if isinstance(node, Raw) else node
             if isinstance(box, dict):
                 node = box.get(step)
-            elif isinstance(box, list | History) and isinstance(step, int) and step < len(box):
-                node = box[step]
+            elif isinstance(box, list | History) and isinstance(step, int):
+                node = box[step] if -len(box) <= step < len(box) else None
             else:
                 return None
         return node

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, Protocol
 MAX_EVENT_BYTES = 256 * 2**20
 DONE = object()  # the `[DONE]` that ends a Chat stream
 
-_BLANK_LINE = re.compile(rb"\n\r?\n|\r\r")
+# Lines end in LF, CRLF or CR, in any mix. A CR at the very end may yet become a CRLF.
+_BLANK_LINE = re.compile(rb"\n\r?\n|\r\r|\n\r(?=[^\n])")
 _AWS_PRELUDE, _AWS_CHECKSUM = 12, 4
 
 

@@ -58,6 +58,7 @@ class History:
         return len(self._starts) - 1
 
     def __getitem__(self, index: int) -> Raw:
+        index = range(len(self))[index]  # as in a list, -1 is the last
         if index in self._edits:
             return self._edits[index]
         return Raw(self._body[self._starts[index] : self._starts[index + 1] - self._gap])
@@ -66,7 +67,7 @@ class History:
         return map(self.__getitem__, range(len(self)))
 
     def __setitem__(self, index: int, item: Raw) -> None:
-        self._edits[index] = item
+        self._edits[range(len(self))[index]] = item
 
     def copy(self) -> "History":
         twin = History(self._body, self._starts, self._gap)

@@ -17,6 +17,7 @@ class Meter:
         self._dialect = dialect
         self._notices = notices
         self._decode = decoder_for(headers.get("content-encoding", ""))
+        self._decoded_any = False
         self._framer: Framer | None = None
         self._opening = b""
         self._broken = False
@@ -35,11 +36,14 @@ class Meter:
         try:
             if self._decode is not None and (self.filters or not self._broken):
                 for data in self._decode(chunk):
+                    self._decoded_any |= bool(data)
                     passed.append(self._read(data))
         except Exception as error:
             self._notices.fault("A reply could not be decompressed for metering", error)
-            self._broken, self._decode = True, None
-            passed.append(chunk)
+            if not self._decoded_any:  # it is not in the coding that it names
+                self._decode = decoder_for("")
+                return self.feed(chunk)
+            self._decode = None  # what came before stands, as when padding follows a gzip body
         return b"".join(passed) if self.filters else chunk
 
     def drain(self) -> bytes:
