@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from keepwarm.cli import config, demo, estimate, learned, replay, report, run, warm
+from keepwarm.cli import config, demo, estimate, learned, replay, report, run, serve, warm
 from keepwarm.cli.common import ConfigOption, printable
 from keepwarm.errors import KeepwarmError
 
@@ -17,6 +17,7 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command(context_settings=run.CONTEXT)(run.run)
+app.command()(serve.serve)
 app.command()(report.report)
 app.command()(replay.replay)
 app.command()(estimate.estimate)

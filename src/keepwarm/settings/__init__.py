@@ -119,6 +119,21 @@ class ModelSettings(Table, frozen=True, kw_only=True):
     prices: Prices = Prices()
 
 
+Token = Annotated[
+    str,
+    Check("ASCII text with no spaces", lambda text: re.fullmatch("[!-~]+", text), lambda _: MASK),
+]
+Names = Annotated[tuple[str, ...], Check('a list such as ["one", "two"]', lambda _: True)]
+
+
+class ProxySettings(Table, frozen=True, kw_only=True):
+    token: Token | None = None
+    allowed_hosts: Names = ()
+    allowed_origins: Names = ()
+    max_body_mb: Annotated[int, Check("a whole number, 1 or more", bool)] = 128
+    drain_seconds: int = 600
+
+
 class Settings(Table, frozen=True, kw_only=True):
     """The names and values of the TOML file. Nested tables may be given as dicts."""
 
@@ -137,6 +152,7 @@ class Settings(Table, frozen=True, kw_only=True):
     shared_state: Switch = "auto"
     learned_file: str | None = None
     budgets: Budgets = Budgets()
+    proxy: ProxySettings = ProxySettings()
     providers: Mapping[str, ProviderSettings] = {}
     models: Mapping[str, ModelSettings] = {}
 

@@ -1,0 +1,87 @@
+"""Who may use a server of ours: loopback or a token, and no foreign site through a browser."""
+
+from collections.abc import Iterable, Mapping
+from hmac import compare_digest
+from ipaddress import ip_address
+from typing import NamedTuple
+
+from keepwarm.errors import ConfigError
+
+TOKEN_HEADER = "x-keepwarm-token"  # not `authorization`, which carries the provider's key
+
+
+class Denial(NamedTuple):
+    status: int
+    reason: str
+
+
+def is_loopback(host: str) -> bool:
+    return host.lower() == "localhost" or (_is_address(host) and ip_address(host).is_loopback)
+
+
+class Access:
+    """The rules for a server bound to `bind`. Messages name the settings under `section`."""
+
+    def __init__(
+        self,
+        bind: str,
+        section: str,
+        *,
+        token: str | None = None,
+        hosts: Iterable[str] = (),
+        origins: Iterable[str] = (),
+    ) -> None:
+        self._exposed = not is_loopback(bind)
+        if self._exposed and not token:
+            raise ConfigError(
+                f"{bind!r} is not a loopback address, so it needs an access token: set "
+                f"KEEPWARM_{section.upper()}__TOKEN, and have clients send it as {TOKEN_HEADER}."
+            )
+        self._section = section
+        self._token = token.encode() if token else None
+        self._hosts = {"localhost", "127.0.0.1", "::1", _name_in(bind), *map(_name_in, hosts)}
+        self._origins = {origin.lower().rstrip("/") for origin in origins}
+
+    def denial(self, headers: Mapping[str, str]) -> Denial | None:
+        """Why a request is refused, if it is. `headers` must find names in lower case."""
+        host = headers.get("host", "")
+        if not self._is_ours(_name_in(host)):
+            return Denial(
+                403,
+                "The Host header does not name this server. "
+                f"If the name is yours, add it to {self._section}.allowed_hosts.",
+            )
+        if self._is_from_another_site(headers, host.lower()):
+            return Denial(
+                403,
+                "Requests from other web pages are refused. "
+                f"If the page is yours, add its origin to {self._section}.allowed_origins.",
+            )
+        if self._token is not None:
+            given = headers.get(TOKEN_HEADER, "").encode(errors="replace")
+            if not compare_digest(given, self._token):
+                return Denial(401, f"The access token is missing or wrong. Send {TOKEN_HEADER}.")
+        return None
+
+    def _is_ours(self, name: str) -> bool:
+        # Another site can point its own name at us, but it cannot own a bare address.
+        return name in self._hosts or (_is_address(name) if self._exposed else is_loopback(name))
+
+    def _is_from_another_site(self, headers: Mapping[str, str], host: str) -> bool:
+        if (origin := headers.get("origin")) is None:  # as when a page loads us as an image
+            return headers.get("sec-fetch-site") in ("cross-site", "same-site")
+        return origin.lower() not in (f"http://{host}", f"https://{host}", *self._origins)
+
+
+def _name_in(authority: str) -> str:
+    name, colon, port = authority.rpartition(":")
+    has_port = colon and port.isdigit() and (":" not in name or name.endswith("]"))
+    return (name if has_port else authority).strip("[]").lower()
+
+
+def _is_address(host: str) -> bool:
+    try:
+        ip_address(host)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,95 @@
+"""Headers and reply bytes from one connection to the other, changed as little as HTTP allows."""
+
+from contextlib import suppress
+
+from aiohttp import ClientError, ClientResponse, web
+from aiohttp.http import HttpProcessingError
+from multidict import CIMultiDictProxy
+
+from keepwarm.access import TOKEN_HEADER
+from keepwarm.engine.call import Call
+
+_HOP_BY_HOP = frozenset(
+    (
+        "connection",
+        "keep-alive",
+        "proxy-authenticate",
+        "proxy-authorization",
+        "proxy-connection",
+        "te",
+        "trailer",
+        "transfer-encoding",
+        "upgrade",
+    )
+)
+_ENDS_HERE = _HOP_BY_HOP | {"host", "expect", TOKEN_HEADER}
+BROKEN_REPLY = (ClientError, HttpProcessingError, OSError)
+
+
+def request_headers(headers: CIMultiDictProxy[str]) -> dict[str, str]:
+    """What goes on, with names in lower case and the values of a repeated name in one list."""
+    kept: dict[str, str] = {}
+    for name, value in headers.items():
+        name = name.lower()
+        if name in kept:
+            kept[name] += ("; " if name == "cookie" else ", ") + value
+        elif name not in _ENDS_HERE:
+            kept[name] = value
+    for name in _named_by_connection(headers):
+        kept.pop(name, None)
+    return kept
+
+
+def _named_by_connection(headers: CIMultiDictProxy[str]) -> list[str]:
+    return headers.get("connection", "").lower().replace(",", " ").split()
+
+
+class _Mirror(web.StreamResponse):
+    """The upstream's status and headers."""
+
+    def __init__(self, reply: ClientResponse, decoded: bool) -> None:
+        super().__init__(status=reply.status, reason=reply.reason, headers=reply.headers)
+        self._theirs, headers = reply.headers, self.headers
+        for name in (*_HOP_BY_HOP, *_named_by_connection(reply.headers)):
+            headers.popall(name, None)
+        if decoded:
+            headers.popall("content-encoding", None)
+            headers.popall("content-length", None)
+        # A body that is here already shares a packet with them.
+        self._send_headers_immediately = not reply.content.is_eof()
+
+    async def _write_headers(self) -> None:
+        for name in "content-type", "server":  # aiohttp fills these in
+            if name not in self._theirs:
+                self.headers.popall(name, None)
+        await super()._write_headers()
+
+
+async def deliver(
+    request: web.BaseRequest, reply: ClientResponse, call: Call | None = None
+) -> web.StreamResponse:
+    """Pass on each piece as it arrives. A slow client slows the upstream, and fills no memory."""
+    filtering = call if call is not None and call.filters_reply else None
+    response, content = _Mirror(reply, filtering is not None), reply.content
+    try:
+        await response.prepare(request)
+        ended = False
+        while not ended:
+            chunk = await content.readany()
+            ended = content.at_eof()
+            write = response.write_eof if ended else response.write
+            if filtering is not None:
+                await write(filtering.feed(chunk) + (filtering.drain() if ended else b""))
+                continue
+            try:
+                await write(chunk)
+            finally:  # after the write, so that the client does not wait for the meter
+                if call is not None:
+                    call.feed(chunk)
+    except BROKEN_REPLY:
+        with suppress(*BROKEN_REPLY):
+            await response.write(filtering.drain() if filtering else b"")
+        # With no proper end, so that the client cannot take a cut reply for a whole one.
+        if request.transport is not None:
+            request.transport.close()
+    return response

@@ -1,0 +1,18 @@
+"""The answers that the proxy gives in place of the provider."""
+
+from aiohttp import web
+
+from keepwarm.dialects.refusals import refusal
+from keepwarm.providers.rules import DialectName
+
+
+class Refused(Exception):
+    """Its message reaches the client and the log, so it quotes no header, query or prompt."""
+
+    def __init__(self, status: int, code: str, message: str) -> None:
+        self.status, self.code, self.message = status, code, message
+
+    def response(self, dialect: DialectName) -> web.Response:
+        headers, body = refusal(dialect, self.status, self.code, f"keepwarm: {self.message}")
+        headers["x-keepwarm-error"] = self.code
+        return web.Response(status=self.status, headers=headers, body=body)

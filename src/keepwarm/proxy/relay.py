@@ -1,0 +1,171 @@
+"""One request's way through the engine to its provider, and the reply's way back."""
+
+import asyncio
+import logging
+import time
+from contextlib import suppress
+from functools import partial
+
+from aiohttp import ClientResponse, HttpVersion11, web
+
+from keepwarm.accounting.record import Flag
+from keepwarm.engine.accounts import signed_headers
+from keepwarm.engine.call import Call
+from keepwarm.engine.hinting import HEADER_PREFIX
+from keepwarm.errors import BudgetExceeded
+from keepwarm.proxy import bodies
+from keepwarm.proxy.piping import deliver, request_headers
+from keepwarm.proxy.refusing import Refused
+from keepwarm.proxy.routes import Route
+from keepwarm.proxy.upstream import Upstream
+from keepwarm.proxy.worker import Worker
+from keepwarm.runtime import Runtime
+from keepwarm.runtime.pinger import keep_time_for
+from keepwarm.runtime.sharing import IDLE_AFTER
+from keepwarm.settings import Budgets
+
+log = logging.getLogger("keepwarm.proxy")
+
+_LARGE = 2 * bodies.MB  # reading a larger body keeps the engine busy for many milliseconds
+_PING_SECONDS = 120
+
+
+class Relay:
+    def __init__(self, runtime: Runtime, upstream: Upstream) -> None:
+        settings = runtime.settings
+        self._engine = runtime.engine
+        self._upstream = upstream
+        self._limit = settings.proxy.max_body_mb * bodies.MB
+        # With these, each call needs prices and SQLite.
+        self._worker = Worker(always=settings.budgets != Budgets() or settings.keep_alive)
+        self._loop = asyncio.get_running_loop()
+        self._cold_at = 0.0  # the first call after a lull reads what other processes have learned
+        self._pings: set[asyncio.Task[None]] = set()
+        self._closed = False
+        if settings.keep_alive:
+            keep_time_for(runtime)
+
+    async def pass_through(
+        self, request: web.BaseRequest, route: Route, url: str
+    ) -> web.StreamResponse:
+        """Anything but a model call: streamed both ways, and not recorded."""
+        headers = request_headers(request.headers)
+        sealed = signed_headers(headers)
+        for name in [n for n in headers if n.startswith(HEADER_PREFIX) and n not in sealed]:
+            del headers[name]
+        _invite_body(request)
+        body = request.content.iter_any() if request.body_exists else None
+        async with await self._upstream.send(route, request.method, url, headers, body) as reply:
+            return await deliver(request, reply)
+
+    async def model_call(
+        self, request: web.BaseRequest, route: Route, url: str
+    ) -> web.StreamResponse:
+        bodies.check_size(request.content_length or 0, self._limit)
+        _invite_body(request)
+        body = original = await bodies.read(request, self._limit)
+        headers = request_headers(request.headers)
+        headers.pop("content-length", None)
+        if coding := headers.pop("content-encoding", None):
+            body = await asyncio.to_thread(bodies.decompressed, original, coding, self._limit)
+
+        async def send(call: Call) -> ClientResponse:
+            headers, data = call.headers, call.body
+            if coding and data is body:  # an edited body goes uncompressed
+                headers, data = headers | {"content-encoding": coding}, original
+            return await self._upstream.send(route, "POST", call.url, headers, data)
+
+        run, now, large = self._worker.run, time.monotonic(), len(body) > _LARGE
+        cold, self._cold_at = now > self._cold_at, now + IDLE_AFTER
+        call = await run(partial(self._prepare, route, url, headers, body), large or cold)
+        reply = None
+        try:
+            while call.replan is not None and (woken := await self._held(call)) is not None:
+                call = await run(call.again, large)
+                if not woken:
+                    break
+            reply = await send(call)
+            await run(partial(call.start, reply.status, reply.headers))
+            if reply.status >= 400 and (second := await run(call.fallback)):
+                reply.release()
+                call = second
+                reply = await send(call)
+                await run(partial(call.start, reply.status, reply.headers))
+            return await deliver(request, reply, call)
+        finally:
+            if reply is not None:
+                reply.release()  # which closes the connection, if the reply has not ended
+            self._worker.run_soon(call.finish)
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._pings:
+            await asyncio.wait(self._pings, timeout=2)
+        for ping in self._pings:
+            ping.cancel()
+        await asyncio.gather(*self._pings, return_exceptions=True)
+        await self._upstream.close()
+        await asyncio.to_thread(self._worker.close)
+
+    def _prepare(self, route: Route, url: str, headers: dict[str, str], body: bytes) -> Call:
+        try:
+            call = self._engine.prepare(url, headers, body, sender=partial(self._hand_over, route))
+        except BudgetExceeded as error:
+            # Not 429, which SDKs would retry.
+            raise Refused(402, "budget_exceeded", str(error)) from None
+        if call.draft is None or Flag.UNREAD in call.draft.flags:
+            bodies.check_nesting(body)
+        return call
+
+    async def _held(self, call: Call) -> bool | None:
+        """Whether a parallel call ended the wait in time. None if there was no wait."""
+        woken = asyncio.Event()
+
+        def wake() -> None:
+            self._loop.call_soon_threadsafe(woken.set)
+
+        if (seconds := await self._worker.run(partial(call.hold, wake))) is None:
+            return None
+        with suppress(TimeoutError):
+            await asyncio.wait_for(woken.wait(), seconds)
+        return woken.is_set()
+
+    def _hand_over(self, route: Route, ping: Call) -> None:
+        """Called on a thread of the pinger's."""
+        try:
+            self._loop.call_soon_threadsafe(self._begin_ping, route, ping)
+        except RuntimeError:  # the loop has closed
+            ping.withdraw()
+
+    def _begin_ping(self, route: Route, ping: Call) -> None:
+        if self._closed:
+            ping.withdraw()
+        elif ping.is_late:
+            self._worker.run_soon(ping.withdraw)
+        else:
+            task = self._loop.create_task(self._ping(route, ping))
+            self._pings.add(task)
+            task.add_done_callback(self._pings.discard)
+
+    async def _ping(self, route: Route, ping: Call) -> None:
+        try:
+            async with (
+                asyncio.timeout(_PING_SECONDS),
+                await self._upstream.send(
+                    route, "POST", ping.url, ping.headers, ping.body
+                ) as reply,
+            ):
+                await self._worker.run(partial(ping.start, reply.status, reply.headers))
+                async for chunk in reply.content.iter_any():
+                    ping.feed(chunk)
+        except Exception as error:
+            why = error.message if isinstance(error, Refused) else type(error).__name__
+            log.warning("A ping failed: %s", why)
+        finally:
+            self._worker.run_soon(ping.finish)
+
+
+def _invite_body(request: web.BaseRequest) -> None:
+    expects = request.headers.get("expect", "").lower() == "100-continue"
+    if expects and request.version == HttpVersion11 and request.transport is not None:
+        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")

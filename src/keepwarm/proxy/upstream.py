@@ -1,0 +1,110 @@
+"""Connections to providers. Nothing is added to a request: no key, cookie or default header."""
+
+import os
+import socket
+import ssl
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+from yarl import URL
+
+from keepwarm.errors import ConfigError
+from keepwarm.proxy.refusing import Refused
+from keepwarm.proxy.routes import Route
+
+HEADER_LIMIT = 2**18  # a stable-prefix hint can hold a whole system prompt
+_CONNECT_SECONDS = 30
+_CA_VARIABLES = (
+    "SSL_CERT_FILE",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+    "NODE_EXTRA_CA_CERTS",
+    "AWS_CA_BUNDLE",
+)
+
+
+class Upstream:
+    def __init__(self) -> None:
+        trusted = _trusted()
+        # Not `trust_env`, which would also send passwords from ~/.netrc.
+        self._proxy_for = lru_cache(None)(_outbound_proxy)
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, ssl=trusted, socket_factory=_kept_alive),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
+            auto_decompress=False,
+            read_bufsize=2**16,
+            max_line_size=HEADER_LIMIT,
+            max_field_size=HEADER_LIMIT,
+        )
+
+    async def send(
+        self, route: Route, method: str, url: str, headers: Mapping[str, str], body: object
+    ) -> aiohttp.ClientResponse:
+        try:
+            return await self._session.request(
+                method,
+                route.address(url),
+                headers=headers,
+                data=body,
+                allow_redirects=False,
+                proxy=self._proxy_for(route.base),
+            )
+        except (aiohttp.ClientError, OSError) as error:
+            status = 504 if isinstance(error, TimeoutError) else 502
+            message = f"No reply from {route.name} at {route.base}: {_cause(error)}."
+            raise Refused(status, "upstream_failed", message) from None
+
+    async def close(self) -> None:
+        await self._session.close()
+
+
+def _cause(error: Exception) -> str:
+    """Not the error's own text, which can quote a query or a proxy's password."""
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        return "its certificate is not trusted; SSL_CERT_FILE can name your CA"
+    if isinstance(error, aiohttp.ClientHttpProxyError):
+        return f"the outbound proxy answered {error.status}"
+    if isinstance(error, aiohttp.ClientProxyConnectionError):
+        return "the outbound proxy cannot be reached"
+    if isinstance(error, aiohttp.ClientConnectorError):
+        return str(error.strerror or type(error.os_error).__name__)
+    return type(error).__name__
+
+
+def _outbound_proxy(base: str) -> URL | None:
+    url, proxies = URL(base), getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if not proxy or proxy_bypass(f"{url.host}:{url.port}") or proxy_bypass(url.host or ""):
+        return None
+    if "://" in proxy and not proxy.lower().startswith(("http://", "https://")):
+        raise Refused(502, "upstream_failed", "The outbound proxy must be http:// or https://.")
+    return URL(proxy if "://" in proxy else f"http://{proxy}")
+
+
+def _trusted() -> ssl.SSLContext:
+    context = ssl.create_default_context()
+    context.set_alpn_protocols(["http/1.1"])
+    for variable in _CA_VARIABLES:
+        if path := os.environ.get(variable):
+            try:
+                context.load_verify_locations(
+                    **{"capath" if os.path.isdir(path) else "cafile": path}
+                )
+            except OSError as error:
+                raise ConfigError(f"{variable}: cannot load {path}: {error.strerror}") from None
+    return context
+
+
+def _kept_alive(address: tuple[Any, ...]) -> socket.socket:
+    """A router forgets a silent connection, and a model can think for many minutes."""
+    connection = socket.socket(*address[:3])
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name in "TCP_KEEPIDLE", "TCP_KEEPALIVE", "TCP_KEEPINTVL":  # each system has two of them
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), 60)
+    return connection
