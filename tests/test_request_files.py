@@ -93,3 +93,10 @@ def test_the_first_request_comes_before_the_rest_is_read(tmp_path):
 def test_a_bare_body_tells_its_dialect(dialect):
     chat = {"messages": [{"role": "system", "content": "a"}, {"role": "user", "content": "b"}]}
     assert infer_dialect(from_chat(chat, dialect, "some-model")[1]) == dialect
+
+
+@pytest.mark.parametrize("key", ["at", "recorded_at", "timestamp"])
+def test_a_rows_time_is_found_under_its_usual_names(tmp_path, key):
+    path = tmp_path / "log.jsonl"
+    path.write_text(json.dumps({key: "1970-01-01T00:01:00Z", "request": {"messages": []}}))
+    assert [entry.at for entry in read_requests(path)] == [60]

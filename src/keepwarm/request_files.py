@@ -28,7 +28,9 @@ _LONGEST_LITERAL = 16  # a number, word or escape that the end of a chunk may ha
 _LATEST = 1e11  # seconds; a larger time is in milliseconds
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined each bring their byte-order mark
 _BODY_KEYS = ("request", "body", "params")
+_TIME_KEYS = ("at", "recorded_at", "timestamp")
 _PROMPT_KEYS = ("messages", "input", "contents")
+_OPENING_KEYS = {"system", "tools", "toolConfig", "instructions", "systemInstruction"}
 
 
 class BadFile(KeepwarmError):
@@ -159,6 +161,8 @@ def entry_from(path: Path, line: int, row: Json) -> Entry:
         if any(key in row for key in _PROMPT_KEYS):
             return Entry(line=line, request=row, dialect=infer_dialect(row))
         request = next((row[key] for key in _BODY_KEYS if isinstance(row.get(key), dict)), None)
+        if request is None and row.keys() & _OPENING_KEYS:  # a prefix alone, as `warm` takes it
+            return Entry(line=line, request=row, dialect=infer_dialect(row))
         if request is None:
             raise ValueError(
                 'is not a request: it has no "messages", "input", "contents" or "request"'
@@ -178,7 +182,7 @@ def entry_from(path: Path, line: int, row: Json) -> Entry:
             request=request,
             dialect=dialect if url else dialect or infer_dialect(request),
             url=url or None,
-            at=seconds(row.get("at", row.get("recorded_at"))),
+            at=seconds(next((row[key] for key in _TIME_KEYS if key in row), None)),
             session=None if session is None else str(session),
             usage=usage if isinstance(usage, dict) else None,
         )
@@ -204,13 +208,14 @@ def seconds(value: object) -> float | None:
 
 def infer_dialect(request: Json) -> DialectName:
     """By the fields that only one dialect has, else by the model. Raises ValueError."""
-    if "contents" in request:
+    if request.keys() & {"contents", "systemInstruction"}:
         return "gemini"
-    if "input" in request:
+    if "input" in request or ("instructions" in request and "messages" not in request):
         return "openai-responses"
-    if not isinstance(request.get("messages"), list):
+    turns = request.get("messages", [] if request.keys() & _OPENING_KEYS else None)
+    if not isinstance(turns, list):
         raise ValueError('is not a request: it has no list of "messages"')
-    messages, tools = _objects(request["messages"]), _objects(request.get("tools"))
+    messages, tools = _objects(turns), _objects(request.get("tools"))
     blocks = [block for message in messages for block in _objects(message.get("content"))]
     if request.keys() & {"inferenceConfig", "toolConfig", "modelId"} or any(
         "type" not in block for block in blocks

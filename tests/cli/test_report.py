@@ -45,6 +45,30 @@ def test_pings_cost_money_but_are_not_calls(report):
     assert picked(data, "cost ping_cost saved") == ["0.0405", "0.003", "-0.0105"]
 
 
+def test_pings_after_a_conversations_last_turn_are_shown_as_wasted(report, command):
+    def ping(name, after, kind="ping", **more):
+        usage = Usage(cache_read=10_000)
+        return record(kind=kind, usage=usage, conversation=name, at=NOON + after, **more)
+
+    fields = "pings ping_cost wasted_pings wasted_ping_cost"
+    data = report(
+        *(record(conversation="a", at=NOON + after) for after in (0, 400)),
+        *(ping("a", after) for after in (290, 690, 980)),
+        ping("a", 990, kind="warm"),
+        record(conversation="b", session="t"),
+        ping("b", 290, session="t"),
+        record(conversation="c", simulated=True),
+        ping("c", 290, simulated=True),
+        args=["--by", "session"],
+    )
+    assert picked(data, f"calls cost {fields}") == [3, "0.0402", 5, "0.015", 3, "0.009"]
+    assert [group["wasted_pings"] for group in data["groups"]] == [2, 1]
+    assert data["simulation"]["wasted_pings"] == 1
+    assert report(args=["--session", "t"])["wasted_pings"] == 1
+    assert picked(report(args=["--since", "2026-12-31T12:15"]), fields) == [2, "0.006", 1, "0.003"]
+    assert "3 after a conversation's last turn" in command("report")[1]
+
+
 def test_what_is_unknown_is_counted_and_is_not_zero(report):
     silent = record(model="no-such-model", usage=Usage(uncached=900), flags=("cache_unreported",))
     assert picked(report(silent), "cost saved hit_rate") == [None, None, None]

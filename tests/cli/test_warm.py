@@ -36,6 +36,19 @@ def test_it_reports_what_was_written_and_then_what_was_there(command, upstream, 
     assert f"found {result['written']:,} tokens already cached" in command("warm", path)[1]
 
 
+@pytest.mark.parametrize(
+    "prefix",
+    [
+        {"model": "claude-sonnet-4-6", "system": text(2000)},
+        {"model": "gpt-5.6", "instructions": text(2000)},
+    ],
+)
+def test_the_messages_may_be_left_out(command, upstream, saved, prefix):
+    code, output, errors = command("warm", saved(prefix))
+    assert (code, errors) == (0, "")
+    assert "wrote" in output
+
+
 def test_the_files_own_url_is_not_used(command, upstream, saved):
     row = {"url": "http://127.0.0.1:1/elsewhere/chat/completions", "request": gpt()}
     code, output, _ = command("warm", saved(row))

@@ -20,7 +20,7 @@ from keepwarm.clients.attempt import settled
 from keepwarm.runtime import runtime_for
 from keepwarm.simulator import Simulator
 from keepwarm.simulator.clock import VirtualClock
-from keepwarm.storage.pings import pings_after_last_turn
+from keepwarm.storage.totals import Selection, summarize
 from tests.clients.sdks import BEDROCK_CLAUDE, KINDS, RULES, for_kinds
 from tests.support.upkeep import insist
 
@@ -107,8 +107,8 @@ async def test_pings_after_the_last_turn_are_counted(upstream, records, hurried,
     client.messages.create(**request | {"messages": request["messages"] + more})
     await hurried(runtime, records)
     keepwarm.flush()
-    waste = pings_after_last_turn([ledger])
-    assert (waste.pings, waste.cost) == (2, records[4].cost + records[5].cost)
+    totals = summarize([ledger], Selection(), by="day").totals
+    assert (totals.wasted_pings, totals.wasted_ping_cost) == (2, records[4].cost + records[5].cost)
 
 
 def environment(upstream, seconds):

@@ -204,6 +204,25 @@ def test_what_is_never_pinged(world, case, caplog):
     assert not caplog.records
 
 
+def with_tool_in(place, tool):
+    if place == "converse":
+        request = {"system": [{"text": text(2000)}], "messages": [user([{"text": "Hi"}])]}
+        return request | {"additionalModelRequestFields": {"tools": [tool]}}, CONVERSE
+    if place == "tool_addition":
+        block = {"type": place, "tool": {"type": "tool_definition", "definition": tool}}
+        return claude(FIRST, {"role": "system", "content": [block]}), ANTHROPIC
+    return {"model": "gpt-5.6", "input": [{"type": place, "tools": [tool]}, FIRST]}, RESPONSES
+
+
+@pytest.mark.parametrize(("kind", "pinged"), [("web_search", False), ("custom", True)])
+@pytest.mark.parametrize(
+    "place", ["converse", "tool_addition", "additional_tools", "tool_search_output"]
+)
+def test_a_server_tool_is_found_outside_the_list_of_tools(world, place, kind, pinged):
+    prepare(world.engine, *with_tool_in(place, {"type": kind, "name": "look"})).start(200, {})
+    assert (world.engine.next_ping_at() is not None) == pinged
+
+
 def test_a_refused_or_uncached_call_gets_no_pings(world):
     answer(prepare(world.engine, claude()), status=500)
     usage = {"input_tokens": 2000, "cache_read_input_tokens": 0, "cache_creation_input_tokens": 0}

@@ -23,6 +23,10 @@ def save(file: FileArgument, config: ConfigOption = None, as_json: JsonOption = 
     from keepwarm.storage.learned import is_learned_file, pack
 
     settings, folder = load_settings(config), data_dir()
+    if file.is_dir():
+        raise KeepwarmError(f"{file} is a folder; name a file in it.")
+    if not file.absolute().parent.is_dir():
+        raise KeepwarmError(f"Cannot save to {file}: there is no folder {file.parent}.")
     if file.exists() and not is_learned_file(file):
         raise KeepwarmError(f"{file} exists and is not a learned file; choose another name.")
     archive = Archive(settings, folder)

@@ -78,6 +78,9 @@ def _headline(totals: Totals) -> Iterator[tuple[str, str, str]]:
     yield "Paid", dollars(totals.cost), split
     if totals.pings:
         yield "  on pings", dollars(totals.ping_cost), f"{totals.pings:,} to keep caches warm"
+    if totals.wasted_pings:
+        when = f"{totals.wasted_pings:,} after a conversation's last turn"
+        yield "    wasted", dollars(totals.wasted_ping_cost), when
     inputs = f"input {dollars(totals.uncached_input_cost)}"
     yield "With no caching", dollars(totals.uncached_cost), inputs
     share = ""

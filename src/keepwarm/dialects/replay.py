@@ -1,7 +1,7 @@
 """The cheapest request that reads, or writes, the same cache entries as a real one."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from msgspec import Struct, json
@@ -29,6 +29,10 @@ _SERVER_FIELDS = (
     *("mcp_servers", "container", "web_search_options", "search_parameters", "enable_search"),
     *("plugins", "data_sources", "prompt", "promptVariables"),  # a stored prompt has its own tools
 )
+_DEFINES_TOOLS = {
+    "anthropic": ("messages", (b'"tool_definition"',)),
+    "openai-responses": ("input", (b'"additional_tools"', b'"tool_search_output"')),
+}
 _SEARCHING_MODEL = re.compile(r"search|sonar|compound|:online")
 
 
@@ -68,12 +72,33 @@ def runs_server_tools(dialect: Dialect, document: Document) -> bool:
     if b'"compact' in json.encode(document.node("context_management")):
         return True
     if dialect.name == "converse":
-        return any("systemTool" in tool for tool in document.get("toolConfig", "tools") or ())
-    tools, _ = document.items("tools")
+        if any("systemTool" in tool for tool in document.get("toolConfig", "tools") or ()):
+            return True
+        tools, _ = document.items("additionalModelRequestFields", "tools")
+    else:
+        tools, _ = document.items("tools")
     if dialect.name == "gemini":
         declared = {"functionDeclarations", "function_declarations"}
         return any(json.decode(tool).keys() - declared for tool in tools)
-    return not all(_CLIENT_TOOL.fullmatch(str(_read_tool(t).type or "custom")) for t in tools)
+    types = [_read_tool(tool).type for tool in tools]
+    types += (tool.get("type") for tool in _tools_in_history(dialect.name, document))
+    return not all(_CLIENT_TOOL.fullmatch(str(each or "custom")) for each in types)
+
+
+def _tools_in_history(dialect: str, document: Document) -> Iterator[dict[str, Any]]:
+    """Tools can also be defined in mid-conversation. Only a history that has one is decoded."""
+    key, signs = _DEFINES_TOOLS.get(dialect, ("", ()))
+    history = bytes(closed(document.node(key)))
+    if not any(sign in history for sign in signs):
+        return
+    for item in _objects(json.decode(history)):
+        yield from _objects(item.get("tools"))
+        added = _objects([block.get("tool") for block in _objects(item.get("content"))])
+        yield from _objects([tool.get("definition") for tool in added])
+
+
+def _objects(value: object) -> list[dict[str, Any]]:
+    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
 
 
 def stubbed(

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 from msgspec import Struct
-from sqlalchemy import BigInteger, Executable, cast, func, select
+from sqlalchemy import BigInteger, ColumnElement, Executable, cast, func, select
 
 from keepwarm.accounting.budgets import DAY
 from keepwarm.storage.ledger import Ledger
+from keepwarm.storage.pings import after_last_turn
 from keepwarm.storage.rows import storable
 from keepwarm.storage.schema import SUMMED, Trait, calls, to_dollars
 
@@ -28,6 +29,7 @@ _NO_USAGE, _NO_COST = Trait.NO_USAGE.value, Trait.NO_COST.value
 _NO_UNCACHED, _NO_BASELINE = Trait.NO_UNCACHED_COST.value, Trait.NO_BASELINE_COST.value
 _NO_OUTPUT, _CACHE_UNREPORTED = Trait.NO_OUTPUT_COST.value, Trait.CACHE_UNREPORTED.value
 _PARTIAL, _CLAMPED = Trait.PARTIAL.value, Trait.CLAMPED.value
+_WASTED = 1 << len(Trait)  # never stored: it marks a part that repeats some of the pings
 
 
 class Selection(Struct, frozen=True, kw_only=True):
@@ -57,6 +59,8 @@ class Totals(Struct, frozen=True, kw_only=True):
     added_by_keepwarm: Decimal | None  # an estimate, and a part of `saved`
     pings: int  # keep-alive and warming requests: not calls, but their tokens and cost count
     ping_cost: Decimal | None
+    wasted_pings: int  # those of `pings` that came after their conversation's last turn
+    wasted_ping_cost: Decimal | None
     unpriced: int
     uncompared: int  # the provider stated the cost, but the cost with no caching is unknown
     unreported: int
@@ -81,17 +85,22 @@ def summarize(
     """`limit` keeps the latest days or the dearest groups. The totals always cover all."""
     real: dict[Any, list[_Part]] = defaultdict(list)
     simulated: dict[Any, list[_Part]] = defaultdict(list)
-    query = _query(selection, by)
     for path in ledgers:
-        for row in Ledger.at(path).fetch(query):
+        ledger = Ledger.at(path)
+        rows: list[Sequence[Any]] = list(ledger.fetch(_query(selection, by)))
+        if any(row[1] & _UPKEEP for row in rows):  # no index serves this, so ask only if need be
+            wasted = ledger.fetch(_query(selection, by, after_last_turn()))
+            rows += ((name, traits | _WASTED, *sums) for name, traits, *sums in wasted)
+        for row in rows:
             (simulated if row[1] & _SIMULATED else real)[row[0]].append(row[1:])
     apart = _summary(simulated, by, limit, None) if real and simulated else None
     return _summary(real or simulated, by, limit, apart)
 
 
-def _query(selection: Selection, by: By) -> Executable:
+def _query(selection: Selection, by: By, *only: ColumnElement[bool]) -> Executable:
     names = {name: getattr(selection, name) for name in ("session", "model", "tenant")}
     wanted = [calls.c[name] == storable(text) for name, text in names.items() if text is not None]
+    wanted += only
     if selection.since is not None:
         wanted.append(calls.c.at >= selection.since)
         if by != "session":  # the index by session has no day
@@ -130,10 +139,13 @@ def _summary(
 
 
 def _dearest_first(group: tuple[str | None, list[_Part]]) -> tuple[int, str]:
-    return -sum(part[_COST] for part in group[1]), group[0] or ""
+    return -sum(part[_COST] for part in group[1] if not part[0] & _WASTED), group[0] or ""
 
 
 def _totals(parts: Sequence[_Part]) -> Totals:
+    wasted = [part for part in parts if part[0] & _WASTED]
+    parts = [part for part in parts if not part[0] & _WASTED]
+
     def having(traits: int = 0, but: int = 0) -> list[_Part]:
         return [part for part in parts if part[0] & (traits | but) == traits]
 
@@ -175,6 +187,8 @@ def _totals(parts: Sequence[_Part]) -> Totals:
         added_by_keepwarm=dollars(having(but=_NO_COST | _NO_BASELINE), _BASELINE_COST, less=_COST),
         pings=count(_UPKEEP),
         ping_cost=dollars(having(_UPKEEP, but=_NO_COST), _COST),
+        wasted_pings=sum(part[1] for part in wasted),
+        wasted_ping_cost=dollars([part for part in wasted if not part[0] & _NO_COST], _COST),
         unpriced=count(_NO_COST, but=_NO_USAGE),
         uncompared=count(_NO_UNCACHED, but=_NO_COST),
         unreported=count(_NO_USAGE, but=_FAILED),
