@@ -1,0 +1,51 @@
+"""The proxy's memory over many waves of troubled calls, and what `kill -9` costs its ledger.
+
+Run with `python -m benchmarks.soak [WAVES]`. `tests/support/soak.py` says what a wave holds.
+"""
+
+import asyncio
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from tests.support.servers import ledger_rows
+from tests.support.soak import soaking
+
+
+async def memory(folder, waves):
+    print("  calls  sockets at the peak  resident MB  open files after")
+    async with soaking(folder) as soak:
+        for number in range(1, waves + 1):
+            held = await soak.wave()
+            if number == 1 or number % max(waves // 10, 1) == 0:
+                await soak.settle()
+                megabytes, files = soak.process.memory_info().rss / 10**6, soak.process.num_fds()
+                print(
+                    f"{len(soak.sent):>7,} {held:>20,} {megabytes:>12.1f} {files:>17}", flush=True
+                )
+    recorded = Counter(name for (name,) in ledger_rows(folder, "session"))
+    print(f"The ledger holds {recorded.total():,} rows for {len(soak.sent):,} calls.")
+    return recorded == Counter(soak.sent)
+
+
+async def killed(folder, seconds):
+    async with soaking(folder) as soak:
+        calls = await soak.kill_amid_calls(seconds)
+    lost = [age for age, kept in calls if not kept]
+    print(
+        f"kill -9 after {seconds} s on a new ledger: {len(lost)} of {len(calls)} calls lost,"
+        f" the oldest answered {max(lost, default=0):.2f} s before"
+    )
+    return max(lost, default=0) <= 1
+
+
+def in_new_folder(measure, amount):
+    with tempfile.TemporaryDirectory() as folder:
+        return asyncio.run(measure(Path(folder), amount))
+
+
+if __name__ == "__main__":
+    passed = [in_new_folder(memory, int(sys.argv[1]) if sys.argv[1:] else 100)]
+    passed += [in_new_folder(killed, seconds) for seconds in (1.2, 2, 5)]
+    sys.exit(not all(passed))
