@@ -57,13 +57,15 @@ class Wiring(Struct):
 
 def wire(settings: Settings, environ: Mapping[str, str], deferred: Collection[str] = ()) -> Wiring:
     """Send each call where it would have gone. `deferred` are variables of a .env file."""
-    wiring, outer = Wiring(settings), _outer_addresses(environ)
+    # The token is for `serve`. The command would not know to send it.
+    private = replace(settings, proxy=replace(settings.proxy, token=None))
+    wiring, outer = Wiring(private), _outer_addresses(environ)
     for convention in CONVENTIONS:
         provider, variables = convention.provider, convention.variables
         given = {name: url for name in variables if (url := environ.get(name, "").strip())}
         for variable, url in given.items():
             try:
-                _keep(wiring, provider, variable, outer.get(url, url).rstrip("/"))
+                _keep(wiring, settings, provider, variable, outer.get(url, url).rstrip("/"))
             except ConfigError:
                 wiring.left_alone[variable] = "it is no http(s) URL, or holds a password or query"
         if given:
@@ -80,10 +82,10 @@ def wire(settings: Settings, environ: Mapping[str, str], deferred: Collection[st
     return wiring
 
 
-def _keep(wiring: Wiring, provider: str, variable: str, url: str) -> None:
+def _keep(wiring: Wiring, users: Settings, provider: str, variable: str, url: str) -> None:
     ProviderSettings(base_url=url)  # checks it
     settings, catalog = wiring.settings, Catalog(wiring.settings)
-    endpoint = catalog.endpoint(url, NAMED[provider].dialect)
+    endpoint = Catalog(users).endpoint(url, NAMED[provider].dialect)
     # LiteLLM adds this ending unless it sees it, so it has to stay in sight.
     base = url.removesuffix("/v1/messages")
     routes = (endpoint.entry or provider, provider, *catalog.names())

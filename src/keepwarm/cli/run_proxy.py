@@ -13,6 +13,8 @@ from keepwarm.cli.run_view import HeldWarnings, show_totals, show_wiring
 from keepwarm.proxy import Proxy
 from keepwarm.storage.writer import LedgerWriter
 
+DRAIN_SECONDS = 2  # for calls of processes that the command left behind
+
 
 def run_behind_proxy(child: Child, wiring: Wiring, log: Path | None, as_json: bool) -> int:
     held = HeldWarnings()
@@ -45,5 +47,5 @@ async def _serve(child: Child, wiring: Wiring, tally: LedgerWriter) -> int:
         child.start(child_environment(os.environ, wiring.redirects, proxy.url))
         return await asyncio.to_thread(child.wait)
     finally:
-        await proxy.stop()
+        await proxy.stop(DRAIN_SECONDS)
         tally.close()
