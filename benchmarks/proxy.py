@@ -11,6 +11,7 @@ import asyncio
 import json
 import os
 import random
+import secrets
 import statistics
 import sys
 import tempfile
@@ -30,6 +31,7 @@ from tests.support.servers import free_port, keepwarm_serving, ledger_rows, serv
 
 KB, MB = 10**3, 10**6
 CLIENTS = 8
+LITELLM_KEY = f"sk-{secrets.token_hex(32)}"  # it does not start without one of its own
 CASES = [  # size, streamed, whether each request extends the last
     (100 * KB, False, True),
     (100 * KB, True, True),
@@ -71,7 +73,7 @@ class Paths:
     async def call(self, name, body, stream=False):
         """Seconds until the last byte."""
         headers = {
-            "x-api-key": f"dummy-{name}",
+            "x-api-key": LITELLM_KEY if name == "litellm" else f"dummy-{name}",
             "anthropic-version": "2023-06-01",
             "content-type": "application/json",
         }
@@ -181,7 +183,8 @@ def litellm_serving(venv, upstream, folder):
     config.write_text(json.dumps({"model_list": [entry]}))
     command = [venv / "bin/litellm", "--config", config, "--host", "127.0.0.1", "--port", port]
     variables = {"LITELLM_MODE": "PRODUCTION", "LITELLM_LOG": "ERROR"}  # as its makers advise
-    return serving(command, port, folder, LITELLM_LOCAL_MODEL_COST_MAP="True", **variables)
+    variables |= {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_MASTER_KEY": LITELLM_KEY}
+    return serving(command, port, folder, **variables)
 
 
 def leave_the_network():
