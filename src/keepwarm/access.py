@@ -39,7 +39,7 @@ class Access:
             )
         self._section = section
         self._token = token.encode() if token else None
-        self._hosts = {"localhost", "127.0.0.1", "::1", _name_in(bind), *map(_name_in, hosts)}
+        self._hosts = set(map(_name_in, ("localhost", "127.0.0.1", "::1", bind, *hosts))) - {""}
         self._origins = {origin.lower().rstrip("/") for origin in origins}
 
     def denial(self, headers: Mapping[str, str]) -> Denial | None:

@@ -91,6 +91,7 @@ class Relay:
                 call = second
                 reply = await send(call)
                 await run(partial(call.start, reply.status, reply.headers))
+            body = original = b""  # a stream can stay open for minutes
             return await deliver(request, reply, call)
         finally:
             if reply is not None:

@@ -9,6 +9,7 @@ from typing import Any
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
+from aiohttp.abc import AbstractStreamWriter
 from yarl import URL
 
 from keepwarm.errors import ConfigError
@@ -24,6 +25,23 @@ _CA_VARIABLES = (
     "NODE_EXTRA_CA_CERTS",
     "AWS_CA_BUNDLE",
 )
+
+
+class _Whole(aiohttp.Payload):
+    """Bytes that reach the socket uncopied: aiohttp's own class joins them to the headers."""
+
+    _autoclose = True
+
+    def __init__(self, body: bytes) -> None:
+        super().__init__(body)
+        self._size = len(body)
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        return str(self._value, encoding, errors)
+
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        writer.send_headers()
+        await writer.write(self._value)
 
 
 class Upstream:
@@ -50,7 +68,7 @@ class Upstream:
                 method,
                 route.address(url),
                 headers=headers,
-                data=body,
+                data=_Whole(body) if isinstance(body, bytes) else body,
                 allow_redirects=False,
                 proxy=self._proxy_for(route.base),
             )
