@@ -131,7 +131,7 @@ def child_environment(
 ) -> dict[str, str]:
     child = dict(environ) | {each.variable: proxy_url + each.path for each in redirects}
     child[OUTER] = json.dumps({proxy_url + each.path: each.upstream for each in redirects})
-    # Behind any base URL, Claude Code sends every tool in full unless it is told otherwise.
+    # Behind any base URL, Claude Code may send every tool in full unless it is told otherwise.
     # Other makers' Messages APIs do not have tool search.
     if ("ANTHROPIC_BASE_URL", "anthropic") in {(each.variable, each.profile) for each in redirects}:
         child["ENABLE_TOOL_SEARCH"] = environ.get("ENABLE_TOOL_SEARCH") or "true"

@@ -71,7 +71,7 @@ def show_totals(ledger: Path, as_json: bool) -> None:
     from keepwarm.storage.totals import Selection, summarize
 
     summary = summarize([ledger], Selection(), by="day")
-    apart = summary.simulation and summary.simulation.totals
+    apart = summary.simulation.totals if summary.simulation else None
     if as_json:
         _write(to_json(asdict(summary.totals) | {"simulation": apart and asdict(apart)}))
         return
