@@ -64,6 +64,8 @@ def ledger_rows(folder, columns="id"):
     """What `keepwarm_serving` has recorded in that folder."""
     with closing(sqlite3.connect(folder / "home" / "ledger.db")) as ledger:
         assert ledger.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+        if not ledger.execute("SELECT name FROM sqlite_master").fetchall():
+            return []
         return ledger.execute(f"SELECT {columns} FROM keepwarm_calls").fetchall()
 
 

@@ -93,14 +93,15 @@ class Soak:
         """The proxy's TCP connections, in any state."""
         return [each for each in self.process.net_connections() if each.status != "LISTEN"]
 
-    async def wave(self):
+    async def wave(self, new_prompts=False):
         """Returns the sockets that the proxy held with every call under way."""
+        first = len(self.sent) if new_prompts else 0
         fates = [fate for fate, count in WAVE.items() for _ in range(count)]
         due, self._streaming = (self.upstream.calls + len(fates), sum(STREAMS.values())), 0
         self.upstream.go.clear()
         async with _session() as session, asyncio.timeout(PATIENCE), asyncio.TaskGroup() as group:
-            for fate in fates:
-                group.create_task(self.call(session, fate))
+            for topic, fate in enumerate(fates, first):
+                group.create_task(self.call(session, fate, topic))
             await until(lambda: (self.upstream.calls, self._streaming) == due, "a wave under way")
             held = len(self.sockets())
             self.upstream.go.set()
@@ -114,9 +115,12 @@ class Soak:
             writer.close()
         await until(lambda: not self.sockets(), "the proxy's sockets to close")
 
-    async def call(self, session, fate):
+    async def call(self, session, fate, topic=0):
         self.sent.append(name := f"{fate}-{len(self.sent)}")
-        turns = [{"role": role, "content": f"{name} " * 400} for role in ("user", "assistant") * 3]
+        turns = [
+            {"role": role, "content": f"Topic {topic}. " * 400}
+            for role in ("user", "assistant") * 3
+        ]
         request = {"model": "claude-sonnet-4-6", "stream": True, "messages": turns[:-1]}
         sending = session.post(
             self.proxy.url + "/anthropic/v1/messages",
