@@ -157,3 +157,11 @@ async def test_our_errors_have_the_dialects_shape_and_no_key(rig, caplog, path, 
     assert "upstream_failed" in caplog.text
     assert "sesame" not in caplog.text + reply.data.decode()
     assert (await rig.recorded()).status is None
+
+
+async def test_millions_of_values_are_metered_without_being_read(rig):
+    await rig.start()
+    body = b'{"messages":[' + b"0," * 2_000_000 + b"0]}"
+    await rig.fetch(data=body)
+    record = await rig.recorded()
+    assert (rig.seen[0].body == body, record.flags, record.usage.output) == (True, ("unread",), 5)

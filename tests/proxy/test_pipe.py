@@ -274,3 +274,21 @@ async def test_tls_is_verified_and_tunnelled_through_https_proxy(rig, monkeypatc
         await rig.proxy.stop()
     assert asked[0].startswith(f"CONNECT {secure.removeprefix('https://')} ")
     assert "dummy" not in asked[0]
+
+
+async def test_an_upload_that_was_cut_off_is_not_sent_again_in_part(rig):
+    accept = rig.answer
+
+    async def answer(request):
+        if len(rig.seen) == 2:
+            request.transport.close()
+        return await accept(request)
+
+    async def upload():
+        yield b"all of it"
+
+    rig.answer = answer
+    await rig.start()
+    await rig.fetch("/openai/v1/files", "GET")
+    reply = await rig.fetch("/openai/v1/files", "PUT", data=upload())
+    assert (reply.status, [seen.body for seen in rig.seen]) == (502, [b"", b"all of it"])

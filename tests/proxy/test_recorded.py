@@ -1,6 +1,5 @@
 """Real recorded traffic through the proxy."""
 
-import json
 from urllib.parse import urlsplit
 
 from aiohttp import web
@@ -12,10 +11,6 @@ from keepwarm.providers.profiles import PROFILES
 from tests.support.data import recorded, reply_bytes
 
 
-def asks_usage(request):
-    return bool((request.get("stream_options") or {}).get("include_usage"))
-
-
 async def test_every_recorded_response_arrives_byte_for_byte(rig):
     async def answer(request):
         headers = {"content-type": exchange["content_type"]}
@@ -25,7 +20,7 @@ async def test_every_recorded_response_arrives_byte_for_byte(rig):
             await response.write(data[at : at + 997])
         return response
 
-    rig.answer, catalog, asked = answer, Catalog(Settings()), 0
+    rig.answer, catalog = answer, Catalog(Settings())
     providers = {name: {"base_url": rig.upstream} for name in PROFILES}
     await rig.start(providers=providers)
     assert len(recorded()) == 1276
@@ -38,11 +33,7 @@ async def test_every_recorded_response_arrives_byte_for_byte(rig):
         seen = rig.seen.pop()
         assert reply.status == exchange["status"]
         assert seen.target.partition("?")[0] == "/" + url.path.lstrip("/")
-        if asks_usage(json.loads(seen.body)) and not asks_usage(exchange["request"]):
-            asked += 1
-        else:
-            assert reply.data == data, exchange["id"]
+        assert reply.data == data, exchange["id"]
         if expected := exchange["expected"]:
             usage = (await rig.recorded()).usage
             assert {name: getattr(usage, name) for name in expected} == expected, exchange["id"]
-    assert asked == 0

@@ -51,6 +51,7 @@ def _tune_process() -> None:
 
 async def _until_signalled(proxy: "Proxy") -> None:
     import asyncio
+    import gc
     import signal
 
     loop, signals = asyncio.get_running_loop(), asyncio.Semaphore(0)
@@ -65,6 +66,7 @@ async def _until_signalled(proxy: "Proxy") -> None:
         await proxy.stop(drain_seconds=0)
 
     await proxy.start()
+    gc.freeze()  # a full collection stalls every stream, and need not walk the modules
     out = sys.stderr if proxy.runtime.ledger == "stdout" else sys.stdout
     print(f"keepwarm is listening on {proxy.url}", file=out, flush=True)
     await signals.acquire()

@@ -7,6 +7,7 @@ from keepwarm.dialects.codings import decoder_for
 from keepwarm.proxy.refusing import Refused
 
 MB = 2**20
+_MOST_COMMAS = 1_000_000  # more than any model's context holds
 
 
 def check_size(size: int, limit: int) -> None:
@@ -48,6 +49,14 @@ def decompressed(body: bytes, coding: str, limit: int) -> bytes:
         return body
     finally:
         pieces.clear()  # a traceback would keep them
+
+
+def for_the_engine(body: bytes) -> bytes:
+    """`body`, or a stand-in that is only metered: each tiny value would become a large object."""
+    if body.count(b",") <= _MOST_COMMAS:
+        return body
+    check_nesting(body)
+    return b"?"
 
 
 def check_nesting(body: bytes) -> None:

@@ -23,7 +23,7 @@ _HOP_BY_HOP = frozenset(
     )
 )
 _ENDS_HERE = _HOP_BY_HOP | {"host", "expect", TOKEN_HEADER}
-BROKEN_REPLY = (ClientError, HttpProcessingError, OSError)
+_BROKEN = (ClientError, HttpProcessingError, OSError)
 
 
 def request_headers(headers: CIMultiDictProxy[str]) -> dict[str, str]:
@@ -65,6 +65,16 @@ class _Mirror(web.StreamResponse):
         await super()._write_headers()
 
 
+async def deliver_whole(
+    request: web.BaseRequest, reply: ClientResponse, body: bytes
+) -> web.StreamResponse:
+    response = _Mirror(reply, decoded=False)
+    with suppress(ConnectionError):
+        await response.prepare(request)
+        await response.write_eof(body)
+    return response
+
+
 async def deliver(
     request: web.BaseRequest, reply: ClientResponse, call: Call | None = None
 ) -> web.StreamResponse:
@@ -86,8 +96,8 @@ async def deliver(
             finally:  # after the write, so that the client does not wait for the meter
                 if call is not None:
                     call.feed(chunk)
-    except BROKEN_REPLY:
-        with suppress(*BROKEN_REPLY):
+    except _BROKEN:
+        with suppress(*_BROKEN):
             await response.write(filtering.drain() if filtering else b"")
         # With no proper end, so that the client cannot take a cut reply for a whole one.
         if request.transport is not None:

@@ -11,10 +11,11 @@ from aiohttp import ClientResponse, HttpVersion11, web
 from keepwarm.accounting.record import Flag
 from keepwarm.engine.accounts import signed_headers
 from keepwarm.engine.call import Call
+from keepwarm.engine.editing import STREAM_USAGE
 from keepwarm.engine.hinting import HEADER_PREFIX
 from keepwarm.errors import BudgetExceeded
 from keepwarm.proxy import bodies
-from keepwarm.proxy.piping import deliver, request_headers
+from keepwarm.proxy.piping import deliver, deliver_whole, request_headers
 from keepwarm.proxy.refusing import Refused
 from keepwarm.proxy.routes import Route
 from keepwarm.proxy.upstream import Upstream
@@ -68,14 +69,17 @@ class Relay:
         headers.pop("content-length", None)
         if coding := headers.pop("content-encoding", None):
             body = await asyncio.to_thread(bodies.decompressed, original, coding, self._limit)
+        if large := len(body) > _LARGE:
+            body = await asyncio.to_thread(bodies.for_the_engine, body)
 
         async def send(call: Call) -> ClientResponse:
             headers, data = call.headers, call.body
-            if coding and data is body:  # an edited body goes uncompressed
-                headers, data = headers | {"content-encoding": coding}, original
+            if data is body:  # else it was edited, and goes uncompressed
+                data = original
+                headers = headers | {"content-encoding": coding} if coding else headers
             return await self._upstream.send(route, "POST", call.url, headers, data)
 
-        run, now, large = self._worker.run, time.monotonic(), len(body) > _LARGE
+        run, now = self._worker.run, time.monotonic()
         cold, self._cold_at = now > self._cold_at, now + IDLE_AFTER
         call = await run(partial(self._prepare, route, url, headers, body), large or cold)
         reply = None
@@ -85,6 +89,13 @@ class Relay:
                 if not woken:
                     break
             reply = await send(call)
+            if reply.ok and reply.content.is_eof() and not _may_filter(call):
+                # All of it is here and nothing can change it, so the engine's work can wait.
+                whole = reply.content.read_nowait()
+                try:
+                    return await deliver_whole(request, reply, whole)
+                finally:
+                    self._worker.run_soon(partial(_meter, call, reply, whole))
             await run(partial(call.start, reply.status, reply.headers))
             if reply.status >= 400 and (second := await run(call.fallback)):
                 reply.release()
@@ -164,6 +175,15 @@ class Relay:
             log.warning("A ping failed: %s", why)
         finally:
             self._worker.run_soon(ping.finish)
+
+
+def _may_filter(call: Call) -> bool:
+    return call.draft is not None and STREAM_USAGE in call.draft.edits
+
+
+def _meter(call: Call, reply: ClientResponse, whole: bytes) -> None:
+    call.start(reply.status, reply.headers)
+    call.feed(whole)
 
 
 def _invite_body(request: web.BaseRequest) -> None:

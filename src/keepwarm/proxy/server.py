@@ -121,7 +121,7 @@ class Proxy:
         assert task is not None
         path = target.partition("?")[0]
         route, rest = self._routes.split(target)
-        dialect = dialect_for(path.rstrip("/"))
+        dialect = None
         self._open.add(task)
         try:
             if self._stopping is not None:
@@ -148,6 +148,7 @@ class Proxy:
             self._monitor.refused(refused.status, refused.code, refused.message)
             if request.writer.output_size:  # too late for another status
                 request.protocol.force_close()
+            dialect = dialect or dialect_for(path.rstrip("/"))
             usual = route.dialect if route else "openai-chat"
             response = refused.response(dialect.name if dialect else usual)
             if self._stopping is not None:
