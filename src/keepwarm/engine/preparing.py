@@ -160,7 +160,7 @@ class Preparation:
     def _anchor(self, layout: Layout) -> int | None:
         draft, turn = self.draft, layout.previous_turn
         held = next(reversed(draft.held), None)
-        if turn is None or draft.found_at is not None or (held or 0) >= turn:
+        if turn is None or draft.found_at is not None or (held or -1) >= layout.messages.start:
             return held
         # Another machine may have served the last turn, and then it wrote where that turn ended.
         guess = layout.markable_before(turn + 1, layout.messages.start)

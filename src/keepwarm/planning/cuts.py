@@ -67,29 +67,32 @@ class Cuts:
         read = min(max(self._held[tier] - low, 0), high - low)
         now = read * (1 - self.read) + (high - low - read) * (1 - self.lifetimes[tier].write)
         future = self.prospects[end][tier]
+        # Where one lifetime covers the request, what is held for longer stays so.
+        keeps_longer = not self.layout.takes_markers and tier < len(self.lifetimes) - 1
         later = 0.0
         for at in range(start + 1, end + 1):
-            options = self.prospects[at]
             # No stretch is read more often than its own prefix.
-            reads = min(future.reads, options[tier].reads)
-            if not self.layout.takes_markers and self.tokens[at + 1] <= self._held[-1]:
-                reads = max(reads, options[-1].reads)  # it keeps the longer lifetime that it has
+            reads = min(future.reads, self.prospects[at][tier].reads)
+            if keeps_longer and self.tokens[at + 1] <= self._held[-1]:
+                reads = max(reads, self._unpinged[at][-1].reads)
             later += self._spared[at] * reads
         return now + later - future.upkeep * (high - low)
 
-    def _lock_in(self, end: int, tier: int) -> float:
-        """What later turns lose by this last marker: no longer lifetime may follow it."""
-        if end < 0 or not self.layout.takes_markers:
+    def _lock_in(self, tier: int) -> float:
+        """What later turns lose by this last lifetime, which binds their own and their pings."""
+        growth, free, bound = self.places[-1].growth, self._pinged[-1], self.prospects[-1]
+        if not growth or not self.layout.takes_markers:
             return 0.0
-        options = [self._pinged[end][each] for each in self._tiers]
-        spared = min(1.0, *(each.cost for each in options)) - self.read
-        values = {
-            each: future.reads * spared - future.upkeep - self.lifetimes[each].write
-            for each, future in zip(self._tiers, options, strict=True)
-        }
-        within = max((value for each, value in values.items() if each <= tier), default=None)
-        loss = 0.0 if within is None else max(values.values()) - within
-        return loss * self.places[end].growth * self.prospects[end][tier].reads
+        spared = min(1.0, *(free[each].cost for each in self._tiers)) - self.read
+
+        def best(options: list[Prospect], longest: int) -> float:
+            return max(
+                options[each].reads * spared - options[each].upkeep - self.lifetimes[each].write
+                for each in self._tiers
+                if each <= max(longest, self._tiers[0])
+            )
+
+        return (best(free, len(self.lifetimes)) - best(bound, tier)) * growth * bound[tier].reads
 
     def best(
         self,
@@ -125,8 +128,11 @@ class Cuts:
             states = added if forced else states | added
         if not states:
             return None
-        losses = {key: self._lock_in(*key) for key in {key[:2] for key in states}}
-        options = ((gain - losses[key[:2]], marks) for key, (gain, marks) in states.items())
+        losses = {tier: self._lock_in(tier) for tier in {key[1] for key in states}}
+        options = (
+            (gain - losses[tier] * bool(marks), marks)
+            for (_, tier, _), (gain, marks) in states.items()
+        )
         gain, marks = max(options, key=lambda option: option[0])
         return gain, [Mark(index, self.lifetimes[tier]) for index, tier in marks]
 

@@ -129,7 +129,8 @@ class Experience:
             returned = min(sighting.known / max(trial.tokens, 1), 1) if trial.by_share else 1
             self._score(trial, returned, 1 - earlier.charged)
             # One request is one gap for a pool, however many of its prefixes came back.
-            for pool in trial.pool, whole_family(trial.pool), any_system(trial.pool):
+            family = whole_family(trial.pool)
+            for pool in trial.pool, family, any_system(trial.pool), any_system(family):
                 gaps[pool] = max(gaps.get(pool, (0, 0.0)), (trial.tokens, gap))
         for pool, (tokens, gap) in gaps.items():
             self._gaps.put(pool, self._gaps.get(pool) or Gaps()).add(gap, tokens)

@@ -69,6 +69,10 @@ class Layout:
     def total(self) -> int:
         return self.tokens(len(self.blocks) - 1)
 
+    def history(self, index: int) -> int:
+        """The tokens of that prefix which are in messages."""
+        return max(0, self.tokens(index) - self.tokens(self.messages.start - 1))
+
     def long_enough(self, index: int) -> bool:
         return self.tokens(index) * _DOUBT >= self.rules.minimum
 

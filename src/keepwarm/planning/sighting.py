@@ -17,7 +17,7 @@ class Sighting(Struct, kw_only=True, omit_defaults=True):
     at: float
     conversation: str
     app: int = 0  # 0 for a ping or a warming request, which say nothing about the traffic
-    known: int = 0  # tokens in its longest prefix that was in the index
+    known: int = 0  # tokens of its messages that were in the index
     passed: list[int] = []  # its prefixes that were in the index, where they matter
     fresh: list[int] = []  # the first and last few of those that were not
     trials: list[Trial] = []

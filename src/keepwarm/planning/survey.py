@@ -115,7 +115,8 @@ def survey(situation: Situation, experience: Experience, keyed: Keyed) -> Survey
             variant = 1 + bisect_left(_VISITS, point.visits if point else 1)
             if index < layout.messages.start:
                 family = _Family.KNOWN_OPENING
-                if point is not None:  # one customer's prompt can be hot while another's is cold
+                # One customer's prompt can be hot while another's is cold.
+                if point is not None and phase is _Phase.FIRST_TURN:
                     pool += 1 + bisect_left(_LAST_GAPS, situation.now - point.at)
             elif index == turn:
                 family = _Family.PREVIOUS_TURN
@@ -137,7 +138,7 @@ def survey(situation: Situation, experience: Experience, keyed: Keyed) -> Survey
         # The conversation's next turn answers these, whatever its prefix.
         own.append(name := keyed(layout.cache, situation.conversation) ^ family)
         kind, pool = class_of(learner, family, phase), class_of(app, True)
-        trials.append(Trial(name, kind, pool, layout.total, family is _Family.HISTORY))
+        trials.append(Trial(name, kind, pool, layout.history(last), family is _Family.HISTORY))
     _foresee_conversation(places, layout, experience, learner, phase)
     return Survey(app, places, trials, known, [*sorted(others), *own], fresh, fork)
 

@@ -84,7 +84,7 @@ def traffic_from(
         earlier, reply = own or latest.get(call.model) or (None, 0)
         slack = max(ROUNDING, int(call.shared * error))
         kept = earlier and _cut(earlier, min(call.shared, call.tokens), slack, call.tokens)
-        if own is None and kept is None and 0 < 2 * tools <= call.tokens:
+        if own is None and kept is None and 0 < tools < call.tokens - 2 * OPENING_QUESTION:
             kept = toolbox.setdefault(call.model, _Text(None, tools, tools=True)), tools
         if kept and kept[1] == call.tokens:
             end = kept
