@@ -215,6 +215,12 @@ async def test_a_version_is_neither_doubled_nor_lost(rig, base, asked, sent):
     assert rig.seen[0].target == sent
 
 
+async def test_the_ai_sdk_reaches_anthropic_without_its_version(rig):
+    await rig.start()
+    await rig.fetch("/anthropic/messages", data=b"{}")
+    assert rig.seen[0].target == "/v1/messages"
+
+
 async def test_providers_at_one_address_keep_their_own_rules(rig):
     same = {"base_url": rig.upstream}
     deeper = {"base_url": f"{rig.upstream}/v1"}

@@ -107,6 +107,18 @@ def test_a_nested_run_records_each_call_once(env, simulator, tmp_path):
     assert summarize([ledger], Selection(), by="day").totals.calls == len(simulator.bills) == 2
 
 
+def test_a_wrapped_client_leaves_its_calls_to_the_proxy(env, tmp_path):
+    code = """import sys, anthropic, keepwarm
+client = keepwarm.wrap(anthropic.Anthropic(api_key="dummy"), tenant="acme é")
+turn = {"role": "user", "content": "Hi"}
+client.messages.create(model=sys.argv[1], max_tokens=9, messages=[turn])
+"""
+    assert run(*python(code), env=env).returncode == 0
+    ledger = tmp_path / "keepwarm-home" / "ledger.db"
+    assert summarize([ledger], Selection(), by="day").totals.calls == 1
+    assert summarize([ledger], Selection(tenant="acme é"), by="day").totals.calls == 1
+
+
 def test_arguments_input_and_exit_code_pass_and_no_credential_is_shown(env):
     env["OPENAI_BASE_URL"] += "/s3cret"
     env["ANTHROPIC_BASE_URL"] = env["ANTHROPIC_BASE_URL"].replace("//", "//me:s3cret@")

@@ -12,10 +12,8 @@ from msgspec.structs import replace
 from keepwarm.errors import ConfigError
 from keepwarm.providers.catalog import Catalog
 from keepwarm.providers.profiles import NAMED
+from keepwarm.runtime.outer import OUTER, outer_addresses
 from keepwarm.settings import ProviderSettings, Settings
-
-# Tells a run inside this one what each address stands for. KEEPWARM_* is kept for settings.
-OUTER = "_KEEPWARM_RUN"
 
 
 class Convention(Struct, frozen=True):
@@ -59,7 +57,7 @@ def wire(settings: Settings, environ: Mapping[str, str], deferred: Collection[st
     """Send each call where it would have gone. `deferred` are variables of a .env file."""
     # The token is for `serve`. The command would not know to send it.
     private = replace(settings, proxy=replace(settings.proxy, token=None))
-    wiring, outer = Wiring(private), _outer_addresses(environ)
+    wiring, outer = Wiring(private), outer_addresses(environ)
     for convention in CONVENTIONS:
         provider, variables = convention.provider, convention.variables
         given = {name: url for name in variables if (url := environ.get(name, "").strip())}
@@ -101,14 +99,6 @@ def _keep(wiring: Wiring, users: Settings, provider: str, variable: str, url: st
         wiring.settings = replace(settings, providers={**settings.providers, name: entry})
     path = f"/{name}{url.removeprefix(base)}"
     wiring.redirects.append(Redirect(variable, url, path, endpoint.profile))
-
-
-def _outer_addresses(environ: Mapping[str, str]) -> dict[str, str]:
-    """Going round an outer run's proxy keeps a call from being counted and pinged twice."""
-    try:
-        return {proxy: str(url) for proxy, url in json.loads(environ.get(OUTER, "{}")).items()}
-    except (ValueError, AttributeError):
-        return {}
 
 
 def dotenv_names(folder: Path) -> set[str]:

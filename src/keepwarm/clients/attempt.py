@@ -12,9 +12,10 @@ from urllib.parse import urlsplit
 from keepwarm.clients import finishing
 from keepwarm.dialects import dialect_for
 from keepwarm.engine.call import Call
-from keepwarm.engine.hinting import HEADER_PREFIX, Hints
+from keepwarm.engine.hinting import HEADER_PREFIX, Hints, hints_for
 from keepwarm.engine.replaying import is_subscription
 from keepwarm.errors import BudgetExceeded
+from keepwarm.runtime.outer import is_relayed
 
 if TYPE_CHECKING:
     from keepwarm.runtime import Runtime
@@ -62,6 +63,11 @@ class Hook(NamedTuple):
         if (calls := warmed.get()) is not None and dialect_for(urlsplit(request.url).path):
             calls.append(engine.prepare_warming(*parts, hints=self.hints, account=account))
             return Attempt(request, calls[-1])
+        if is_relayed(request.url):
+            attempt = Attempt(request, None)
+            hints = hints_for(parts[1], self.hints).as_headers()
+            attempt.message = request._replace(headers={**attempt.message.headers, **hints})
+            return attempt
         try:
             call = engine.prepare(*parts, hints=self.hints, account=account)
             return Attempt(request, call)

@@ -24,6 +24,7 @@ from keepwarm.clients.attempt import (
 )
 from keepwarm.clients.pinging import Sender, TokenSource
 from keepwarm.clients.standin import StandIn, bare
+from keepwarm.runtime.outer import is_relayed
 
 _SIGV4_HEADERS = ("authorization", "x-amz-date", "x-amz-security-token", "x-amz-content-sha256")
 
@@ -83,7 +84,8 @@ class HttpxDelegate(StandIn):
         return run_now(self._send(request, **options))
 
     async def _send(self, request: Any, **options: Any) -> Any:
-        drop_hints(request.headers)
+        if not is_relayed(str(request.url)):
+            drop_hints(request.headers)
         attempt = self._attempts.get(request)
         if attempt is None:
             return await settled(self.inner.send(request, **options))

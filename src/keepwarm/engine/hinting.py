@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from msgspec import Struct
-from msgspec.structs import astuple, force_setattr
+from msgspec.structs import asdict, astuple, force_setattr
 
 HEADER_PREFIX = "x-keepwarm-"
 
@@ -27,6 +27,13 @@ class Hints(Struct, frozen=True):
         """These hints, with their gaps filled from `other`."""
         pairs = zip(astuple(self), astuple(other), strict=True)
         return Hints(*(theirs if ours is None else ours for ours, theirs in pairs))
+
+    def as_headers(self) -> dict[str, str]:
+        return {
+            HEADER_PREFIX + name.replace("_", "-"): quote(str(value), errors="replace")
+            for name, value in asdict(self).items()
+            if value is not None
+        }
 
 
 NO_HINTS = Hints()

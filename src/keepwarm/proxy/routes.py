@@ -34,6 +34,8 @@ class Route(Struct, frozen=True):
             raise Refused(400, "bad_path", "A path may hold no '..' segment and no '#'.")
         if self.version and f"{path}/".startswith(f"{self.version}/"):
             path = path.removeprefix(self.version)
+        elif not self.version and self.dialect == "anthropic" and path.startswith("/messages"):
+            path = f"/v1{path}"  # the AI SDK takes ANTHROPIC_BASE_URL to end in it
         return f"{self.known_as}{path}{mark}{query}"
 
     def address(self, url: str) -> URL:
