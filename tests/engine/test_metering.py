@@ -115,7 +115,7 @@ def test_writes_take_the_reported_lifetime_or_else_the_one_asked_for():
     split = usage | {"cache_creation": {"ephemeral_5m_input_tokens": 10**6}}
     reported = answer(prepare(engine, claude()), {"usage": split})
     assert (assumed.cost, assumed.flags) == (Decimal(6), ("ttl_assumed",))
-    assert (reported.cost, reported.flags) == (Decimal("3.75"), ())
+    assert (reported.cost, reported.flags) == (Decimal("3.75"), ("ttl_shorter",))
     assert reported.uncached_cost == Decimal(3)
 
 

@@ -1,4 +1,4 @@
-"""What is known about one finished call. It holds no prompt text and no credential."""
+"""What is known about one finished call. It holds no credential, and no prompt unless asked."""
 
 from decimal import Decimal
 from enum import StrEnum
@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from keepwarm.accounting.miss import Miss
 from keepwarm.accounting.prices import PriceBook
 from keepwarm.dialects.usage import Usage
 from keepwarm.lazy import lazy
@@ -17,6 +18,7 @@ class Flag(StrEnum):
     CLAMPED = "clamped"  # more cached than prompt tokens were reported
     CACHE_UNREPORTED = "cache_unreported"  # the usage has no cache fields: reads are unknown
     TTL_ASSUMED = "ttl_assumed"  # writes came with no full split by lifetime
+    TTL_SHORTER = "ttl_shorter"  # writes were billed for a shorter lifetime than was asked for
     SERVER_TOOLS = "server_tools"  # usage sums inner turns, so it is not the prompt's size
     FALLBACK = "fallback"  # sent again without keepwarm's metadata, after a rejection
     EDITS_OFF = "edits_off"  # an edit was withheld, because it was rejected earlier
@@ -59,7 +61,11 @@ class Record(Struct, kw_only=True, dict=True):
     estimated_read: int = 0
     shared_tokens: int = 0  # the longest prefix that an earlier call had too, estimated
     markers: tuple[str, ...] = ()  # those that keepwarm added, as "system[0] 5m"
-    miss: None = None
+    miss: Miss | None = None
+    wrote: dict[str, int] = {}  # by each entry's keyed name, the tokens written for it
+    reused: tuple[str, ...] = ()  # the names of the last few entries inside what was read
+    uncacheable_tokens: int = 0  # estimated, in parts that this provider never caches
+    request: bytes | None = None  # the caller's body, with `capture` alone
     prices: PriceBook | None = None
 
     # Pricing loads a large table, so it waits until someone asks: off the request's path.
@@ -68,9 +74,9 @@ class Record(Struct, kw_only=True, dict=True):
         """US dollars, or None when the usage is unreported or the model unpriced."""
         if self.reported_cost is not None:
             return self.reported_cost
-        total = self._price(self.usage)
+        total = self.price_of(self.usage)
         for model, usage in self.other_models.items():
-            more = self._price(usage, model)
+            more = self.price_of(usage, model)
             total = None if total is None or more is None else total + more
         return total
 
@@ -89,8 +95,8 @@ class Record(Struct, kw_only=True, dict=True):
         """The part of `cost` that paid for output."""
         if self.usage is None:
             return None
-        whole = self._price(self.usage)
-        inputs = self._price(
+        whole = self.price_of(self.usage)
+        inputs = self.price_of(
             Usage(
                 uncached=self.usage.uncached,
                 cache_read=self.usage.cache_read,
@@ -107,10 +113,10 @@ class Record(Struct, kw_only=True, dict=True):
         if usage == self.usage:
             return self.cost
         # As a difference, so that fees inside a provider's own figure never count as a loss.
-        other, actual = self._price(usage), self._price(self.usage)
+        other, actual = self.price_of(usage), self.price_of(self.usage)
         return None if other is None or actual is None else self.cost + other - actual
 
-    def _price(self, usage: Usage | None, other_model: str | None = None) -> Decimal | None:
+    def price_of(self, usage: Usage | None, other_model: str | None = None) -> Decimal | None:
         if usage is None or self.prices is None:
             return None
         return self.prices.cost(

@@ -22,6 +22,12 @@ _BLOCKS = {
     "thinking": (Kind.THINKING, False),
     "redacted_thinking": (Kind.THINKING, False),
 }
+_MISS_REASONS = {
+    "model_changed": ("model_changed", "model"),
+    "tools_changed": ("tools_changed", "tools"),
+    "system_changed": ("system_changed", "system"),
+    "messages_changed": ("history_changed", "messages"),
+}
 _INVOKE = ("/invoke", "/invoke-with-response-stream")
 _PREDICT = (":rawPredict", ":streamRawPredict")
 _SYSTEM_SETTINGS = ("speed",)
@@ -69,12 +75,20 @@ class Anthropic(Dialect):
                 part.markable &= not item.get("clear_at")
                 yield part
 
+    def ask_diagnosis(self, document: Document, previous: str | None) -> Document:
+        if "diagnostics" in document:
+            return document
+        return document.set(("diagnostics",), {"previous_message_id": previous})
+
     def observe(self, reply: Reply, event: dict[str, Any]) -> None:
         message = event["message"] if event.get("type") == "message_start" else event
         reply.merge(message.get("usage"))
         usage = reply.usage
         tier = "fast" if usage.get("speed") == "fast" else usage.get("service_tier")
         reply.describe(id=message.get("id"), model=message.get("model"), tier=tier)
+        reason = dig(message, "diagnostics", "cache_miss_reason")
+        if found := _MISS_REASONS.get(str(dig(reason, "type"))):
+            reply.miss_reason = (*found, count(reason, "cache_missed_input_tokens") or 0)
         if metrics := event.get("amazon-bedrock-invocationMetrics"):
             reply.merge({"invocation_metrics": metrics})
         if metrics or event.get("type") == "message_stop" or dig(event, "delta", "stop_reason"):

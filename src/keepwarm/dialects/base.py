@@ -66,6 +66,10 @@ class Dialect(ABC):
         """The id of the stored prompt that this request adds to, if it does not hold it all."""
         return None
 
+    def uncached_bytes(self, document: Document, rules: Rules) -> int:
+        """The size of the prompt's parts that are in no run, as the provider never caches them."""
+        return 0
+
     def content_path(self, run: Run, block: Block) -> Path | None:
         """Where the list or string that holds `block` is; None if its item is the block."""
         return (*run.item_path(block), "content") if run.section is Section.MESSAGES else None
@@ -119,6 +123,10 @@ class Dialect(ABC):
 
     def ask_usage(self, document: Document) -> Document:
         """Ask a stream for usage that it would otherwise lack."""
+        return document
+
+    def ask_diagnosis(self, document: Document, previous: str | None) -> Document:
+        """Have the provider compare this request with the one that got reply `previous`."""
         return document
 
     def text_block(self, text: Any) -> dict[str, Any]:

@@ -13,12 +13,23 @@ from keepwarm.dialects.openai import (
     message_runs,
     tool_part,
 )
-from keepwarm.dialects.reply import Reply, dig
+from keepwarm.dialects.reply import Reply, count, dig
 from keepwarm.providers.rules import Control, Rules
 
 _SETTINGS = ("reasoning.effort", "text.format", "text.verbosity")
 _CALLS = ("function_call", "custom_tool_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
+_MISS_REASONS = {
+    "model_changed": ("model_changed", "model"),
+    "tools_changed": ("tools_changed", "tools"),
+    "input_changed": ("history_changed", "input"),
+    "context_compacted": ("history_changed", "input"),
+    "prompt_cache_key_changed": ("settings_changed", "prompt_cache_key"),
+    "text_format_changed": ("settings_changed", "text.format"),
+    "reasoning_effort_changed": ("settings_changed", "reasoning.effort"),
+    "verbosity_changed": ("settings_changed", "text.verbosity"),
+    "service_tier_changed": ("settings_changed", "service_tier"),
+}
 _TERMINAL = ("response.completed", "response.incomplete", "response.failed")
 
 
@@ -80,6 +91,13 @@ class OpenAIResponses(OpenAIStyle):
             return None
         return (*run.item_path(block), "output" if block.role == "tool" else "content")
 
+    def ask_diagnosis(self, document: Document, previous: str | None) -> Document:
+        field = "prompt_cache_options", "comparison_response_id"
+        return document.set(field, previous) if previous and not document.get(*field) else document
+
+    def uncached_bytes(self, document: Document, rules: Rules) -> int:
+        return 0 if rules.caches_instructions else len(str(document.get("instructions") or ""))
+
     def observe(self, reply: Reply, event: dict[str, Any]) -> None:
         name = event.get("type")
         response = event.get("response") if name else event
@@ -89,6 +107,9 @@ class OpenAIResponses(OpenAIStyle):
         reply.describe(
             id=response.get("id"), model=response.get("model"), tier=response.get("service_tier")
         )
+        diagnosis = response.get("prompt_cache_diagnostics")
+        if found := _MISS_REASONS.get(str(dig(diagnosis, "reason"))):
+            reply.miss_reason = (*found, count(diagnosis, "cache_missed_tokens") or 0)
         reply.complete |= name in _TERMINAL
         # The client runs every tool whose call has a `call_id`; the server ran the others.
         reply.server_tools |= any(

@@ -163,7 +163,8 @@ class Call:
         if self._record is None:
             draft, engine = self.draft, self._engine
             at = engine.clock() if draft is None else draft.at
-            self._record = record = Record(id=urandom(16).hex(), at=at, status=self._status)
+            name = urandom(16).hex() if draft is None else draft.id
+            self._record = record = Record(id=name, at=at, status=self._status)
             if draft is not None:
                 self.drain()
                 engine.settle(draft, record, self._meter, self._reply_headers)

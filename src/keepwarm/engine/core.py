@@ -119,7 +119,7 @@ class Engine:
                     self.keep_alive.stop(stream)
                     continue
                 ping = stream.ping
-                draft = replace(ping.draft, at=now)
+                draft = replace(ping.draft, id=urandom(16).hex(), at=now)
                 call = Call(self, ping.url, dict(ping.headers), ping.document.encode(), draft)
                 call.sender, call.stream = stream.sender, stream
                 calls.append(call)
@@ -191,6 +191,7 @@ class Engine:
                     hints,
                     account,
                 )
+                draft.size, draft.captured = len(body), body if self.settings.capture else None
                 if self.settings.keep_alive:
                     draft.subscription = is_subscription(url, lowered, account)
                 editable = draft.endpoint.edits and dialect.editable(path) and not draft.flags
@@ -249,6 +250,8 @@ class Engine:
                 untouched = work.read()
                 if editable:
                     work.edit(lowered)
+                else:
+                    work.observe()
             plain = None
             if draft.edits:
                 second_try = replace(untouched, flags=(*draft.flags, Flag.FALLBACK))

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from keepwarm.accounting.record import Flag
+from keepwarm.diagnosis.trails import Trail
 from keepwarm.dialects.base import Dialect
 from keepwarm.engine.hinting import Hints
 from keepwarm.engine.lineage import Conversation
@@ -18,7 +19,10 @@ from keepwarm.providers.rules import Endpoint, Rules
 
 
 class Draft(Struct, kw_only=True):
+    id: str  # of its record
     at: float
+    size: int = 0  # of the body
+    captured: bytes | None = None
     dialect: Dialect
     endpoint: Endpoint
     model: str
@@ -38,10 +42,19 @@ class Draft(Struct, kw_only=True):
     theirs: list[Mark] = []
     their_plan: Plan = Plan()  # what the caller's own options amount to
 
-    held: dict[int, Held] = {}  # live entries, by block index
+    written: dict[int, Held] = {}  # entries, by block index
+    held: dict[int, Held] = {}  # those that are live
     shared: int = -1  # the block that ends the longest prefix sent before
+    shared_at: float | None = None
     expected: Forecast | None = None
     expected_without_us: Forecast | None = None
+
+    # For diagnosis: see `Case`.
+    before: Trail | None = None
+    rewritten: bool = False
+    sibling: Trail | None = None
+    raced: int = -1
+    trail: Trail | None = None  # its own
 
     # What keepwarm adds.
     survey: Survey | None = None

@@ -1,6 +1,7 @@
 """What is known of a request before its prompt is read: where it goes, and whose it is."""
 
 from collections.abc import Mapping
+from os import urandom
 from urllib.parse import urlsplit
 
 from keepwarm.accounting.record import Flag
@@ -36,6 +37,7 @@ def draft_for(
         Flag.UNREAD: document is None,
     }
     return Draft(
+        id=urandom(16).hex(),
         at=now,
         dialect=dialect,
         endpoint=endpoint,

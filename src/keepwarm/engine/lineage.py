@@ -29,15 +29,16 @@ class Lineage:
         # turn that arrives takes one of them away.
         self.tails: Bounded[int, tuple[Conversation, ...]] = Bounded(capacity)
 
-    def find(self, layout: Layout, account: int) -> tuple[Conversation, int | None]:
-        """The request's conversation, and the tail at which it was found."""
+    def find(self, layout: Layout, account: int) -> tuple[Conversation, int | None, int]:
+        """The request's conversation, the tail at which it was found, and that block's index."""
         blocks, tails = layout.blocks, self.tails
         opening = blocks[layout.messages.start - 1].chain if layout.messages.start else 0
         replied = layout.previous_turn is not None
         for index in reversed(layout.messages if replied else ()):
             if waiting := tails.get(tail := blocks[index].chain ^ account):
-                return next((c for c in waiting if c.opening == opening), waiting[0]), tail
-        return Conversation.new(opening), None
+                found = next((c for c in waiting if c.opening == opening), waiting[0])
+                return found, tail, index
+        return Conversation.new(opening), None, -1
 
     def at(self, tail: int) -> Conversation | None:
         waiting = self.tails.get(tail)

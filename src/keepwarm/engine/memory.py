@@ -7,14 +7,16 @@ from its own calls and from theirs.
 from collections import deque
 
 from msgspec import DecodeError, Struct, msgpack
+from msgspec.structs import replace
 
 from keepwarm.accounting.record import Flag, Record
 from keepwarm.bounded import Bounded
+from keepwarm.diagnosis.trails import Trails
 from keepwarm.dialects.history import Slicer
 from keepwarm.dialects.reader import Keyed, Reader
 from keepwarm.dialects.reply import Reply
-from keepwarm.dialects.usage import Usage
 from keepwarm.engine.draft import Draft
+from keepwarm.engine.explaining import explain, leave_trail
 from keepwarm.engine.lineage import Conversation, Lineage
 from keepwarm.engine.routing import Shards
 from keepwarm.engine.trust import PAUSE_SECONDS, Trust
@@ -50,6 +52,7 @@ class Memory:
         self.keyed = Keyed(secret)
         self.slicer = Slicer()
         self.reader = Reader(self.keyed)
+        self.trails = Trails()
         self.shards = Shards()
         self.trust = Trust()
         # By `Layout.cache`: until when only the default lifetime is asked for.
@@ -69,11 +72,23 @@ class Memory:
             self.lineage.tails.update(saved.tails)
             self.scales.update(saved.scales)
 
+    def follow(self, draft: Draft, layout: Layout) -> None:
+        """Find the request's conversation, even if its history has been edited."""
+        draft.conversation, draft.found_at, depth = self.lineage.find(layout, draft.account)
+        turn = layout.previous_turn
+        if turn is not None and depth < turn:
+            edited = self.trails.rewritten(layout, draft.dialect, draft.account)
+            if edited is not None:
+                draft.before, draft.rewritten = edited, True
+                draft.conversation = replace(draft.conversation, id=edited.conversation)
+                return
+        draft.before = self.trails.of(draft.conversation.id)
+
     def expect(self, draft: Draft, layout: Layout) -> None:
         """Foresee what the request will read, as it is and as the caller wrote it."""
         if draft.stateful:
             return
-        written = self.holdings.along(layout)
+        draft.written = written = self.holdings.along(layout)
         draft.shared = max(written, default=-1)
         draft.held = live(written, draft.at)
         draft.expected = forecast(layout, draft.held, draft.theirs, draft.plan)
@@ -96,6 +111,7 @@ class Memory:
             marked=draft.expected is not None and draft.expected.paid,
         )
         if draft.kind == "call":
+            leave_trail(draft, layout, self.trails, self.holdings)
             sighting.app = survey.app if survey else _UNSURVEYED
             sighting.holds_without_us = _holds(layout, draft.expected_without_us)
             sighting.opening, sighting.key = conversation.opening, draft.key or conversation.key
@@ -134,7 +150,8 @@ class Memory:
         if record.usage and not draft.stateful and not _DISTORTING.intersection(record.flags):
             self._calibrate(draft, layout, record.usage.total_input)
             if Flag.TTL_ASSUMED not in record.flags:
-                self._believe_billed_lifetime(draft, layout, record.usage)
+                self._believe_billed_lifetime(draft, layout, record)
+        explain(record, draft, layout, reply, self.trails)
 
     # Passing it on
 
@@ -203,10 +220,12 @@ class Memory:
             self._tell(Sighting(at=draft.at, conversation="", scale=(layout.cache, scale)))
         self.scales.put(layout.cache, scale)
 
-    def _believe_billed_lifetime(self, draft: Draft, layout: Layout, usage: Usage) -> None:
+    def _believe_billed_lifetime(self, draft: Draft, layout: Layout, record: Record) -> None:
         """Some gateways drop the lifetime. Plans that count on it would then only lose."""
         default, writes = layout.rules.lifetimes[0], draft.expected.writes if draft.expected else ()
-        if writes and writes[-1].lifetime != default and usage.cache_write_by_ttl.get(default.name):
+        billed = record.usage.cache_write_by_ttl if record.usage else {}
+        if writes and writes[-1].lifetime != default and default.name in billed:
+            record.flags += (Flag.TTL_SHORTER,)
             self.short_billed.put(layout.cache, draft.at + PAUSE_SECONDS)
             for mark in writes:
                 self.holdings.entries.put(layout.ids[mark.index], Held(draft.at, default.seconds))

@@ -22,7 +22,7 @@ from keepwarm.planning.forecast import forecast
 from keepwarm.planning.layout import Layout, Mark
 from keepwarm.planning.learned import decide
 from keepwarm.planning.plan import Plan, Situation
-from keepwarm.planning.survey import survey
+from keepwarm.planning.survey import Survey, survey
 from keepwarm.providers.rules import Control, Lifetime, Routing, Rules
 
 _SPLITTABLE = (Control.MARKERS, Control.OPTIONAL_MARKERS, Control.BREAKPOINTS)
@@ -49,11 +49,19 @@ class Preparation:
         draft.stateful = stored is not None
         layout = self._lay_out()
         if stored is None:
-            draft.conversation, draft.found_at = memory.lineage.find(layout, draft.account)
-        else:
-            known = memory.lineage.at(memory.keyed(draft.account, stored))
-            draft.conversation = known or draft.conversation
+            memory.follow(draft, layout)
+        elif known := memory.lineage.at(memory.keyed(draft.account, stored)):
+            draft.conversation, draft.before = known, memory.trails.of(known.id)
         return replace(draft)
+
+    def observe(self) -> None:
+        """In place of `edit`: a request that may not be changed still teaches and can miss."""
+        draft, layout = self.draft, self.draft.layout
+        if layout is not None and layout.blocks and not draft.stateful:
+            name = draft.conversation.id
+            self._survey(
+                Situation(layout=layout, now=draft.at, conversation=name, theirs=draft.theirs)
+            )
 
     def edit(self, their_headers: Mapping[str, str]) -> None:
         draft, rules = self.draft, self.draft.rules
@@ -70,6 +78,9 @@ class Preparation:
             self._route(layout, their_headers)
             if draft.expected is not None:
                 draft.expected = forecast(layout, draft.held, draft.theirs, draft.plan)
+        if self._memory.settings.provider_diagnostics and rules.diagnoses:
+            previous = draft.before.reply if draft.before else None
+            self._apply(editing.DIAGNOSTICS, draft.dialect.ask_diagnosis(self.document, previous))
         if rules.asks_stream_usage:
             self._apply(editing.STREAM_USAGE, draft.dialect.ask_usage(self.document))
         draft.edits = frozenset(self._edits)
@@ -142,10 +153,16 @@ class Preparation:
         )
         if draft.stateful:
             return replace(fixed_plan(situation), marks=())
-        memory.experience.age(draft.at)
-        draft.survey = found = survey(situation, memory.experience, memory.keyed)
-        draft.shared = max(draft.shared, found.known)
-        return decide(situation, found)
+        return decide(situation, self._survey(situation))
+
+    def _survey(self, situation: Situation) -> Survey:
+        draft, experience = self.draft, self._memory.experience
+        experience.age(draft.at)
+        draft.survey = found = survey(situation, experience, self._memory.keyed)
+        if found.known >= max(draft.shared, 0):
+            draft.shared = found.known
+            draft.shared_at = experience.points[situation.layout.ids[found.known]].at
+        return found
 
     def _may_ping(self) -> bool:
         """A plan that counts on pings which are never sent would choose too short a lifetime."""

@@ -59,6 +59,10 @@ def ping_for(url: str, headers: dict[str, str], draft: Draft, mark: Mark) -> Out
         expected=replace(expected, writes=renewed, read=mark.index),
         expected_without_us=None,
         shared=mark.index,
+        before=None,
+        sibling=None,
+        trail=None,
+        captured=None,
         edits=draft.edits - {editing.STREAM_USAGE},
     )
     marked, _ = editing.write_plan(draft, layout)

@@ -20,10 +20,13 @@ def describe_request(record: Record, draft: Draft) -> None:
     record.session = draft.hints.session or draft.conversation.id
     record.tenant = draft.hints.tenant
     record.flags = draft.flags
+    record.request = draft.captured
     if (layout := draft.layout) is not None:
         record.estimated_input = layout.total
         record.estimated_read = layout.tokens(draft.expected.read) if draft.expected else 0
         record.shared_tokens = layout.tokens(draft.shared)
+        apart = draft.dialect.uncached_bytes(layout.request.document, draft.rules)
+        record.uncacheable_tokens = round(apart / draft.rules.tokens.prose)
         record.markers = tuple(
             f"{format_path(draft.dialect.path(layout.request, mark.index))} {mark.lifetime.name}"
             for mark in draft.plan.marks

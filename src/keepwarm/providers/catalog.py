@@ -153,7 +153,8 @@ def built_in_rules(
     if model.family is None and dialect in ("anthropic", "converse"):
         rules = replace(rules, binds_thinking=True)  # it may be a Claude that does
     if guessed:
-        rules = replace(rules, merges_tool_runs=False, system_messages=False, deferred_tools=False)
+        unproven = ("merges_tool_runs", "system_messages", "deferred_tools", "diagnoses")
+        rules = replace(rules, **dict.fromkeys(unproven, False))
     if rules.control is Control.OPTIONAL_MARKERS and rules.automatic_read is None:
         rules = replace(rules, automatic_read=rules.read)
     keyless = model.family in KEYLESS or not KEYLESS.isdisjoint(model.words)

@@ -80,7 +80,7 @@ _ALL = (
         dialect="anthropic",
         families=("claude",),
         cases=(
-            Case("claude", on="anthropic", merges_tool_runs=True),
+            Case("claude", on="anthropic", merges_tool_runs=True, diagnoses=True),
             Case("claude", on=_OPENAI, control=Control.NONE, lifetimes=(PAID_5M,)),
         ),
         price_tables=("anthropic",),
@@ -124,7 +124,7 @@ _ALL = (
         hosts=("api.openai.com", "*.api.openai.com"),
         dialect="openai-responses",
         families=("gpt", "o"),
-        cases=(_STREAM_USAGE,),
+        cases=(_STREAM_USAGE, Case("gpt", since=(5, 6), on="openai-responses", diagnoses=True)),
         price_tables=("openai",),
         sources=("https://developers.openai.com/api/docs/guides/prompt-caching", "openai 3.76.1"),
     ),

@@ -63,6 +63,7 @@ class Rules(Struct, frozen=True, kw_only=True):
     routing: Routing = Routing.NONE
     session_header: str | None = None
     asks_stream_usage: bool = False  # Chat needs, and is known to accept, `include_usage`
+    diagnoses: bool = False  # it can be asked why a request missed
     native_tools: bool = True
     vision: bool = True
     binds_thinking: bool = False  # thinking is rejected if the prefix before it changed

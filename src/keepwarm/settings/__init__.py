@@ -140,6 +140,8 @@ class Settings(Table, frozen=True, kw_only=True):
     prompt_cache: Switch = "auto"
     prompt_cache_ttl: str = "auto"
     stabilize: bool = False
+    capture: bool = False
+    provider_diagnostics: bool = False
     retime_markers: bool = False
     keep_alive: bool = False
     keep_alive_daily_usd: Decimal = Decimal(10)

@@ -1,0 +1,1 @@
+"""Why a call missed the cache."""

@@ -1,0 +1,96 @@
+"""What to do about each cause."""
+
+from keepwarm.accounting.miss import Cause, Change, Miss
+from keepwarm.providers.rules import Rules
+
+_STABILIZE = "or set stabilize = true."
+_BY_KIND = {
+    (Cause.SYSTEM_CHANGED, Change.CLOCK): f"Move the clock to the newest message, {_STABILIZE}",
+    (Cause.SYSTEM_CHANGED, Change.UUID): f"Move the id to the newest message, {_STABILIZE}",
+    (Cause.SYSTEM_CHANGED, Change.COUNTER): f"Move the number to the newest message, {_STABILIZE}",
+    (
+        Cause.SYSTEM_CHANGED,
+        Change.REORDERING,
+    ): "Build the system prompt in one order, such as sorted.",
+    (
+        Cause.TOOLS_CHANGED,
+        Change.REORDERING,
+    ): "Write each tool's schema with its keys in one order.",
+    (
+        Cause.HISTORY_CHANGED,
+        Change.CLOCK,
+    ): "Stamp each message once, and keep that stamp in the history.",
+    (Cause.HISTORY_CHANGED, Change.UUID): "Make each id once, and keep it in the history.",
+    (
+        Cause.HISTORY_CHANGED,
+        Change.REORDERING,
+    ): "Keep messages, and the keys in them, in the order that they were sent.",
+    (
+        Cause.HISTORY_CHANGED,
+        Change.TRIMMING,
+    ): "Leave old messages as they were sent. If you must trim, do it rarely and in large steps.",
+}
+_BY_CAUSE = {
+    Cause.MODEL_CHANGED: (
+        "Each model has its own cache. Keep a conversation on one, and give side tasks their own "
+        "short prompts."
+    ),
+    Cause.TOOLS_CHANGED: (
+        "Send the same tools on every turn. Add new ones as deferred tools, or when the cache is "
+        "cold."
+    ),
+    Cause.TOOLS_REORDERED: f"Sort the tools by name, {_STABILIZE}",
+    Cause.SYSTEM_CHANGED: (
+        "Put the fixed text first, in a block of its own, and what varies after it or in the "
+        "newest message."
+    ),
+    Cause.HISTORY_CHANGED: (
+        "Only append. Send what has changed in a new message, and leave the earlier one as it was."
+    ),
+    Cause.SETTINGS_CHANGED: (
+        "This setting is part of the cache's identity. Keep it the same on every turn."
+    ),
+    Cause.BEYOND_LOOKBACK: (
+        "No marker was near enough to the last entry. Mark where the last request ended, or leave"
+        " keepwarm a free slot."
+    ),
+    Cause.CONCURRENT: (
+        "A parallel call was still writing this prefix. Set hold_parallel = true, or warm it first."
+    ),
+    Cause.PROVIDER: (
+        "The prefix was unchanged and in time. If this recurs behind a gateway, pin it to one "
+        "upstream; `keepwarm probe` tests it."
+    ),
+}
+
+
+def fix_for(miss: Miss, rules: Rules, *, editing: bool, theirs: bool) -> str:
+    """`editing`: keepwarm may add to this request. `theirs`: the caller placed markers."""
+    if miss.cause is Cause.EXPIRED:
+        return _for_expiry(miss.gap or 0.0, rules, theirs)
+    if miss.cause is Cause.BELOW_MINIMUM:
+        return (
+            f"This model caches nothing under {rules.minimum:,} tokens. "
+            "Put all the fixed text first, or use a model with a lower minimum."
+        )
+    if miss.cause is Cause.NOT_MARKED:
+        if not editing:
+            return 'Nothing marked this prefix. Set prompt_cache = "auto", or mark it yourself.'
+        return (
+            "This prefix came back with no marker on it. keepwarm learns that, if it has a free "
+            "slot; hints(cache=True) tells it at once."
+        )
+    return _BY_KIND.get((miss.cause, miss.kind or Change.OTHER)) or _BY_CAUSE[miss.cause]
+
+
+def _for_expiry(gap: float, rules: Rules, theirs: bool) -> str:
+    longer = next((each for each in rules.lifetimes[1:] if each.seconds > gap), None)
+    if longer is not None:
+        retime = " with retime_markers = true" if theirs else ""
+        return (
+            f"The {longer.name} lifetime would have lasted. Where such pauses are common enough to "
+            f'pay, prompt_cache_ttl = "auto"{retime} buys it; or set keep_alive = true.'
+        )
+    if gap < 4 * rules.lifetimes[-1].seconds:
+        return "The pause outlasted every lifetime. keep_alive = true bridges it where that pays."
+    return "The pause was too long for any cache. Send such calls closer together, if you can."

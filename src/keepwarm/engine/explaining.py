@@ -1,0 +1,110 @@
+"""Gathers what diagnosis needs over a call's life, and puts its findings in the record."""
+
+from decimal import Decimal
+from functools import partial
+
+from msgspec.structs import replace
+
+from keepwarm.accounting.miss import Cause, Miss, had_it_hit
+from keepwarm.accounting.record import Flag, Record
+from keepwarm.diagnosis.fixes import fix_for
+from keepwarm.diagnosis.trails import Trail, Trails
+from keepwarm.diagnosis.verdict import Case, diagnose
+from keepwarm.dialects.reply import Reply
+from keepwarm.dialects.usage import Usage
+from keepwarm.engine.draft import Draft
+from keepwarm.planning.holdings import Holdings
+from keepwarm.planning.layout import Layout
+
+_REUSED = 8  # earlier turns have named the entries before these
+
+
+def leave_trail(draft: Draft, layout: Layout, trails: Trails, holdings: Holdings) -> None:
+    """Call this when the reply begins, before the call's own entries are believed in."""
+    expected = draft.expected
+    for mark in expected.writes if expected else ():
+        entry = holdings.entries.get(layout.ids[mark.index])
+        if entry is not None and mark.index not in draft.held and entry.expires_at > draft.at:
+            draft.raced = mark.index
+    app = draft.survey.app if draft.survey else None
+    if draft.before is None and app is not None:
+        draft.sibling = trails.of_application(app)
+    draft.trail = Trail(
+        record=draft.id,
+        conversation=draft.conversation.id,
+        at=draft.at,
+        model=draft.model,
+        dialect=draft.dialect,
+        blocks=layout.blocks,
+        sections=(layout.tools, layout.system, layout.messages),
+        settings=layout.request.settings,
+        request=layout.request,
+        size=draft.size,
+    )
+    trails.keep(draft.trail, draft.account, app)
+
+
+def explain(record: Record, draft: Draft, layout: Layout, reply: Reply, trails: Trails) -> None:
+    usage, trail = record.usage, draft.trail
+    if trail is not None:
+        trail.reply = reply.id
+    if usage is None or Flag.CACHE_UNREPORTED in record.flags:
+        return
+    if trail is not None and Flag.SERVER_TOOLS not in record.flags:
+        trail.tokens = usage.total_input
+        if draft.expected is not None and draft.expected.paid:
+            trail.cached = usage.cache_read + usage.cache_write
+    _name_entries(record, draft, layout, usage)
+    if draft.hints.cache is False or Flag.SERVER_TOOLS in record.flags:
+        return
+    case = Case(
+        at=draft.at,
+        layout=layout,
+        dialect=draft.dialect,
+        model=draft.model,
+        before=draft.before,
+        rewritten=draft.rewritten,
+        sibling=draft.sibling,
+        stateful=draft.stateful,
+        shared=draft.shared,
+        shared_at=draft.shared_at,
+        written=draft.written,
+        raced=draft.raced,
+        expected=draft.expected,
+    )
+    record.miss = miss = _with_providers_word(diagnose(case, usage, trails), reply, usage)
+    if miss is not None:
+        miss.fix = fix_for(
+            miss, draft.rules, editing=draft.endpoint.edits, theirs=bool(draft.theirs)
+        )
+        miss.price = partial(_loss, replace(record, miss=None), usage, miss.lost_tokens)
+
+
+def _with_providers_word(ours: Miss | None, reply: Reply, usage: Usage) -> Miss | None:
+    """The provider can see more than we can, but says less about the place."""
+    if reply.miss_reason is None or (ours is not None and ours.cause is not Cause.PROVIDER):
+        return ours
+    cause, path, tokens = reply.miss_reason
+    lost = min(tokens, usage.total_input - usage.cache_read) or (ours.lost_tokens if ours else 0)
+    return Miss(cause=Cause(cause), path=path, lost_tokens=lost) if lost else ours
+
+
+def _loss(record: Record, usage: Usage, tokens: int) -> Decimal | None:
+    paid, least = record.price_of(usage), record.price_of(had_it_hit(usage, tokens))
+    return None if paid is None or least is None else paid - least
+
+
+def _name_entries(record: Record, draft: Draft, layout: Layout, usage: Usage) -> None:
+    """So that the ledger can tell, later, which writes were never read."""
+    if (expected := draft.expected) is None:
+        return
+    if usage.cache_read:
+        read = [at for at in draft.held if at <= expected.read][-_REUSED:]
+        record.reused = tuple(f"{layout.ids[at]:016x}" for at in read)
+    covered, cached = usage.cache_read, usage.cache_read + usage.cache_write
+    for mark in expected.writes if usage.cache_write else ():
+        end = round(layout.tokens(mark.index) * usage.total_input / max(layout.total, 1))
+        end = cached if mark is expected.writes[-1] else min(end, cached)
+        if end > covered and (mark.index > expected.read or not usage.cache_read):
+            record.wrote[f"{layout.ids[mark.index]:016x}"] = end - covered
+            covered = end
