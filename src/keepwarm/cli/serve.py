@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import suppress
+from importlib import import_module
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -30,11 +31,18 @@ def serve(
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z")
     logging.getLogger("keepwarm.proxy").setLevel(logging.INFO)
     _tune_process()
+    _load_ledger_code()
     new_loop = asyncio.new_event_loop
     with suppress(ImportError):  # it has no build for Windows
         from uvloop import new_event_loop as new_loop
     with asyncio.Runner(loop_factory=new_loop) as runner:
         runner.run(_until_signalled(proxy))
+
+
+def _load_ledger_code() -> None:
+    """Under load these imports take seconds, and a kill would lose every call until then."""
+    for name in "storage.ledger", "storage.migrations", "accounting.price_table":
+        import_module(f"keepwarm.{name}")
 
 
 def _tune_process() -> None:
@@ -67,6 +75,7 @@ async def _until_signalled(proxy: "Proxy") -> None:
 
     await proxy.start()
     gc.freeze()  # a full collection stalls every stream, and need not walk the modules
+    gc.set_threshold(20_000)  # calls make many objects, and next to no cycles
     out = sys.stderr if proxy.runtime.ledger == "stdout" else sys.stdout
     print(f"keepwarm is listening on {proxy.url}", file=out, flush=True)
     await signals.acquire()

@@ -11,8 +11,8 @@ from keepwarm.dialects.base import Dialect
 from keepwarm.dialects.blocks import Block, Kind, Request
 from keepwarm.planning.layout import Layout
 
-_MAX_TRAILS, _MAX_BLOCKS = 5000, 100_000
-_MAX_BODIES, _MAX_SYSTEM_TEXT = 16 * 2**20, 4 * 2**20  # bytes; characters
+_MAX_TRAILS, _MAX_BLOCKS = 5000, 60_000
+_MAX_BODIES, _MAX_SYSTEM_TEXT = 8 * 2**20, 2 * 2**20  # bytes; characters
 _ENDS = 3  # a trail is found by any of its last few blocks
 _TWINS = 8
 _ALIKE = 0.5

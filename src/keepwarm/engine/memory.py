@@ -44,6 +44,7 @@ class _Snapshot(Struct):
     holdings_without_us: dict[int, Held]
     tails: dict[int, tuple[Conversation, ...]]
     scales: dict[int, float]
+    untold: set[int]  # hashes of the lessons that it holds, but that had yet to be passed on
 
 
 class Memory:
@@ -57,7 +58,7 @@ class Memory:
         self.trust = Trust()
         # By `Layout.cache`: until when only the default lifetime is asked for.
         self.short_billed: Bounded[int, float] = Bounded(1024)
-        self._outbox: deque[Sighting] = deque(maxlen=4096)
+        self._outbox: deque[bytes] = deque(maxlen=4096)
         self._start_from(None)
 
     def _start_from(self, saved: _Snapshot | None) -> None:
@@ -66,6 +67,7 @@ class Memory:
         self.lineage = Lineage()
         # By `Layout.cache`: reported tokens over estimated ones.
         self.scales: Bounded[int, float] = Bounded(4096)
+        self._known_lessons = saved.untold if saved else set()
         if saved is not None:
             self.holdings.entries.update(saved.holdings)
             self.holdings_without_us.entries.update(saved.holdings_without_us)
@@ -156,11 +158,13 @@ class Memory:
     # Passing it on
 
     def take_lessons(self) -> list[bytes]:
-        lessons = [bytes([FORMAT]) + msgpack.encode(sighting) for sighting in self._outbox]
+        lessons = list(self._outbox)
         self._outbox.clear()
         return lessons
 
     def learn(self, lesson: bytes) -> Sighting | None:
+        if self._known_lessons and self.keyed.of_bytes(lesson) in self._known_lessons:
+            return None
         try:
             sighting = _read_sighting(lesson[1:]) if lesson[:1] == bytes([FORMAT]) else None
         except DecodeError:
@@ -176,6 +180,7 @@ class Memory:
             dict(self.holdings_without_us.entries.items()),
             dict(self.lineage.tails.items()),
             dict(self.scales.items()),
+            set(map(self.keyed.of_bytes, self._outbox)),
         )
         return bytes([FORMAT]) + msgpack.encode(snapshot)
 
@@ -189,7 +194,7 @@ class Memory:
 
     def _tell(self, sighting: Sighting) -> None:
         self._absorb(sighting)
-        self._outbox.append(sighting)
+        self._outbox.append(bytes([FORMAT]) + msgpack.encode(sighting))
 
     def _absorb(self, sighting: Sighting) -> None:
         now = sighting.at

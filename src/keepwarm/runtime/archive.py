@@ -73,11 +73,7 @@ class Archive:
         return snapshot
 
     def fold(self, shipped: Snapshot | None = None) -> Snapshot:
-        """Compact the store into a snapshot, and return that.
-
-        A spare engine does the work. So no call waits for it, the snapshot covers exactly the log
-        up to its cursor, and one in a newer format stops this before it is overwritten.
-        """
+        """Compact the store into a snapshot with a spare engine, and return that."""
         assert self.store is not None
         news, engine = self.store.read(None), self.new_engine()
         base = shipped
@@ -89,11 +85,22 @@ class Archive:
         for batch in batches_in(news):
             engine.learn(batch.lessons)
             accounts += batch.accounts
-        latest = list(dict.fromkeys(reversed(accounts)))[:MAX_ACCOUNTS]
-        snapshot = Snapshot(self._secret_id, latest[::-1], engine.snapshot())
+        snapshot = self._snapshot_of(engine, accounts)
         if news.batches:
             self.store.compact(pack(snapshot), news.cursor)
         return snapshot
+
+    def replace_snapshot(self, engine: Engine, accounts: list[str], cursor: str) -> None:
+        """Compact the store from a working engine, which spares replaying the log."""
+        assert self.store is not None
+        if (stored := self.store.read(None).snapshot) is not None:
+            with suppress(Damaged):
+                _refuse_newer([unpack(stored, Snapshot).state])
+        self.store.compact(pack(self._snapshot_of(engine, accounts)), cursor)
+
+    def _snapshot_of(self, engine: Engine, accounts: list[str]) -> Snapshot:
+        latest = list(dict.fromkeys(reversed(accounts)))[:MAX_ACCOUNTS]
+        return Snapshot(self._secret_id, latest[::-1], engine.snapshot())
 
 
 def batches_in(news: News) -> Iterator[Batch]:

@@ -16,9 +16,10 @@ from weakref import WeakSet
 
 from keepwarm.accounting.budgets import Counters
 from keepwarm.accounting.events import Event
+from keepwarm.bounded import Bounded
 from keepwarm.engine.core import Engine
 from keepwarm.errors import KeepwarmError
-from keepwarm.runtime.archive import Archive, batches_in
+from keepwarm.runtime.archive import MAX_ACCOUNTS, Archive, batches_in
 from keepwarm.storage.forks import ForkLock, in_each_child
 from keepwarm.storage.learned import Batch, Snapshot, pack
 from keepwarm.storage.lessons import LessonStore, Newer, StoreBusy, StoreError, StoreUnwritable
@@ -31,8 +32,8 @@ RETRY_AFTER = 30.0
 PATIENCE = 2.0  # seconds to wait for another thread's exchange
 # A new process replays the log that no snapshot covers, so that part is kept short. Under heavy
 # traffic it may grow for a while, or compacting would be all that a worker does.
-SHORT_LOG, LONG_LOG = 64 << 10, 1 << 20
-REST = 5.0
+SHORT_LOG, LONG_LOG = 64 << 10, 2 << 20
+REST = 30.0
 
 
 class SharingEngine(Engine):
@@ -69,6 +70,7 @@ class Exchange:
         self._begun = self._closed = self._warned = self._shipped_checked = False
         self._inherited = False  # the engine holds lessons of the log, as a forked child's does
         self._retry_at = self._rested_at = self._busy_at = 0.0
+        self._all_accounts: Bounded[str, None] = Bounded(MAX_ACCOUNTS)
         self._start_afresh()
         engine.subscribe(self._after_call)
         _exchanges.add(self)
@@ -165,6 +167,7 @@ class Exchange:
             if name := settings.learned_file:
                 try:
                     self._shipped = self._archive.load(Path(name).expanduser(), self._engine)
+                    self._note_accounts(self._shipped.accounts)
                 except KeepwarmError as error:
                     log.warning("%s Calls go on without it.", error)
         return self._archive.store if time.monotonic() >= self._retry_at else None
@@ -235,10 +238,15 @@ class Exchange:
             self._restart(news.snapshot)
         self._cursor = news.cursor
         for batch in batches:
+            self._note_accounts(batch.accounts)
             if batch.name in self._own:
                 self._own.remove(batch.name)
             else:
                 self._engine.learn(batch.lessons)
+
+    def _note_accounts(self, accounts: list[str]) -> None:
+        for account in accounts:
+            self._all_accounts.put(account, None)
 
     def _restart(self, stored: bytes | None) -> None:
         """Set the engine back to where the log begins. Its own lessons then return through it."""
@@ -249,19 +257,24 @@ class Exchange:
         if stored is None:
             self._engine.restore((self._shipped or self._archive.blank).state)
         else:
-            self._archive.restart(self._engine, stored)
+            self._note_accounts(self._archive.restart(self._engine, stored).accounts)
         self._own.clear()
         self._inherited = False
 
     def _compact(self) -> None:
         self._backlog = 0
-        try:
-            self._archive.fold(self._shipped)
-        except Newer:
-            # Start over, and so add nothing more to a log that this worker cannot keep short.
-            self._cursor, self._inherited = None, True
-            raise
         self._rested_at = time.monotonic() + REST
+        if (store := self._usable_store()) is None:
+            return
+        self._receive(store)
+        # Only now does the engine hold just the log up to the cursor, and its untold lessons.
+        if self._cursor and not self._own:
+            try:
+                self._archive.replace_snapshot(self._engine, list(self._all_accounts), self._cursor)
+            except Newer:
+                # Start over, and so add nothing more to a log that this worker cannot keep short.
+                self._cursor, self._inherited = None, True
+                raise
 
     def _let_go(self) -> None:
         if self._archive.store is not None:
