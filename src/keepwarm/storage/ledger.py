@@ -12,7 +12,7 @@ from sqlalchemy.dialects.sqlite import insert
 from sqlalchemy.exc import DatabaseError, DBAPIError, OperationalError, StatementError
 
 from keepwarm.errors import KeepwarmError
-from keepwarm.storage import schema, sqlite_files
+from keepwarm.storage import entries, schema, sqlite_files
 from keepwarm.storage.rows import Row
 from keepwarm.storage.writer import LedgerBusy
 
@@ -37,10 +37,11 @@ class Ledger:
 
     def insert(self, rows: Sequence[Row], skip: Callable[[Exception], None]) -> None:
         """Store rows whose ids are new. `skip` hears of each that cannot be stored."""
-        ready = []
+        ready, touched = [], entries.Touched()
         for row in rows:
             try:
                 ready.append(schema.to_columns(row))
+                touched.add(row)
             except (ArithmeticError, TypeError, ValueError, RecursionError) as error:
                 skip(error)
         if not ready:
@@ -52,6 +53,7 @@ class Ledger:
                 for columns in ready:
                     if fault := _try_insert(connection, [columns]):
                         skip(fault)
+            touched.store(connection, insert)
             connection.commit()
 
     def fetch(self, query: Executable) -> Sequence[Sequence[Any]]:

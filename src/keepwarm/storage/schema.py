@@ -4,11 +4,22 @@ from decimal import Decimal
 from enum import IntFlag, auto
 from typing import Any
 
-from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, MetaData, Table, Text
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    text,
+)
 
 from keepwarm.accounting.budgets import DAY
 from keepwarm.accounting.record import Flag
-from keepwarm.storage.rows import MONEY, TOKENS, Row, to_json
+from keepwarm.storage.rows import MISS_TEXT, MONEY, NOTED, TOKENS, Row, to_json
 
 VERSION = 1
 
@@ -19,6 +30,8 @@ MONEY_PARTS = ("micro", "femto")
 SUMMED = (*TOKENS, *(f"{name}_{part}" for name in MONEY for part in MONEY_PARTS))
 _MAX_SECONDS = 6e10
 _JSON = ("flags", "markers", "raw_usage", "cache_write_by_ttl")
+PROBLEM = ("miss_cause", "miss_place", "miss_kind", "model", "simulated")
+_LOST = ("miss_tokens", "miss_cost_micro", "miss_cost_femto")
 
 
 class Trait(IntFlag):
@@ -40,6 +53,12 @@ class Trait(IntFlag):
     NO_OUTPUT_COST = auto()
 
 
+def _index_where_set(name: str, *columns: str, column: str) -> Index:
+    """Most calls have no finding, and cost such an index nothing."""
+    where = text(f"{column} IS NOT NULL")
+    return Index(f"keepwarm_calls_{name}", *columns, sqlite_where=where, postgresql_where=where)
+
+
 metadata = MetaData()
 version = Table("keepwarm_version", metadata, Column("version", Integer, nullable=False))
 calls = Table(
@@ -58,9 +77,38 @@ calls = Table(
     *(Column(name, BigInteger) for name in ("estimated_input", "estimated_read", "shared_tokens")),
     *(Column(name, BigInteger) for name in SUMMED),
     *(Column(name, Text) for name in _JSON),
+    *(Column(name, Text) for name in MISS_TEXT),
+    *(Column(name, BigInteger) for name in ("miss_offset", *_LOST, *NOTED)),
+    Column("miss_gap", Double),
     # Both hold all that a report reads, in the order that it groups by: no sort and no row visit.
     Index("keepwarm_calls_by_day", "day", "model", "tenant", "traits", "at", *SUMMED),
     Index("keepwarm_calls_by_session", "session", "traits", "at", *SUMMED),
+    _index_where_set("by_miss", *PROBLEM, "at", "tenant", *_LOST, column="miss_cause"),
+    *(
+        _index_where_set(f"by_{name}", "model", "simulated", "at", "tenant", name, column=name)
+        for name in NOTED
+    ),
+)
+# Both are in the order of the entries' names, so that one pass finds the writes with no read.
+writes = Table(
+    "keepwarm_writes",
+    metadata,
+    Column("entry", Text, primary_key=True),
+    Column("call", Text, primary_key=True),
+    Column("at", Double, nullable=False),
+    Column("expires_at", Double, nullable=False),
+    *(Column(name, Text) for name in ("model", "session", "tenant")),
+    Column("simulated", Boolean),
+    Column("tokens", BigInteger, nullable=False),
+    Column("premium_nano", BigInteger),  # its share of the call's premium, by estimated tokens
+    sqlite_with_rowid=False,
+)
+reads = Table(
+    "keepwarm_reads",
+    metadata,
+    Column("entry", Text, primary_key=True),
+    Column("at", Double, nullable=False),  # the latest
+    sqlite_with_rowid=False,
 )
 
 
@@ -70,7 +118,8 @@ def to_columns(row: Row) -> dict[str, Any]:
     columns = row | {"day": int(row["at"] // DAY), "traits": _traits(row)}
     for name in _JSON:
         columns[name] = None if row[name] is None else to_json(row[name])
-    for name in MONEY:
+    del columns["wrote"], columns["reused"], columns["write_premium"]  # see entries.py
+    for name in (*MONEY, "miss_cost"):
         amount = columns.pop(name)
         parts = (None, None) if amount is None else divmod(round(amount * 10**15), _FEMTO_PER_MICRO)
         columns[f"{name}_micro"], columns[f"{name}_femto"] = parts
