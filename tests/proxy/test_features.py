@@ -111,3 +111,31 @@ async def test_a_ping_keeps_the_entry_past_its_lifetime(rig, simulator, clock, m
     clock.advance(200)
     await rig.fetch(json=REQUEST, headers=KEY | {"x-keepwarm-session": "back"})
     assert (await rig.recorded(3)).usage.hit_rate > 0.99
+
+
+async def test_a_miss_has_its_cause_in_the_log_and_the_metrics(rig, simulator, caplog):
+    caplog.set_level("INFO", "keepwarm.proxy")
+    await rig.start()
+    for day in "Monday", "Tuesday":
+        request = REQUEST | {"system": f"{text(3000)} Today is {day}."}
+        await rig.fetch(json=request, headers=KEY | {"x-keepwarm-session": "one"})
+    miss = (await rig.recorded(2)).miss
+    metrics = (await rig.fetch("/metrics", "GET")).data.decode()
+    labels = f'{{cause="system_changed",model="{REQUEST["model"]}",provider="anthropic"}}'
+    assert f"keepwarm_misses_total{labels} 1.0" in metrics
+    assert f"keepwarm_missed_tokens_total{labels} {miss.lost_tokens}.0" in metrics
+    assert [" miss=system_changed" in line for line in caplog.messages] == [False, True]
+
+
+async def test_a_warning_names_a_provider_that_shares_its_address(rig, caplog):
+    accept = rig.answer
+
+    async def answer(request):
+        marked = b"cache_control" in rig.seen[-1].body
+        return web.Response(status=400) if marked else await accept(request)
+
+    rig.answer = answer
+    await rig.start()
+    await rig.fetch(json=REQUEST, headers=KEY)
+    await rig.recorded()
+    assert caplog.messages[0].startswith("anthropic rejected a request")

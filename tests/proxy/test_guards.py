@@ -1,6 +1,8 @@
 """What the proxy refuses, and what it keeps to itself."""
 
+import asyncio
 import gzip
+import io
 import json
 import logging
 import tracemalloc
@@ -165,3 +167,50 @@ async def test_millions_of_values_are_metered_without_being_read(rig):
     await rig.fetch(data=body)
     record = await rig.recorded()
     assert (rig.seen[0].body == body, record.flags, record.usage.output) == (True, ("unread",), 5)
+
+
+@pytest.mark.parametrize("framing", ["declared", "chunked", "gzip"])
+async def test_large_bodies_wait_for_room_and_small_ones_do_not(rig, framing):
+    accept, gate = rig.answer, asyncio.Event()
+    large = b" " * (3 * 2**20 - len(BODY)) + BODY
+
+    async def answer(request):
+        if "x-large" in request.headers:
+            await gate.wait()
+        return await accept(request)
+
+    async def chunks():
+        yield large
+
+    def call():
+        data = {"declared": io.BytesIO(large), "chunked": chunks(), "gzip": gzip.compress(large)}
+        coding = {"content-encoding": "gzip"} if framing == "gzip" else {}
+        return asyncio.create_task(rig.fetch(data=data[framing], headers={"x-large": "1"} | coding))
+
+    rig.answer = answer
+    await rig.start(proxy={"max_body_mb": 3})
+    first = [call() for _ in range(4)]
+    await rig.until(lambda: len(rig.seen) == 4)
+    leaving, *later = [call() for _ in range(3)]
+    await asyncio.sleep(0.2)
+    assert ((await rig.fetch(data=BODY)).status, len(rig.seen)) == (200, 5)
+    leaving.cancel()
+    first.pop().cancel()
+    await rig.until(lambda: len(rig.seen) >= 6)
+    gate.set()
+    replies = await asyncio.wait_for(asyncio.gather(*first, *later), 10)
+    assert [reply.status for reply in replies] == [200] * 5
+    await rig.until(lambda: rig.proxy._relay._room.free == 4 * 3 * 2**20)
+
+
+async def test_a_key_in_a_gateways_path_is_not_shown(rig, caplog):
+    async def answer(request):
+        request.transport.close()
+        return web.Response()
+
+    rig.answer = answer
+    await rig.start(providers={"office": {"base_url": f"{rig.upstream}/sesame"}})
+    reply = await rig.fetch("/office/v1/messages", data=BODY)
+    await rig.proxy.stop()
+    assert f"office at {rig.upstream}:" in caplog.text
+    assert "sesame" not in caplog.text + reply.data.decode()

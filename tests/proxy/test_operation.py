@@ -78,3 +78,11 @@ async def wait_until_unhealthy(rig):
     async with asyncio.timeout(5):
         while True:
             (await rig.fetch("/healthz", "GET")).raise_for_status()
+
+
+async def test_a_declined_websocket_is_no_error(rig, caplog):
+    caplog.set_level(logging.INFO, "keepwarm.proxy")
+    await rig.start()
+    await rig.fetch("/openai/v1/responses", "GET", headers={"upgrade": "websocket"})
+    assert b"no_websocket" not in (await rig.fetch("/metrics", "GET")).data
+    assert [(r.levelname, "no_websocket" in r.message) for r in caplog.records] == [("INFO", True)]

@@ -298,3 +298,13 @@ async def test_an_upload_that_was_cut_off_is_not_sent_again_in_part(rig):
     await rig.fetch("/openai/v1/files", "GET")
     reply = await rig.fetch("/openai/v1/files", "PUT", data=upload())
     assert (reply.status, [seen.body for seen in rig.seen]) == (502, [b"", b"all of it"])
+
+
+async def test_a_reply_with_hundreds_of_headers_passes(rig):
+    async def answer(request):
+        return web.Response(headers={f"x-{n}": "1" for n in range(200)})
+
+    rig.answer = answer
+    await rig.start()
+    reply = await rig.raw(b"GET /openai/v1/models HTTP/1.1\r\nHost: localhost\r\n\r\n")
+    assert (reply[9:12], b"x-199: 1" in reply) == (b"200", True)

@@ -5,6 +5,7 @@ import threading
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
+from http import HTTPStatus
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
@@ -29,6 +30,8 @@ _COUNTERS = {
     "tokens": ("Billed tokens, in buckets that do not overlap.", (*_MODEL, "bucket")),
     "cost_usd": ("What the priced calls cost.", (*_MODEL, "simulated")),
     "uncached_cost_usd": ("What they would have cost with no caching.", (*_MODEL, "simulated")),
+    "misses": ("Calls that did not read what an earlier one had sent.", (*_MODEL, "cause")),
+    "missed_tokens": ("The tokens that those calls did not read.", (*_MODEL, "cause")),
     "proxy_errors": ("Errors that the proxy itself answered with.", ("code",)),
 }
 
@@ -105,8 +108,11 @@ class Monitor:
         while self._waiting:
             item = self._waiting.popleft()
             if isinstance(item, tuple):
-                self._totals["proxy_errors"][item[1],] += 1
-                log.warning("error status=%d code=%s %s", *item)
+                if item[0] == HTTPStatus.UPGRADE_REQUIRED:  # routine: the client goes on over HTTP
+                    log.info("declined status=%d code=%s %s", *item)
+                else:
+                    self._totals["proxy_errors"][item[1],] += 1
+                    log.warning("error status=%d code=%s %s", *item)
                 continue
             try:
                 with LEDGER_WORK:  # so that a call is priced once, here or for the ledger
@@ -128,6 +134,9 @@ class Monitor:
         if record.usage is not None:
             for bucket in "uncached", "cache_read", "cache_write", "output":
                 totals["tokens"][*key, bucket] += getattr(record.usage, bucket)
+        if (miss := record.miss) is not None:
+            totals["misses"][*key, miss.cause.value] += 1
+            totals["missed_tokens"][*key, miss.cause.value] += miss.lost_tokens
         if (cost := record.cost) is None:
             totals["unpriced_calls"][key] += 200 <= (record.status or 0) < 300
         else:
@@ -147,6 +156,8 @@ def line_for(record: Record) -> str:
         hit = "unreported" if "cache_unreported" in record.flags else f"{usage.hit_rate:.0%}"
         cost = "unpriced" if record.cost is None else f"${record.cost:.6f}"
         line += f" input={usage.total_input} hit={hit} output={usage.output} cost={cost}"
+    if record.miss is not None:
+        line += f" miss={record.miss.cause.value}"
     return line + " partial" * record.partial + " simulated" * record.simulated
 
 

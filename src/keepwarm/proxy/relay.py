@@ -17,6 +17,7 @@ from keepwarm.errors import BudgetExceeded
 from keepwarm.proxy import bodies
 from keepwarm.proxy.piping import deliver, deliver_whole, request_headers
 from keepwarm.proxy.refusing import Refused
+from keepwarm.proxy.room import Claim, Room
 from keepwarm.proxy.routes import Route
 from keepwarm.proxy.upstream import Upstream
 from keepwarm.proxy.worker import Worker
@@ -27,7 +28,7 @@ from keepwarm.settings import Budgets
 
 log = logging.getLogger("keepwarm.proxy")
 
-_LARGE = 2 * bodies.MB  # reading a larger body keeps the engine busy for many milliseconds
+_ROOM = 4  # for the large bodies that are open at once, as a multiple of the limit on one
 _PING_SECONDS = 120
 
 
@@ -37,6 +38,7 @@ class Relay:
         self._engine = runtime.engine
         self._upstream = upstream
         self._limit = settings.proxy.max_body_mb * bodies.MB
+        self._room = Room(_ROOM * self._limit)
         # With these, each call needs prices and SQLite.
         self._worker = Worker(always=settings.budgets != Budgets() or settings.keep_alive)
         self._loop = asyncio.get_running_loop()
@@ -64,12 +66,22 @@ class Relay:
     ) -> web.StreamResponse:
         bodies.check_size(request.content_length or 0, self._limit)
         _invite_body(request)
-        body = original = await bodies.read(request, self._limit)
+        claim = Claim(self._room)
+        try:
+            return await self._relay(request, route, url, claim)
+        finally:
+            claim.keep(0)
+
+    async def _relay(
+        self, request: web.BaseRequest, route: Route, url: str, claim: Claim
+    ) -> web.StreamResponse:
+        body = original = await bodies.read(request, self._limit, claim)
         headers = request_headers(request.headers)
         headers.pop("content-length", None)
         if coding := headers.pop("content-encoding", None):
-            body = await asyncio.to_thread(bodies.decompressed, original, coding, self._limit)
-        if large := len(body) > _LARGE:
+            body = await bodies.decompressed(original, coding, self._limit, claim)
+        if large := len(body) > bodies.LARGE:
+            claim.keep(max(len(body), len(original)))
             body = await asyncio.to_thread(bodies.for_the_engine, body)
 
         async def send(call: Call) -> ClientResponse:

@@ -17,10 +17,11 @@ from keepwarm.proxy.monitor import Monitor
 from keepwarm.proxy.refusing import Refused
 from keepwarm.proxy.relay import Relay
 from keepwarm.proxy.routes import Routes
-from keepwarm.proxy.upstream import HEADER_LIMIT, Upstream
+from keepwarm.proxy.upstream import HEADER_LIMIT, MOST_HEADERS, Upstream
 from keepwarm.runtime import Runtime
 from keepwarm.settings import Settings
 
+_ENGINE_LOG = logging.getLogger("keepwarm")
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BACKLOG = 2048
 # aiohttp's messages quote the malformed line, and that can be the one with the key.
@@ -66,6 +67,7 @@ class Proxy:
             logger=_UNHEARD,
             max_line_size=HEADER_LIMIT,
             max_field_size=HEADER_LIMIT,
+            max_headers=MOST_HEADERS,
         )
         try:
             bound = self._bind()
@@ -74,6 +76,7 @@ class Proxy:
             raise
         self._relay, self._monitor = Relay(self.runtime, upstream), Monitor()
         self.runtime.engine.subscribe(self._monitor.hear)
+        _ENGINE_LOG.addFilter(self._routes.rename)
         host, port = bound.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         loop = asyncio.get_running_loop()
@@ -108,6 +111,7 @@ class Proxy:
             await self._wait_while(lambda: self._server.connections)
             await self._server.shutdown(1)
             await self._relay.close()
+            _ENGINE_LOG.removeFilter(self._routes.rename)
         await asyncio.to_thread(self.runtime.close)
         if self._listener is not None:
             await asyncio.to_thread(self._monitor.close)

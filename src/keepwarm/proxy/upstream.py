@@ -17,6 +17,7 @@ from keepwarm.proxy.refusing import Refused
 from keepwarm.proxy.routes import Route
 
 HEADER_LIMIT = 2**18  # a stable-prefix hint can hold a whole system prompt
+MOST_HEADERS = 1024
 _CONNECT_SECONDS = 30
 _CA_VARIABLES = (
     "SSL_CERT_FILE",
@@ -58,6 +59,7 @@ class Upstream:
             read_bufsize=2**16,
             max_line_size=HEADER_LIMIT,
             max_field_size=HEADER_LIMIT,
+            max_headers=MOST_HEADERS,
         )
 
     async def send(
@@ -74,7 +76,8 @@ class Upstream:
             )
         except (aiohttp.ClientError, OSError) as error:
             status = 504 if isinstance(error, TimeoutError) else 502
-            message = f"No reply from {route.name} at {route.base}: {_cause(error)}."
+            # Not the path, where some gateways take their key.
+            message = f"No reply from {route.name} at {URL(route.base).origin()}: {_cause(error)}."
             raise Refused(status, "upstream_failed", message) from None
 
     async def close(self) -> None:
