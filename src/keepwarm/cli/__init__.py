@@ -5,7 +5,19 @@ from typing import Annotated
 
 import typer
 
-from keepwarm.cli import config, demo, estimate, learned, replay, report, run, serve, warm
+from keepwarm.cli import (
+    config,
+    demo,
+    estimate,
+    explain,
+    learned,
+    replay,
+    report,
+    run,
+    serve,
+    stabilize,
+    warm,
+)
 from keepwarm.cli.common import ConfigOption, printable
 from keepwarm.errors import KeepwarmError
 
@@ -19,9 +31,11 @@ app.command()(demo.demo)
 app.command(context_settings=run.CONTEXT)(run.run)
 app.command()(serve.serve)
 app.command()(report.report)
+app.command()(explain.explain)
 app.command()(replay.replay)
 app.command()(estimate.estimate)
 app.command()(warm.warm)
+app.command()(stabilize.stabilize)
 app.add_typer(config.app, name="config")
 app.add_typer(learned.app, name="learned")
 

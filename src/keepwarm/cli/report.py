@@ -60,9 +60,10 @@ def report(
     if as_json:
         print_json(_as_data(summary, by.value))
     else:
-        from keepwarm.cli.report_view import show
+        from keepwarm.cli.report_view import point_at_explain, show
 
         show(summary, by.value, selection, ledger)
+        point_at_explain(ledger, selection, simulated=summary.totals.simulated)
 
 
 def parse_since(text: str, now: float) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from decimal import Decimal
 from pathlib import Path
 
 from rich.console import Console
@@ -9,6 +10,8 @@ from rich.table import Table
 
 from keepwarm.cli.common import WRAP_LINE, printable
 from keepwarm.cli.display import dollars, figures, percent, plain_console
+from keepwarm.storage.ledger import Ledger
+from keepwarm.storage.misses import ranked_causes
 from keepwarm.storage.totals import Selection, Summary, Totals
 
 _CAVEATS = {
@@ -35,6 +38,14 @@ def show(summary: Summary, by: str, selection: Selection, ledger: Path) -> None:
         console.print(f"No calls are recorded yet in {printable(str(ledger))}", soft_wrap=True)
         console.print(f"\nWrap your client, and run your program:\n\n    {WRAP_LINE}\n")
         console.print("Or see a simulated run first, with `keepwarm demo`.")
+
+
+def point_at_explain(ledger: Path, selection: Selection, *, simulated: bool) -> None:
+    losses = ranked_causes(Ledger.at(ledger), selection)
+    lost = sum((x.lost_usd or 0 for x in losses if x.simulated == simulated), Decimal(0))
+    if lost > 0:
+        kind = "Simulated misses" if simulated else "Misses"
+        plain_console().print(f"\n{kind} cost {dollars(lost)}. `keepwarm explain` says why.")
 
 
 def _scope(selection: Selection) -> str:

@@ -34,6 +34,11 @@ class Runtime:
         self.folder = data_dir()
         self.ledger = locate(settings.ledger, self.folder)
         self._writer = None if self.ledger == "off" else LedgerWriter(self.ledger)
+        self._captures: LedgerWriter | None = None
+        if settings.capture:
+            from keepwarm.storage.captures import CaptureWriter, capture_folder
+
+            self._captures = CaptureWriter(capture_folder(self.folder))
         self._counters: SharedCounters | None = None
         if settings.budgets != Budgets() or settings.keep_alive:
             from keepwarm.storage import counters
@@ -48,6 +53,8 @@ class Runtime:
     def flush(self, timeout: float = FLUSH_TIMEOUT) -> bool:
         """Write what was learned, and every finished call. False if the ledger lacks some."""
         self.engine.exchange.flush(timeout)
+        if self._captures is not None:
+            self._captures.flush(timeout)
         return self._writer is None or self._writer.flush(timeout)
 
     def sync(self) -> None:
@@ -60,14 +67,22 @@ class Runtime:
             if self in _shared:
                 _shared.remove(self)
         self.engine.exchange.close()
-        if self._writer is not None:
-            self._writer.close()
+        for writer in (self._writer, self._captures):
+            if writer is not None:
+                writer.close()
         if self._counters is not None:
             self._counters.close()
 
     def _publish(self, event: "Event") -> None:
-        if self._writer is not None and event.type == "token_usage":
-            self._writer.put(event.record)
+        if event.type == "token_usage":
+            record = event.record
+            if self._captures is not None:
+                from msgspec.structs import replace
+
+                self._captures.put(record)
+                record = replace(record, request=None)  # the ledger's queue is bounded in rows
+            if self._writer is not None:
+                self._writer.put(record)
         for callback in _subscribers.copy().values():
             try:
                 callback(event)

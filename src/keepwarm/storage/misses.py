@@ -1,7 +1,7 @@
 """What the ledger knows of misses, and of the other ways in which caching went to waste."""
 
 from decimal import Decimal
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 from sqlalchemy import BigInteger, ColumnElement, Table, cast, exists, func, select
@@ -9,10 +9,14 @@ from sqlalchemy import BigInteger, ColumnElement, Table, cast, exists, func, sel
 from keepwarm.accounting.miss import Cause, Change
 from keepwarm.storage.ledger import Ledger
 from keepwarm.storage.rows import storable
-from keepwarm.storage.schema import PROBLEM, calls, reads, to_dollars, writes
+from keepwarm.storage.schema import PROBLEM, Trait, calls, reads, to_dollars, writes
 from keepwarm.storage.totals import Selection
 
 Waste = Literal["unread_writes", "shorter_lifetime", "uncacheable"]
+# Those that a diff of two requests can show.
+TEXT_CAUSES = frozenset(
+    [Cause.TOOLS_CHANGED, Cause.TOOLS_REORDERED, Cause.SYSTEM_CHANGED, Cause.HISTORY_CHANGED]
+)
 
 
 class Loss(Struct, frozen=True, kw_only=True):
@@ -85,8 +89,26 @@ def ranked_causes(ledger: Ledger, selection: Selection) -> list[Loss]:
     return sorted(losses, key=dearest_first)
 
 
-def dearest_first(loss: Loss) -> tuple[Decimal, int, str]:
-    return -(loss.lost_usd or Decimal(0)), -loss.lost_tokens, loss.cause
+class _Priced(Protocol):
+    @property
+    def lost_usd(self) -> Decimal | None: ...
+    @property
+    def lost_tokens(self) -> int: ...
+
+
+def dearest_first(loss: _Priced) -> tuple[Decimal, int]:
+    return -(loss.lost_usd or Decimal(0)), -loss.lost_tokens
+
+
+def count_calls(ledger: Ledger, selection: Selection) -> dict[bool, int]:
+    """By whether they were simulated. It goes by the traits, which the indexes hold."""
+    traits, counts = calls.c.traits, dict[bool, int]()
+    query = select(traits, func.count()).where(*_within(calls, selection)).group_by(traits)
+    for held, count in ledger.fetch(query):
+        if not held & Trait.UPKEEP:
+            simulated = bool(held & Trait.SIMULATED)
+            counts[simulated] = counts.get(simulated, 0) + count
+    return counts
 
 
 def latest_example(ledger: Ledger, selection: Selection, loss: Loss) -> Example | None:

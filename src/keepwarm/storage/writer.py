@@ -121,12 +121,15 @@ class LedgerWriter:
             return 0
         try:
             with localcontext(Context(prec=40)):  # not the precision that the program may have set
-                self._write(self._rows(batch))
+                self._store(batch)
         except BaseException:
             self._waiting.extendleft(reversed(batch))
             raise
         self._in_trouble = False
         return len(batch)
+
+    def _store(self, batch: Sequence["Record"]) -> None:
+        self._write(self._rows(batch))
 
     def _rows(self, batch: Sequence["Record"]) -> list["Row"]:
         from keepwarm.storage.rows import to_row

@@ -1,0 +1,228 @@
+"""An explanation as a person reads it."""
+
+from decimal import Decimal
+
+from rich.cells import cell_len, set_cell_size
+from rich.text import Text
+
+from keepwarm.accounting.miss import Cause, Change
+from keepwarm.cli.common import printable
+from keepwarm.cli.display import dollars, percent, plain_console
+from keepwarm.explaining.findings import Excerpt, Explanation, Problem, Template
+from keepwarm.storage.misses import Finding
+
+_CAUSES = {
+    Cause.EXPIRED: "The cache expired",
+    Cause.BELOW_MINIMUM: "Too short to cache",
+    Cause.MODEL_CHANGED: "The model changed",
+    Cause.TOOLS_CHANGED: "The tools changed",
+    Cause.TOOLS_REORDERED: "The tools changed order",
+    Cause.SYSTEM_CHANGED: "The system prompt changed",
+    Cause.HISTORY_CHANGED: "The history changed",
+    Cause.SETTINGS_CHANGED: "A setting changed",
+    Cause.BEYOND_LOOKBACK: "The entry was too far back to be found",
+    Cause.NOT_MARKED: "Repeated text had no marker",
+    Cause.CONCURRENT: "Parallel calls raced",
+    Cause.PROVIDER: "The provider missed",
+}
+_KINDS = {
+    Change.CLOCK: "a clock",
+    Change.UUID: "an id",
+    Change.COUNTER: "a counter",
+    Change.REORDERING: "reordering",
+    Change.TRIMMING: "trimming",
+}
+_POLICIES = {"as_sent": "as sent", "keepwarm": "with keepwarm", "stabilize": "and with stabilize"}
+_INDENT = 3
+_SUSPECTS = 10
+
+
+def show(result: Explanation, limit: int) -> None:
+    page = _Page()
+    if result.source == "request":
+        page.suspects(result)
+    elif not result.calls:
+        page.say("No recorded call matches. Make calls with keepwarm, or give a file of requests.")
+    else:
+        page.headline(result)
+    for rank, problem in enumerate(result.problems[:limit], 1):
+        page.problem(rank, problem)
+    if rest := result.problems[limit:]:
+        names = ", ".join(f"{problem.cause} {dollars(problem.lost_usd)}" for problem in rest[:6])
+        page.say(f"\n{len(rest):,} more, which --limit shows: {names}.")
+    for template in result.templates[:limit]:
+        page.template(template)
+    if result.difference:
+        page.say(f"\nThey first differ at {_spot(result.difference)}:")
+        page.diff(result.difference)
+    closing = [*map(_finding, result.findings), *_advice(result), *result.notes]
+    if closing:
+        page.say("")
+    for line in closing:
+        page.say(line)
+
+
+class _Page:
+    def __init__(self) -> None:
+        self._console = plain_console()
+
+    def say(self, text: str, style: str = "", indent: int = 0) -> None:
+        if text.startswith("\n"):
+            self._console.print()
+        for line in Text(printable(text.removeprefix("\n"))).wrap(
+            self._console, self._console.width - indent
+        ):
+            self._console.print(" " * indent + line.plain.rstrip(), style=style)
+
+    def headline(self, result: Explanation) -> None:
+        missed = sum(problem.calls for problem in result.problems)
+        prices = [p.lost_usd for p in result.problems if p.lost_usd is not None]
+        lost = f", which lost {dollars(sum(prices, Decimal(0)))}" if prices else ""
+        misses = f"{_count(missed, 'miss', 'misses')}{lost}" if missed else "no misses"
+        self.say(f"{_count(result.calls, 'call')}: {misses}.", "bold")
+        if result.simulated:
+            on = f" on {', '.join(result.models)}" if result.models else ""
+            self.say(f"Simulated{on}. This is not a bill.")
+        for name, cost in result.costs.items():
+            if name != "stabilize" or result.stabilize:
+                self.say(
+                    f"Input {_POLICIES[name]:<18} {dollars(cost.input_usd):>9}"
+                    f"{percent(cost.share):>8} of uncached, hit rate {percent(cost.hit_rate)}",
+                    indent=_INDENT,
+                )
+
+    def problem(self, rank: int, problem: Problem) -> None:
+        title = _CAUSES[problem.cause] + (f" in {problem.place}" if problem.place else "")
+        if problem.kind in _KINDS and problem.cause is not Cause.TOOLS_REORDERED:
+            title += f" ({_KINDS[problem.kind]})"
+        price = "" if problem.lost_usd is None else f"{dollars(problem.lost_usd)}  "
+        self.say(f"\n{rank}. {price}{title}", "bold")
+        unpriced = f" ({problem.unpriced:,} unpriced)" if problem.unpriced else ""
+        size = f"{_count(problem.calls, 'call')}{unpriced}, {problem.lost_tokens:,} tokens."
+        self.say(f"{size} See {problem.example}{_detail(problem)}", indent=_INDENT)
+        if problem.excerpt:
+            self.diff(problem.excerpt)
+        self.say(f"Fix: {problem.fix}", "cyan", _INDENT)
+
+    def diff(self, excerpt: Excerpt) -> None:
+        room = max(self._console.width - _INDENT - 2, 20)
+        lead = printable(excerpt.lead)
+        while cell_len(lead) > room // 2:
+            lead = "…" + lead[2:]
+        for sign, text, colour in (("-", excerpt.old, "red"), ("+", excerpt.new, "green")):
+            rest, left = printable(text), room - cell_len(lead)
+            rest = rest if cell_len(rest) <= left else set_cell_size(rest, left - 1) + "…"
+            line = Text.assemble((" " * _INDENT + sign + " ", colour), lead, (rest, colour))
+            self._console.print(line, soft_wrap=True)
+
+    def template(self, it: Template) -> None:
+        def worth(share: float) -> str:
+            usd = "" if it.input_usd is None else f" ({dollars(it.input_usd * Decimal(share))})"
+            return percent(share) + usd
+
+        self.say(f'\n{it.calls:,} calls fill in one template: "{it.opening}…"', "bold")
+        self.say(
+            f"They average {it.mean_tokens:,} tokens, and share only the first "
+            f"{it.prefix_tokens:,}. The variable text begins at {_spot(it.excerpt)}:",
+            indent=_INDENT,
+        )
+        self.diff(it.excerpt)
+        lines = [f"Wherever it stands, about {it.fixed_tokens:,} tokens are fixed text."]
+        if it.fixed_tokens >= it.minimum:
+            lines.append(
+                "Fix: Put the fixed text first, in a block of its own, and what varies after it. "
+                f"That saves about {worth(it.gathering_saves)} of their input."
+            )
+        else:
+            lines.append(
+                f"Gathering it at the top gains nothing here: {it.model} caches nothing under "
+                f"{it.minimum:,} tokens. A model with a minimum that low would save "
+                f"{percent(max(it.gathering_saves, 0))} of the input."
+            )
+            if it.growing_saves > 0:
+                lines.append(
+                    f"Fix: Gather it in a first block, and grow that past {it.minimum:,} tokens "
+                    "with text that every call can use, such as examples. The longer prompt would "
+                    f"cost about {worth(it.growing_saves)} less. The rest differs on each call: "
+                    "to pay less for it, send less, or use a batch API."
+                )
+        if it.markers_add is not None and it.markers_add > 0:
+            lines.append(
+                "Do not mark these prompts as they are: markers on the system prompt and last "
+                f"message would add {worth(it.markers_add)}, for writes that are seldom read."
+            )
+        for line in lines:
+            self.say(line, "cyan" if line.startswith("Fix") else "", _INDENT)
+
+    def suspects(self, result: Explanation) -> None:
+        if not result.suspects:
+            self.say("Nothing in the cached part looks like a clock, an id or a counter.", "bold")
+        else:
+            self.say("This looks volatile, inside the cached part:", "bold")
+        for each in result.suspects[:_SUSPECTS]:
+            self.say(
+                f"\n{each.path}, character {each.offset:,}: {_KINDS[each.kind]}, with about "
+                f"{each.tokens_after:,} tokens after it"
+            )
+            self.say(each.text, "yellow", _INDENT)
+        if more := result.suspects[_SUSPECTS:]:
+            self.say(f"\n{len(more):,} more, which --json lists.")
+        if result.suspects:
+            self.say(
+                "\nFix: If it differs between calls, move it to the newest message. "
+                "stabilize = true does that for lines of the system prompt.",
+                "cyan",
+            )
+        self.say("To see what does change, give the next request too.")
+
+
+def _spot(at: Excerpt | Problem) -> str:
+    return f"{at.path}" + ("" if at.offset is None else f", character {at.offset:,}")
+
+
+def _detail(problem: Problem) -> str:
+    excerpt = problem.excerpt
+    if excerpt and excerpt.shape == "moved":
+        return f": {excerpt.path} moved to {excerpt.moved_to}."
+    if excerpt and excerpt.shape != "edited":
+        return f": a block was {excerpt.shape} at {excerpt.path}."
+    if problem.cause is Cause.EXPIRED and problem.gap:
+        return f", after a pause of {problem.gap / 60:,.1f} minutes."
+    if problem.opening and not excerpt and not problem.place:
+        return f', which begins "{problem.opening}…"'
+    return f", at {_spot(excerpt or problem)}." if excerpt or problem.path else "."
+
+
+def _finding(finding: Finding) -> str:
+    tokens, calls = f"{finding.tokens:,} tokens", _count(finding.count, "call")
+    if finding.what == "unread_writes":
+        paid = f" Their premium, {dollars(finding.usd)}, overlaps with any misses."
+        unread = f"{_count(finding.count, 'write')} ({tokens}) expired unread."
+        return unread + (paid if finding.usd else "")
+    if finding.what == "shorter_lifetime":
+        return (
+            f"{calls} wrote {tokens} for a shorter lifetime than was asked for. A gateway may drop "
+            "the lifetime; `keepwarm probe` tests that."
+        )
+    return (
+        f"{calls} sent about {tokens} in a part that this provider never caches, such as "
+        "`instructions`. Send that text as the first message."
+    )
+
+
+def _advice(result: Explanation) -> list[str]:
+    if (advice := result.stabilize) is None:
+        tried = result.costs and (result.problems or result.templates)
+        return ["stabilize = true was tried, and saves under 1% here."] if tried else []
+    if advice.share is None:
+        worth = "" if advice.usd is None else f", which lost {dollars(advice.usd)}"
+        return [
+            "Set stabilize = true. It is made for the tool order and the per-call system lines "
+            f"above{worth}; expect to save up to that."
+        ]
+    usd = "" if advice.usd is None else f" ({dollars(advice.usd)})"
+    return [f"Set stabilize = true: simulated, it cuts the input by {percent(advice.share)}{usd}."]
+
+
+def _count(number: int, one: str, many: str | None = None) -> str:
+    return f"{number:,} {one if number == 1 else many or one + 's'}"
