@@ -6,11 +6,14 @@ from typing import Annotated
 import typer
 
 from keepwarm.cli import (
+    check,
     config,
     demo,
     estimate,
     explain,
+    import_logs,
     learned,
+    probe,
     replay,
     report,
     run,
@@ -34,7 +37,10 @@ app.command()(report.report)
 app.command()(explain.explain)
 app.command()(replay.replay)
 app.command()(estimate.estimate)
+app.command()(check.check)
+app.command("import")(import_logs.import_logs)
 app.command()(warm.warm)
+app.command()(probe.probe)
 app.command()(stabilize.stabilize)
 app.add_typer(config.app, name="config")
 app.add_typer(learned.app, name="learned")

@@ -1,0 +1,61 @@
+"""`keepwarm check`: fail a build whose requests would not cache."""
+
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from keepwarm.cli.common import ConfigOption, JsonOption, print_json, printable
+from keepwarm.errors import KeepwarmError
+
+FAILED, NOT_CHECKED = 1, 2
+
+
+def check(
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="Request bodies or logs, in order.")
+    ],
+    min_hit_rate: Annotated[
+        float | None,
+        typer.Option(metavar="SHARE", help="Fail under this simulated hit rate, such as 0.8."),
+    ] = None,
+    allow: Annotated[
+        list[str] | None,
+        typer.Option(metavar="CAUSE", help="A change to let pass, such as history_changed."),
+    ] = None,
+    as_json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Fail if requests break their prefix or cache too little. Needs no key or network.
+
+    Exits with 0 if they pass, 1 if they fail, and 2 if they could not be checked.
+    """
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from keepwarm.checking import gate
+    from keepwarm.request_files import read_requests
+    from keepwarm.runtime.config import load_settings
+
+    entries = ((f"{file}:{entry.line}", entry) for file in files for entry in read_requests(file))
+    console = Console(stderr=True)
+    try:
+        with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+            verdict = gate.check(
+                entries,
+                load_settings(config),
+                min_hit_rate=min_hit_rate,
+                allow=allow or (),
+                tick=partial(progress.advance, progress.add_task("Checking", total=None)),
+            )
+    except KeepwarmError as error:
+        print(f"keepwarm: {printable(str(error))}", file=sys.stderr)
+        raise typer.Exit(NOT_CHECKED) from None
+    if as_json:
+        print_json(verdict)
+    else:
+        print("\n".join(map(printable, str(verdict).split("\n"))))
+    if not verdict.passed:
+        raise typer.Exit(FAILED)

@@ -1,0 +1,107 @@
+"""`keepwarm import`: load Claude Code and Codex logs into the ledger."""
+
+import sys
+from decimal import Decimal
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from keepwarm.cli.common import ConfigOption, JsonOption, print_json, printable
+from keepwarm.errors import KeepwarmError
+
+if TYPE_CHECKING:
+    from keepwarm.accounting.record import Record
+    from keepwarm.importing.history import History
+
+SHOWN_PROBLEMS = 20
+
+
+def import_logs(
+    path: Annotated[Path, typer.Argument(help="A log, or a folder to search for .jsonl logs.")],
+    as_json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Load Claude Code or Codex logs into the ledger: times and counts, and no text."""
+    from msgspec.structs import asdict
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from keepwarm.accounting.prices import PriceBook
+    from keepwarm.importing.files import find_logs, read_log
+    from keepwarm.importing.history import History
+    from keepwarm.importing.loading import load, losses
+    from keepwarm.request_files import BadFile
+    from keepwarm.runtime.config import data_dir, load_settings
+    from keepwarm.storage.location import locate
+
+    settings, console = load_settings(config), Console(stderr=True)
+    if not isinstance(ledger := locate(settings.ledger, data_dir()), Path):
+        raise KeepwarmError(f'With ledger = "{ledger}", there is no ledger to import into.')
+    problems: list[BadFile] = []
+    files = find_logs(path, problems.append)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        reading = progress.track(files, description="Reading")
+        history = History(read_log(file, problems.append) for file in reading)
+        records = list(history.records(PriceBook(settings)))
+        if not records:
+            _warn(problems)
+            raise BadFile(path, None, "holds no calls of Claude Code or Codex, as JSON Lines")
+        storing = progress.add_task("Storing", total=len(records))
+        loaded = load(records, ledger, partial(progress.advance, storing))
+    costs = [record.cost for record in records if record.cost is not None]
+    result = {
+        "files": len(files),
+        "sessions": len({record.session for record in records}),
+        "calls": len(records),
+        **asdict(loaded),
+        "cost": sum(costs, Decimal(0)) if costs else None,
+        "misses": losses(records),
+        "notes": _notes(history, records),
+        "problems": list(map(str, problems)),
+    }
+    if as_json:
+        print_json(result)
+    else:
+        _warn(problems)
+        _show(result)
+
+
+def _notes(history: "History", records: list["Record"]) -> list[str]:
+    notes = ["Dollars are API list prices. A subscription does not pay them."]
+    if unpriced := sum(record.cost is None for record in records):
+        notes.append(f"Calls with no known price, left out of the dollars: {unpriced:,}.")
+    if early := sum(not call.final for call in history.calls.values()):
+        notes.append(f"Calls logged before they ended, whose output may be too low: {early:,}.")
+    if history.unlogged:
+        notes.append(f"Sub-agents left out, as their logs were not here: {len(history.unlogged)}.")
+    return notes
+
+
+def _warn(problems: list[Any]) -> None:
+    for problem in problems[:SHOWN_PROBLEMS]:
+        print(f"Skipped {printable(str(problem))}", file=sys.stderr)
+    if (more := len(problems) - SHOWN_PROBLEMS) > 0:
+        print(f"Skipped {more:,} more.", file=sys.stderr)
+
+
+def _show(result: dict[str, Any]) -> None:
+    from keepwarm.cli.display import dollars, figures, plain_console
+
+    labels = {
+        "sessions": "Sessions",
+        "calls": "Calls",
+        "added": "  added to the ledger",
+        "updated": "  updated with their final usage",
+        "known": "  imported before",
+        "metered": "  already metered by keepwarm",
+    }
+    say = plain_console().print
+    rows = [(label, f"{result[k]:,}") for k, label in labels.items() if result[k] or k == "added"]
+    rows.append(("Cost", dollars(result["cost"])))
+    for cause, loss in result["misses"].items():
+        rows.append((f"  lost to {loss.calls:,} {cause}", dollars(loss.lost_usd)))
+    say(figures(["In these logs", ""], rows), "")
+    say("\n".join(result["notes"]))
+    say("Next: keepwarm report, keepwarm explain, keepwarm replay")

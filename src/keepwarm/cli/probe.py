@@ -1,0 +1,85 @@
+"""`keepwarm probe`: find out whether an endpoint really caches."""
+
+import sys
+from decimal import Decimal
+from typing import Annotated
+
+import typer
+
+from keepwarm.cli.common import ConfigOption, JsonOption, print_json, printable
+from keepwarm.errors import KeepwarmError
+
+
+def probe(
+    where: Annotated[
+        str, typer.Argument(metavar="PROVIDER|URL", help="A provider's name, or a base URL.")
+    ],
+    model: Annotated[str, typer.Option(metavar="NAME", help="The model to call.")],
+    dialect: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="The API, such as anthropic. Default for a URL: openai-chat."
+        ),
+    ] = None,
+    key_env: Annotated[
+        str | None,
+        typer.Option(metavar="VARIABLE", help="The variable with a URL's key. Default: no key."),
+    ] = None,
+    tokens: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", help="The prompt's size. Default: 1.5 times the model's minimum."
+        ),
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Send without asking.")] = False,
+    as_json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Test whether an endpoint caches, and print the settings to use. This sends billed calls."""
+    from msgspec.structs import asdict
+
+    from keepwarm.cli.display import dollars
+    from keepwarm.probing.advice import settings_for, summary
+    from keepwarm.probing.target import find_target
+    from keepwarm.probing.trials import MOST_CALLS, Probe, most_cost, prompt_size
+    from keepwarm.runtime.config import load_settings
+
+    target = find_target(load_settings(config), where, model, dialect, key_env)
+    size = prompt_size(target, tokens)
+    most = most_cost(target, size)
+    price = "No price is known" if most is None else f"At most about {dollars(most)} at list prices"
+    plan = f"Up to {MOST_CALLS} calls of about {size:,} tokens each, to {target.url}. {price}."
+    print(printable(plan), file=sys.stderr)
+    if not yes and not sys.stdin.isatty():
+        raise KeepwarmError("Nothing was sent. With no terminal to ask in, give --yes.")
+    if not yes and not typer.confirm("Send them?", err=True):
+        raise KeepwarmError("Nothing was sent.")
+
+    trials = Probe(target, size, _tell)
+    found = trials.run()
+    answered = [record for record in trials.records if record.status == 200]
+    costs = [record.cost for record in answered if record.cost is not None]
+    cost = sum(costs, Decimal(0)) if len(costs) == len(answered) else None
+    simulated = any(record.simulated for record in answered)
+    toml, calls = settings_for(target, found), len(trials.records)
+    if as_json:
+        facts = {"url": target.url, "model": model, "dialect": target.dialect, **asdict(found)}
+        print_json(facts | {"simulated": simulated, "calls": calls, "cost": cost, "settings": toml})
+    else:
+        lines = [
+            summary(found),
+            f"Markers:        {found.markers}",
+            f"Cache keys:     {found.keys}",
+            f"Usage:          {found.usage}",
+            f"Streamed usage: {found.stream_usage}",
+            f"{calls} {'simulated ' * simulated}calls. Cost: {dollars(cost)}.",
+        ]
+        # As comments, so that the whole output loads as a settings file.
+        print("".join(f"# {line}\n" for line in lines), toml, sep="\n", end="")
+    if not found.caches:
+        raise typer.Exit(1)
+
+
+def _tell(number: int) -> None:
+    if sys.stderr.isatty():
+        print(f"Call {number}", end="\r", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""The logs that coding agents keep, as calls in the ledger."""

@@ -1,0 +1,76 @@
+"""For your own tests: collect an agent's requests, and fail if they would not cache.
+
+It needs no key, network or ledger, and works with any test runner.
+"""
+
+import json
+from collections.abc import Callable, Collection, Iterable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from keepwarm.checking.gate import Verdict, check
+from keepwarm.request_files import entry_from, read_requests
+from keepwarm.settings import Settings
+from keepwarm.simulator import Reply, Simulator, ToolCall, VirtualClock
+from keepwarm.simulator.provider import Script
+
+__all__ = ["Recorder", "ToolCall", "Verdict", "assert_cacheable"]
+
+
+class Recorder(Simulator):
+    """A simulated provider that keeps each request. Reach it by `transport()` or `serve()`.
+
+    Requests are timed only if a clock is given, so that a slow machine cannot fail a test.
+    """
+
+    def __init__(
+        self, clock: Callable[[], float] | None = None, *, reply: Script | None = None
+    ) -> None:
+        super().__init__(clock or VirtualClock(), reply=reply)
+        self.requests: list[dict[str, Any]] = []
+        self._timer = clock
+
+    def respond(self, url: str, headers: Mapping[str, str], body: bytes) -> Reply:
+        reply = super().respond(url, headers, body)
+        if reply.bill is not None:
+            # A query may hold a key.
+            row: dict[str, Any] = {"url": url.partition("?")[0], "request": json.loads(body)}
+            if self._timer is not None:
+                row["at"] = self._timer()
+            for name, value in headers.items():
+                if name.lower() == "x-keepwarm-session":
+                    row["session"] = unquote(value)
+            self.requests.append(row)
+        return reply
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """As JSON Lines, for `keepwarm check`, `explain` and `replay`. It holds the prompts."""
+        Path(path).write_text("".join(json.dumps(row) + "\n" for row in self.requests))
+
+
+def assert_cacheable(
+    requests: Recorder | Iterable[Mapping[str, Any]] | str | PathLike[str],
+    *,
+    min_hit_rate: float | None = None,
+    allow: Collection[str] = (),
+    settings: Settings | None = None,
+) -> Verdict:
+    """Fail if a request breaks the prefix, or the simulated hit rate is under `min_hit_rate`.
+
+    `requests` is a `Recorder`, request bodies, or a file of them. `allow` names causes to pass.
+    """
+    __tracebackhide__ = True
+    if isinstance(requests, str | PathLike):
+        entries = [(f"{requests}:{each.line}", each) for each in read_requests(Path(requests))]
+    else:
+        rows = requests.requests if isinstance(requests, Recorder) else requests
+        entries = [
+            (f"request {number}", entry_from(Path("requests"), number, dict(row)))
+            for number, row in enumerate(rows, 1)
+        ]
+    verdict = check(entries, settings or Settings(), min_hit_rate=min_hit_rate, allow=allow)
+    if not verdict.passed:
+        raise AssertionError(f"These requests would not cache well.\n{verdict}")
+    return verdict
