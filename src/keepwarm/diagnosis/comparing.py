@@ -81,6 +81,9 @@ class Comparison:
         if sorted(_digests(old)) == sorted(_digests(new)):
             cause = Cause.TOOLS_REORDERED if section is Section.TOOLS else cause
             return Divergence(cause, path, index, None, Change.REORDERING)
+        if 0 < at < min(len(old), len(new)) and new[at - 1].item == old[at].item < new[at].item:
+            # The message before has lost its last block.
+            return Divergence(cause, self._path(index - 1, section), index, None, Change.TRIMMING)
         if at >= len(new) or new[at].digest in _digests(old[at:]):
             return Divergence(cause, path, index, None, Change.TRIMMING)
         if at >= len(old) or old[at].digest in _digests(layout.blocks[index : now.stop]):

@@ -14,6 +14,7 @@ from keepwarm.planning.layout import Layout
 _MAX_TRAILS, _MAX_BLOCKS = 5000, 60_000
 _MAX_BODIES, _MAX_SYSTEM_TEXT = 8 * 2**20, 2 * 2**20  # bytes; characters
 _ENDS = 3  # a trail is found by any of its last few blocks
+_END_OF_SYSTEM = 1000  # characters
 _TWINS = 8
 _ALIKE = 0.5
 
@@ -29,6 +30,7 @@ class Trail(Struct, kw_only=True, eq=False):
     settings: dict[str, int]
     request: Request | None  # until newer ones need the room
     size: int
+    key: str | None  # that routed it
     reply: str | None = None  # the provider's id for it
     tokens: int | None = None  # as reported
     cached: int | None = None  # read and written, where writes are reported
@@ -50,8 +52,16 @@ class Trails:
     def of(self, conversation: str) -> Trail | None:
         return self._trails.get(conversation)
 
-    def of_application(self, app: int) -> Trail | None:
-        return self._trails.get(self._by_application.get(app, ""))
+    def sibling(self, trail: Trail, account: int, app: int) -> Trail | None:
+        """The application's last request. It may be the opening words that vary, so ends count."""
+        name = self._by_application.get(app) or self._by_application.get(self._end(trail, account))
+        return self._trails.get(name or "")
+
+    def _end(self, trail: Trail, account: int) -> int:
+        system = trail.sections[1]
+        text = self.content(trail, system[-1]) if system else None
+        long = isinstance(text, str) and len(text) > _END_OF_SYSTEM
+        return hash((account, trail.model, text[-_END_OF_SYSTEM:] if long else trail.record))
 
     def content(self, trail: Trail, index: int) -> Any:
         """A block's content, or None if it has been let go."""
@@ -65,14 +75,14 @@ class Trails:
         self._trails[trail.conversation] = self._whole[trail.conversation] = trail
         self._blocks += len(trail.blocks)
         self._bytes += trail.size
-        if app is not None:
-            self._by_application.put(app, trail.conversation)
         if messages := trail.sections[2]:
             ends = [trail.blocks[at].digest for at in messages[-_ENDS:]]
             for end in (*ends, _all_but(trail.blocks, messages[-1])):
                 others = (c for c in self._by_end.get(end ^ account, ()) if c != trail.conversation)
                 self._by_end.put(end ^ account, (trail.conversation, *others)[:_TWINS])
         self._keep_system_text(trail)
+        for name in () if app is None else (app, self._end(trail, account)):
+            self._by_application.put(name, trail.conversation)
         while self._bytes > _MAX_BODIES and len(self._whole) > 1:
             self._let_go(next(iter(self._whole)))
         while len(self._trails) > (1 if self._blocks > _MAX_BLOCKS else _MAX_TRAILS):

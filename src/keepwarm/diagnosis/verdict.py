@@ -56,10 +56,12 @@ class _Inquiry:
             return None
         comparison = Comparison(self._trails, before, layout, case.dialect, case.model)
         divergence = comparison.first(history=case.rewritten)
-        if divergence is None or divergence.index <= case.shared:  # that version is known too
+        turn = layout.previous_turn if case.before else None
+        # If this version was sent before too, the difference is not what lost it.
+        known = max(case.written, default=-1) if case.rewritten else case.shared
+        if divergence is None or known >= (turn or divergence.index):
             return None
-        if case.before is not None:
-            turn = len(layout.blocks) - 1 if layout.previous_turn is None else layout.previous_turn
+        if turn is not None:
             could = min(self._tokens(turn), before.tokens or self._usage.total_input)
         elif divergence.index < layout.messages.start:
             could = round(comparison.repeated_opening() * self._scale)
@@ -90,12 +92,13 @@ class _Inquiry:
             (at for at, held in case.written.items() if held.expires_at > case.at), default=-1
         )
         written = max(case.written, default=-1)
-        if case.raced > live and self._is_lost(case.raced):
+        if case.raced > live and self._tokens(case.raced) >= self._unread_from(case.raced):
             return self._miss(Cause.CONCURRENT, case.raced)
-        if written > live and self._is_lost(written):
+        if written > live and self._is_lost(written, foreseen=True):
             return self._miss(Cause.EXPIRED, written, case.written[written].used_at)
-        if self._is_lost(live):
-            return self._miss(self._why_unread(live), live, case.written[live].used_at)
+        cause = self._why_unread(live)
+        if self._is_lost(live, foreseen=cause is not Cause.PROVIDER):
+            return self._miss(cause, live, case.written[live].used_at)
         # In a conversation, only its last turn was sure to come back: a branch parts after it.
         turn = layout.previous_turn if case.before is not None else None
         shared = case.shared if turn is None else min(case.shared, turn)
@@ -164,7 +167,8 @@ class _Inquiry:
         near = self._tokens(index) < 1.25 * self._rules.minimum
         return near and index in self._case.written and before is not None and before.cached == 0
 
-    def _is_lost(self, entry: int) -> bool:
+    def _is_lost(self, entry: int, *, foreseen: bool) -> bool:
+        """`foreseen`: the rules say that it could not be read, so less proof is needed."""
         tokens, exact = self._tokens(entry), self._ended_at(entry) is not None
         if entry < 0 or tokens < self._rules.minimum or self._was_too_short(entry):
             return False
@@ -174,7 +178,12 @@ class _Inquiry:
             and not self._usage.cache_write
         ):
             return False  # it may never have been long enough
-        return self._falls_short(tokens, _EXACT if exact else _ESTIMATED)
+        return self._falls_short(tokens, _EXACT * (not foreseen) if exact else _ESTIMATED)
+
+    def _unread_from(self, index: int) -> float:
+        """The length past which a prefix surely was not all read. Near the end, it is exact."""
+        doubt = _ESTIMATED * (self._usage.total_input - self._tokens(index))
+        return max(self._rules.minimum, self._usage.cache_read + doubt + _TRIFLE + self._rules.step)
 
     def _falls_short(self, tokens: int, margin: float) -> bool:
         slack = max(tokens * margin, _TRIFLE + self._rules.step)

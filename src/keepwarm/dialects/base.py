@@ -62,6 +62,10 @@ class Dialect(ABC):
         """Whether the caller already tells a gateway which calls belong together."""
         return "session_id" in document or "prompt_cache_key" in document
 
+    def cache_key(self, document: Document) -> str | None:
+        """The caller's own routing key."""
+        return None
+
     def continues(self, document: Document) -> str | None:
         """The id of the stored prompt that this request adds to, if it does not hold it all."""
         return None

@@ -20,6 +20,7 @@ _MEDIA = {
     "file": Kind.DOCUMENT,
     "input_file": Kind.DOCUMENT,
 }
+KEY_FIELD = "prompt_cache_key"
 _OPTIONS = "prompt_cache_options"
 _RETENTION = "prompt_cache_retention"
 _USD_PER_TICK = Decimal("1e-10")
@@ -67,10 +68,14 @@ class OpenAIStyle(Dialect):
             document = document.set((_OPTIONS, "ttl"), ttl)
         return document.set((_OPTIONS, "mode"), "explicit") if explicit else document
 
+    def cache_key(self, document: Document) -> str | None:
+        key = document.get(KEY_FIELD)
+        return None if key is None else str(key)
+
     def set_key(self, document: Document, key: str) -> Document:
-        if document.get("prompt_cache_key") is not None:
+        if self.cache_key(document) is not None:
             return document
-        return document.set(("prompt_cache_key",), key)
+        return document.set((KEY_FIELD,), key)
 
     def counts(self, usage: dict[str, Any], headers: Mapping[str, str]) -> Counts | None:
         total = count(usage, f"{self.input_name}_tokens")

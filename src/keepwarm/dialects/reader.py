@@ -113,7 +113,8 @@ class Reader:
         for part in dialect.parts(run, json.decode(raw)):
             if part.kind is not None:
                 opening = count < _OPENING_BLOCKS or run.section is Section.TOOLS
-                last = self._block(part, part.kind, number, last, not blocks, opening)
+                first = not blocks and run.section is not Section.TOOLS
+                last = self._block(part, part.kind, number, last, first, opening)
                 blocks.append(last)
                 count += 1
             if part.markers:

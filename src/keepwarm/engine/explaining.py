@@ -10,6 +10,7 @@ from keepwarm.accounting.record import Flag, Record
 from keepwarm.diagnosis.fixes import fix_for
 from keepwarm.diagnosis.trails import Trail, Trails
 from keepwarm.diagnosis.verdict import Case, diagnose
+from keepwarm.dialects.openai import KEY_FIELD
 from keepwarm.dialects.reply import Reply
 from keepwarm.dialects.usage import Usage
 from keepwarm.engine.draft import Draft
@@ -26,9 +27,6 @@ def leave_trail(draft: Draft, layout: Layout, trails: Trails, holdings: Holdings
         entry = holdings.entries.get(layout.ids[mark.index])
         if entry is not None and mark.index not in draft.held and entry.expires_at > draft.at:
             draft.raced = mark.index
-    app = draft.survey.app if draft.survey else None
-    if draft.before is None and app is not None:
-        draft.sibling = trails.of_application(app)
     draft.trail = Trail(
         record=draft.id,
         conversation=draft.conversation.id,
@@ -40,7 +38,11 @@ def leave_trail(draft: Draft, layout: Layout, trails: Trails, holdings: Holdings
         settings=layout.request.settings,
         request=layout.request,
         size=draft.size,
+        key=draft.key or draft.dialect.cache_key(layout.request.document),
     )
+    app = draft.survey.app if draft.survey else None
+    if draft.before is None and app is not None:
+        draft.sibling = trails.sibling(draft.trail, draft.account, app)
     trails.keep(draft.trail, draft.account, app)
 
 
@@ -72,12 +74,25 @@ def explain(record: Record, draft: Draft, layout: Layout, reply: Reply, trails: 
         raced=draft.raced,
         expected=draft.expected,
     )
-    record.miss = miss = _with_providers_word(diagnose(case, usage, trails), reply, usage)
+    miss = _minding_keys(diagnose(case, usage, trails), draft)
+    record.miss = miss = _with_providers_word(miss, reply, usage)
     if miss is not None:
         miss.fix = fix_for(
             miss, draft.rules, editing=draft.endpoint.edits, theirs=bool(draft.theirs)
         )
         miss.price = partial(_loss, replace(record, miss=None), usage, miss.lost_tokens)
+
+
+def _minding_keys(miss: Miss | None, draft: Draft) -> Miss | None:
+    """Another key leads to another machine, whose cache is cold."""
+    other, own = draft.before or draft.sibling, draft.trail
+    if miss is None or miss.cause is not Cause.PROVIDER or not (other and own):
+        return miss
+    if other.key == own.key:
+        return miss
+    if draft.key and draft.before is None:
+        return None  # keepwarm spreads a hot prefix over several keys on purpose
+    return replace(miss, cause=Cause.SETTINGS_CHANGED, path=KEY_FIELD)
 
 
 def _with_providers_word(ours: Miss | None, reply: Reply, usage: Usage) -> Miss | None:

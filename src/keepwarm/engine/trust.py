@@ -1,6 +1,7 @@
 """Which of keepwarm's edits an endpoint has accepted, and which it has turned down."""
 
 import logging
+from urllib.parse import urlsplit
 
 from keepwarm.bounded import Bounded
 
@@ -50,7 +51,7 @@ class Trust:
         log.warning(
             "%s rejected a request for %r with keepwarm's %s, and accepted it without. "
             "That is switched off for an hour, for %s.",
-            target[0],
+            urlsplit(target[0]).netloc,  # some gateways take their key in the path
             target[2],
             ", ".join(sorted(edits)),
             "all calls to this model" if widened else "this conversation",
