@@ -1,7 +1,6 @@
 """Which of keepwarm's edits an endpoint has accepted, and which it has turned down."""
 
 import logging
-from urllib.parse import urlsplit
 
 from keepwarm.bounded import Bounded
 
@@ -36,7 +35,7 @@ class Trust:
             if until > now
         )
 
-    def blame(self, target: Target, conversation: str, edits: Edits, now: float) -> None:
+    def blame(self, target: Target, name: str, conversation: str, edits: Edits, now: float) -> None:
         """A request was rejected with `edits`, and then accepted without them."""
         widened = False
         for edit in edits:
@@ -51,7 +50,7 @@ class Trust:
         log.warning(
             "%s rejected a request for %r with keepwarm's %s, and accepted it without. "
             "That is switched off for an hour, for %s.",
-            urlsplit(target[0]).netloc,  # some gateways take their key in the path
+            name,
             target[2],
             ", ".join(sorted(edits)),
             "all calls to this model" if widened else "this conversation",

@@ -1,6 +1,5 @@
 """From `/PROVIDER/...` to an address under that provider's base URL, and never outside it."""
 
-import logging
 import re
 from urllib.parse import unquote
 
@@ -74,13 +73,6 @@ class Routes:
         if not target.startswith("/"):
             return None, target
         return self._routes.get(unquote(name)), target[1 + len(name) :]
-
-    def rename(self, record: logging.LogRecord) -> bool:
-        """A log filter: a route's name for its URL, which may be made up here or hold a key."""
-        if isinstance(record.args, tuple):
-            names = {route.known_as: route.name for route in self._routes.values()}
-            record.args = tuple(names.get(a, a) if isinstance(a, str) else a for a in record.args)
-        return True
 
     def unknown(self) -> Refused:
         return Refused(

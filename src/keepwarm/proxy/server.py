@@ -21,7 +21,6 @@ from keepwarm.proxy.upstream import HEADER_LIMIT, MOST_HEADERS, Upstream
 from keepwarm.runtime import Runtime
 from keepwarm.settings import Settings
 
-_ENGINE_LOG = logging.getLogger("keepwarm")
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _BACKLOG = 2048
 # aiohttp's messages quote the malformed line, and that can be the one with the key.
@@ -76,7 +75,6 @@ class Proxy:
             raise
         self._relay, self._monitor = Relay(self.runtime, upstream), Monitor()
         self.runtime.engine.subscribe(self._monitor.hear)
-        _ENGINE_LOG.addFilter(self._routes.rename)
         host, port = bound.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         loop = asyncio.get_running_loop()
@@ -111,7 +109,6 @@ class Proxy:
             await self._wait_while(lambda: self._server.connections)
             await self._server.shutdown(1)
             await self._relay.close()
-            _ENGINE_LOG.removeFilter(self._routes.rename)
         await asyncio.to_thread(self.runtime.close)
         if self._listener is not None:
             await asyncio.to_thread(self._monitor.close)
