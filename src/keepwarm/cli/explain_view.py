@@ -136,7 +136,7 @@ class _Page:
         else:
             lines.append(
                 f"Gathering it at the top gains nothing here: {it.model} caches nothing under "
-                f"{it.minimum:,} tokens. A model with a minimum that low would save "
+                f"{it.minimum:,} tokens. A model that caches a prefix this short would save "
                 f"{percent(max(it.gathering_saves, 0))} of the input."
             )
             if it.growing_saves > 0:

@@ -42,7 +42,7 @@ def show(summary: Summary, by: str, selection: Selection, ledger: Path) -> None:
 
 def point_at_explain(ledger: Path, selection: Selection, *, simulated: bool) -> None:
     losses = ranked_causes(Ledger.at(ledger), selection)
-    lost = sum((x.lost_usd or 0 for x in losses if x.simulated == simulated), Decimal(0))
+    lost = sum((x.lost_usd for x in losses if x.lost_usd and x.simulated == simulated), Decimal(0))
     if lost > 0:
         kind = "Simulated misses" if simulated else "Misses"
         plain_console().print(f"\n{kind} cost {dollars(lost)}. `keepwarm explain` says why.")

@@ -1,6 +1,6 @@
 """Explains files of requests. Every figure is simulated."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from itertools import chain, islice
@@ -16,7 +16,7 @@ from keepwarm.explaining.playing import Logged, load, play
 from keepwarm.explaining.templates import find_templates
 from keepwarm.explaining.texts import Text, Unreadable, first_divergence, suspects_in
 from keepwarm.providers.catalog import Catalog, rules_for
-from keepwarm.providers.rules import Rules
+from keepwarm.providers.rules import Control, Rules
 from keepwarm.replay.compare import WORTH_A_CHANGE, Stage
 from keepwarm.replay.play import changed
 from keepwarm.request_files import BadFile, Entry, read_requests
@@ -80,6 +80,10 @@ def explain_files(
             unfixable.update(members)
     result.problems = sorted(_problems(calls, records, unfixable), key=dearest_first)
     result.findings = list(_findings(records))
+    unmarked = not any(record.usage and record.usage.cache_write for record in records)
+    needs_markers = all(call.rules.control is Control.MARKERS for call in calls)
+    if result.problems and unmarked and needs_markers:
+        notes.append("As sent, nothing is cached: each fix needs keepwarm, or your own markers.")
     if len(calls) == 2 and not any(problem.excerpt for problem in result.problems):
         result.difference = first_divergence(*map(_text, calls))
     return result
@@ -125,10 +129,20 @@ def _problems(calls: list[Logged], records: list[Record], unfixable: set[int]) -
             excerpt = first_divergence(_text(against), _text(call))
         moved = miss.cause is Cause.HISTORY_CHANGED and excerpt and excerpt.shape == "moved"
         kind = None if moved or miss.kind in _VAGUE else miss.kind
-        prompt = _text(call).opening() if miss.cause is Cause.BELOW_MINIMUM else None
+        prompt = _text(call).gist() if miss.cause is Cause.BELOW_MINIMUM else None
         key = miss.cause, place_of(miss), kind, bool(moved), prompt
         groups[key].append(_Case(miss, call, against, excerpt))
-    return map(_problem, groups.values())
+    return (_problem(cases) for group in groups.values() for cases in _by_culprit(group))
+
+
+def _by_culprit(cases: list[_Case]) -> list[list[_Case]]:
+    """A block that is behind most of a group is a problem of its own."""
+    paths = [case.excerpt.path if case.excerpt else None for case in cases]
+    [(culprit, count)] = Counter(paths).most_common(1)
+    if culprit is None or not len(cases) / 2 < count < len(cases):
+        return [cases]
+    pairs = list(zip(cases, paths, strict=True))
+    return [[case for case, path in pairs if (path == culprit) is own] for own in (True, False)]
 
 
 def _problem(cases: list[_Case]) -> Problem:

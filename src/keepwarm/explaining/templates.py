@@ -3,9 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from os.path import commonprefix
 
 from keepwarm.accounting.record import Record
+from keepwarm.diagnosis.changes import shared_length
 from keepwarm.explaining.findings import Template
 from keepwarm.explaining.playing import Logged, input_cost
 from keepwarm.explaining.texts import Text, first_divergence
@@ -14,7 +14,8 @@ from keepwarm.replay.fixed import Biller
 from keepwarm.replay.peers import PEERS
 
 _FEWEST = 5  # calls
-_FIXED = 0.9  # a line that this share of the calls has is part of the template
+_FIXED = 0.9  # a phrase that this share of the calls has is part of the template
+_PHRASE, _SAMPLE = 5, 100  # words; calls
 _PEER = "LiteLLM"  # it marks the system prompt and the last message
 
 
@@ -43,14 +44,12 @@ def _measure(texts: list[Text], calls: list[Logged], records: list[Record]) -> T
     # The simulator's own count, spread evenly over the bytes.
     tokens = sum(record.usage.total_input for record in records if record.usage)
     rate = tokens / sum(len(whole.encode()) for whole in wholes)
-    shared = commonprefix([min(wholes), max(wholes)])
+    shared = min(wholes)[: shared_length(min(wholes), max(wholes))]
     excerpt = first_divergence(*(texts[wholes.index(end(wholes))] for end in (min, max)))
     if excerpt is None or not tokens:
         return None
-    seen = Counter(line for whole in wholes for line in set(whole.splitlines()))
-    common = (line for line, count in seen.items() if count >= _FIXED * len(wholes))
     prefix = round(len(shared.encode()) * rate)
-    fixed = max(prefix, round(sum(len(line.encode()) + 1 for line in common) * rate))
+    fixed = max(prefix, round(_fixed_bytes(wholes) * rate))
     lifetime = rules.lifetimes[0]
     times = [call.request.at for call in calls]
     cold = 1 + sum(later - earlier > lifetime.seconds for earlier, later in pairwise(times))
@@ -69,6 +68,24 @@ def _measure(texts: list[Text], calls: list[Logged], records: list[Record]) -> T
         growing_saves=(fixed * len(calls) - max(fixed, rules.minimum) * per_token) / tokens,
         markers_add=_with_fixed_markers(calls) - 1 if rules.control is Control.MARKERS else None,
     )
+
+
+def _fixed_bytes(wholes: list[str]) -> int:
+    """Of the words in common phrases, so that a line with one blank filled in still counts."""
+    sample = [whole.split() for whole in wholes[:: -(-len(wholes) // _SAMPLE)]]
+    seen = Counter(phrase for words in sample for phrase in set(_phrases(words)))
+    shortest = min(sample, key=len)
+    covered = {
+        at
+        for start, phrase in enumerate(_phrases(shortest))
+        if seen[phrase] >= _FIXED * len(sample)
+        for at in range(start, start + _PHRASE)
+    }
+    return sum(len(shortest[at].encode()) + 1 for at in covered)
+
+
+def _phrases(words: list[str]) -> Iterator[int]:
+    return map(hash, zip(*(words[at:] for at in range(_PHRASE)), strict=False))
 
 
 def _with_fixed_markers(calls: list[Logged]) -> float:

@@ -55,6 +55,10 @@ class Text:
         """The first block after the tools."""
         return self.request.span(Section.TOOLS).stop
 
+    def gist(self) -> int | None:
+        """Alike for prompts that open with the same words, whatever their digits."""
+        return self.blocks[self.start].gist if self.start < len(self.blocks) else None
+
     def opening(self) -> str:
         return self.text(self.start)[:_LEAD] if self.start < len(self.blocks) else ""
 
@@ -108,7 +112,7 @@ def _alike(one: str, other: str) -> bool:
 
 def suspects_in(text: Text) -> list[Suspect]:
     """In the tools and system prompt, and in any user text up to the caller's last marker."""
-    layout, found = text.layout, []
+    layout, found = text.layout, list[Suspect]()
     marked = max((index for index, _ in text.request.markers), default=-1)
     end = max(marked, layout.messages.start - 1)
     patterns = (*VOLATILE.items(), (Change.COUNTER, _PROGRESS))

@@ -26,7 +26,7 @@ class Touched:
         self.reads: dict[str, float] = {}
 
     def add(self, row: Row) -> None:
-        at = row["at"]
+        at: float = row["at"]
         for entry in row["reused"]:
             self.reads[entry] = max(at, self.reads.get(entry, at))
         if not (row["wrote"] and row["cache_write"]):
