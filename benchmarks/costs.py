@@ -74,7 +74,7 @@ def workload_table(model, names, settings, peers, results):
             theirs = f"{billed(Biller(Policy(tools_system_tail)), outlines).share:.3f}"
             least = f"{billed(Foresight(), outlines).share:.3f}"
         target = verdict(ours.share, targets[name]) if model == CLAUDE else ""
-        found = results[f"{model} {name}"] = figures(ours, tasks)
+        found = results[f"{model} {name}{' stabilize' * settings.stabilize}"] = figures(ours, tasks)
         cost = f"{found['cost_per_task']:,}"
         row(name, theirs, f"{ours.share:.4f}", target, least, f"{ours.hit_rate:.1%}", cost)
 
@@ -186,6 +186,10 @@ def main(arguments=None):
     if chosen := [name for name in options.only if name != TIMING]:
         for model in [options.model] if options.model else [CLAUDE, GPT]:
             workload_table(model, chosen, settings, peers, results)
+            drifting = [name for name in chosen if name in STABILIZED_TARGETS]
+            if drifting and (options.check or options.save):
+                print("\nWith stabilize:", end="")
+                workload_table(model, drifting, changed(settings, stabilize=True), peers, results)
     if TIMING in options.only:
         for model in [options.model] if options.model else [CHEAP_READS, CLAUDE, GPT]:
             timing_table(model, options.sessions, settings, peers, results)

@@ -22,6 +22,10 @@ class Flag(StrEnum):
     SERVER_TOOLS = "server_tools"  # usage sums inner turns, so it is not the prompt's size
     FALLBACK = "fallback"  # sent again without keepwarm's metadata, after a rejection
     EDITS_OFF = "edits_off"  # an edit was withheld, because it was rejected earlier
+    TOOLS_SORTED = "tools_sorted"  # by `stabilize`, as are the next two
+    LINES_MOVED = "lines_moved"
+    SYSTEM_SPLIT = "system_split"
+    STOOD_DOWN = "stabilize_stood_down"  # for signed thinking, or a turn that nothing may follow
     SIGNED = "signed"  # the body was already signed, so it was only metered
     UNREAD = "unread"  # the request could not be parsed, so it was only metered
 

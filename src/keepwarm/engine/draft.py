@@ -7,8 +7,10 @@ from msgspec import Struct
 from keepwarm.accounting.record import Flag
 from keepwarm.diagnosis.trails import Trail
 from keepwarm.dialects.base import Dialect
+from keepwarm.engine.drift import Seen
 from keepwarm.engine.hinting import Hints
 from keepwarm.engine.lineage import Conversation
+from keepwarm.engine.repairs import Repair
 from keepwarm.engine.trust import Edits, Target
 from keepwarm.planning.forecast import Forecast
 from keepwarm.planning.holdings import Held
@@ -57,6 +59,8 @@ class Draft(Struct, kw_only=True):
     trail: Trail | None = None  # its own
 
     # What keepwarm adds.
+    repairs: tuple[Repair, ...] = ()
+    seen: Seen | None = None  # by `stabilize`
     survey: Survey | None = None
     plan: Plan = Plan()
     key: str | None = None

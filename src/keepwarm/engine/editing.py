@@ -9,6 +9,7 @@ from keepwarm.planning.layout import Layout
 from keepwarm.providers.rules import Control, Lifetime
 
 SPLIT = "split of the system text"
+TOOL_ORDER = "order of the tools"
 CACHE_KEY = "prompt_cache_key"
 SESSION_HEADER = "session header"
 STREAM_USAGE = "request for stream usage"
@@ -21,6 +22,10 @@ REQUEST_MARKER = "marker on the request"
 
 def marker_on(block: Block) -> str:
     return f"marker on {block.role} {block.kind}" if block.role else f"marker on {block.kind}"
+
+
+def note_after(block: Block) -> str:
+    return f"lines moved to after {block.role} {block.kind}"
 
 
 def can_retime(draft: Draft, layout: Layout, paused: Edits) -> bool:

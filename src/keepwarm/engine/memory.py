@@ -16,6 +16,7 @@ from keepwarm.dialects.history import Slicer
 from keepwarm.dialects.reader import Keyed, Reader
 from keepwarm.dialects.reply import Reply
 from keepwarm.engine.draft import Draft
+from keepwarm.engine.drift import Drift
 from keepwarm.engine.explaining import explain, leave_trail
 from keepwarm.engine.lineage import Conversation, Lineage
 from keepwarm.engine.routing import Shards
@@ -45,6 +46,7 @@ class _Snapshot(Struct):
     tails: dict[int, tuple[Conversation, ...]]
     scales: dict[int, float]
     untold: set[int]  # hashes of the lessons that it holds, but that had yet to be passed on
+    drift: list[int] = []
 
 
 class Memory:
@@ -65,6 +67,7 @@ class Memory:
         self.experience = Experience(saved.experience if saved else None)
         self.holdings, self.holdings_without_us = Holdings(), Holdings()
         self.lineage = Lineage()
+        self.drift = Drift()
         # By `Layout.cache`: reported tokens over estimated ones.
         self.scales: Bounded[int, float] = Bounded(4096)
         self._known_lessons = saved.untold if saved else set()
@@ -73,6 +76,7 @@ class Memory:
             self.holdings_without_us.entries.update(saved.holdings_without_us)
             self.lineage.tails.update(saved.tails)
             self.scales.update(saved.scales)
+            self.drift.learn(saved.drift)
 
     def follow(self, draft: Draft, layout: Layout) -> None:
         """Find the request's conversation, even if its history has been edited."""
@@ -102,7 +106,8 @@ class Memory:
         """The reply has begun, so the provider took the request and its entries can be read."""
         self.trust.accept(draft.target, draft.edits)
         if draft.rejected:
-            self.trust.blame(draft.target, draft.conversation.id, draft.rejected, draft.at)
+            name = draft.endpoint.name  # not its URL: some gateways take their key in the path
+            self.trust.blame(draft.target, name, draft.conversation.id, draft.rejected, draft.at)
         layout, conversation, survey = draft.layout, draft.conversation, draft.survey
         if layout is None:
             return None
@@ -114,6 +119,7 @@ class Memory:
         )
         if draft.kind == "call":
             leave_trail(draft, layout, self.trails, self.holdings)
+            sighting.drift = self.drift.compare(draft.seen, conversation.id) if draft.seen else []
             sighting.app = survey.app if survey else _UNSURVEYED
             sighting.holds_without_us = _holds(layout, draft.expected_without_us)
             sighting.opening, sighting.key = conversation.opening, draft.key or conversation.key
@@ -181,6 +187,7 @@ class Memory:
             dict(self.lineage.tails.items()),
             dict(self.scales.items()),
             set(map(self.keyed.of_bytes, self._outbox)),
+            list(self.drift.found),
         )
         return bytes([FORMAT]) + msgpack.encode(snapshot)
 
@@ -198,6 +205,7 @@ class Memory:
 
     def _absorb(self, sighting: Sighting) -> None:
         now = sighting.at
+        self.drift.learn(sighting.drift)
         for prefix, seconds in sighting.holds:
             self.holdings.use(prefix, Held(now, seconds, sighting.marked))
         for prefix, seconds in sighting.holds_without_us:

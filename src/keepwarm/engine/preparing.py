@@ -10,11 +10,13 @@ from keepwarm.dialects import replay
 from keepwarm.dialects.base import Dialect
 from keepwarm.dialects.blocks import Block, Request
 from keepwarm.dialects.document import Document
+from keepwarm.dialects.moving import MARKED
 from keepwarm.engine import editing
 from keepwarm.engine.draft import Draft
 from keepwarm.engine.faults import Notices
 from keepwarm.engine.memory import Memory
 from keepwarm.engine.routing import prefix_name, session_name
+from keepwarm.engine.stabilizing import THINKING, Stabilizer
 from keepwarm.engine.stable_prefix import locate
 from keepwarm.engine.trust import Edits
 from keepwarm.planning.fixed import fixed_plan
@@ -24,8 +26,6 @@ from keepwarm.planning.learned import decide
 from keepwarm.planning.plan import Plan, Situation
 from keepwarm.planning.survey import Survey, survey
 from keepwarm.providers.rules import Control, Lifetime, Routing, Rules
-
-_SPLITTABLE = (Control.MARKERS, Control.OPTIONAL_MARKERS, Control.BREAKPOINTS)
 
 
 class Preparation:
@@ -70,9 +70,15 @@ class Preparation:
             draft.flags += (Flag.EDITS_OFF,)
         if draft.hints.stable_prefix:
             self._split(draft.hints.stable_prefix)
+        stabilizer = self._stabilize() if self._memory.settings.stabilize else None
+        if stabilizer and stabilizer.repeated:  # a marker at its tail would be on the moved lines
+            self.observe()
+            draft.edits = frozenset(self._edits)
+            return
         layout = draft.layout
         if layout is not None and layout.blocks and draft.hints.cache is not False:
-            draft.plan = self._plan(layout)
+            plan = self._plan(layout)
+            draft.plan = stabilizer.before_note(plan, layout) if stabilizer else plan
             self.document, edits = editing.write_plan(draft, layout)
             self._edits |= edits
             self._route(layout, their_headers)
@@ -83,7 +89,23 @@ class Preparation:
             self._apply(editing.DIAGNOSTICS, draft.dialect.ask_diagnosis(self.document, previous))
         if rules.asks_stream_usage:
             self._apply(editing.STREAM_USAGE, draft.dialect.ask_usage(self.document))
+        if stabilizer:
+            self.document = stabilizer.finish(self.document)
         draft.edits = frozenset(self._edits)
+
+    def _stabilize(self) -> Stabilizer:
+        def lay_out(document: Document) -> Layout:
+            self.document = document
+            return self._lay_out()
+
+        draft = self.draft
+        assert draft.layout is not None
+        stabilizer = Stabilizer(self._memory, draft, self._paused, lay_out)
+        stabilizer.repair(draft.layout)
+        self._edits |= stabilizer.edits
+        if any(repair.detail == THINKING for repair in draft.repairs):
+            self._notices.once(f"stabilize stands down: {THINKING}.")
+        return stabilizer
 
     def _apply(self, edit: str, document: Document) -> bool:
         applies = document is not self.document and edit not in self._paused
@@ -119,7 +141,7 @@ class Preparation:
             return
         draft.stable, first, second = found
         markable = draft.dialect.accepts(request.blocks[draft.stable], draft.rules)
-        if not (second and markable and draft.rules.control in _SPLITTABLE):
+        if not (second and markable and draft.rules.control in MARKED):
             return
         split = draft.dialect.split(request, draft.stable, first, second)
         if draft.rules.binds_thinking:

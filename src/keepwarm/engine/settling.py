@@ -19,7 +19,7 @@ def describe_request(record: Record, draft: Draft) -> None:
     record.conversation = draft.conversation.id
     record.session = draft.hints.session or draft.conversation.id
     record.tenant = draft.hints.tenant
-    record.flags = draft.flags
+    record.flags = (*draft.flags, *dict.fromkeys(repair.kind for repair in draft.repairs))
     record.request = draft.captured
     if (layout := draft.layout) is not None:
         record.estimated_input = layout.total

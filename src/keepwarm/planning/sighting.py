@@ -31,6 +31,7 @@ class Sighting(Struct, kw_only=True, omit_defaults=True):
     key: str | None = None
     scale: tuple[int, float] | None = None  # a cache, and its reported tokens over estimated ones
     stored: list[int] = []  # prefixes that the provider keeps under `tail`
+    drift: list[int] = []  # system lines found to change, and prefixes to cut at
 
     def covers(self, prefix: int) -> bool:
         """Whether the request is known to have had that prefix."""

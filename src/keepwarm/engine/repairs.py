@@ -1,0 +1,21 @@
+"""What `stabilize` did to a request, or why it did not."""
+
+from msgspec import Struct
+
+from keepwarm.accounting.record import Flag
+
+
+class Repair(Struct, frozen=True, omit_defaults=True):
+    kind: Flag
+    path: str = ""
+    text: str = ""  # the moved line, or the line before the cut; never stored
+    detail: str = ""
+
+    def __str__(self) -> str:
+        if self.kind is Flag.TOOLS_SORTED:
+            return f"tools are sorted: {self.detail}"
+        if self.kind is Flag.LINES_MOVED:
+            return f'{self.path}: "{self.text}" moves to {self.detail}'
+        if self.kind is Flag.SYSTEM_SPLIT:
+            return f'{self.path} is split {self.detail}, after "{self.text}"'
+        return f"stabilize stands down: {self.detail}"

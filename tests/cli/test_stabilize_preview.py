@@ -1,0 +1,24 @@
+"""`keepwarm stabilize`."""
+
+import json
+
+from typer.testing import CliRunner
+
+from keepwarm.cli import app
+from tests.support.calls import claude, text
+
+
+def test_it_shows_each_edit_as_plain_text(tmp_path):
+    log = tmp_path / "log.jsonl"
+    rows = [claude(system=f"Current time: 10:0{n}\x1b[2J\n{text(2000)}") for n in range(2)]
+    log.write_text("\r\n".join(map(json.dumps, [*rows, claude()])), encoding="utf-8-sig")
+
+    shown = CliRunner().invoke(app, ["stabilize", str(log)]).output
+    assert 'system: "Current time: 10:01\\x1b[2J" moves to a block at the end' in shown
+    assert "would edit 2 of 3 requests" in shown
+
+    found = json.loads(
+        CliRunner().invoke(app, ["stabilize", str(log), "--json", "--bodies"]).output
+    )
+    assert [change["line"] for change in found["changes"]] == [1, 2]
+    assert found["changes"][0]["body"]["system"][0]["text"] == text(2000)
