@@ -3,11 +3,11 @@
 from keepwarm.accounting.miss import Cause, Change, Miss
 from keepwarm.providers.rules import Rules
 
-_STABILIZE = "or set stabilize = true."
+_STABILIZE = ", or set stabilize = true"
 _BY_KIND = {
-    (Cause.SYSTEM_CHANGED, Change.CLOCK): f"Move the clock to the newest message, {_STABILIZE}",
-    (Cause.SYSTEM_CHANGED, Change.UUID): f"Move the id to the newest message, {_STABILIZE}",
-    (Cause.SYSTEM_CHANGED, Change.COUNTER): f"Move the number to the newest message, {_STABILIZE}",
+    (Cause.SYSTEM_CHANGED, Change.CLOCK): f"Move the clock to the newest message{_STABILIZE}.",
+    (Cause.SYSTEM_CHANGED, Change.UUID): f"Move the id to the newest message{_STABILIZE}.",
+    (Cause.SYSTEM_CHANGED, Change.COUNTER): f"Move the number to the newest message{_STABILIZE}.",
     (
         Cause.SYSTEM_CHANGED,
         Change.REORDERING,
@@ -39,7 +39,7 @@ _BY_CAUSE = {
         "Send the same tools on every turn. Add new ones as deferred tools, or when the cache is "
         "cold."
     ),
-    Cause.TOOLS_REORDERED: f"Sort the tools by name, {_STABILIZE}",
+    Cause.TOOLS_REORDERED: f"Sort the tools by name{_STABILIZE}.",
     Cause.SYSTEM_CHANGED: (
         "Put the fixed text first, in a block of its own, and what varies after it or in the "
         "newest message."
@@ -64,7 +64,9 @@ _BY_CAUSE = {
 }
 
 
-def fix_for(miss: Miss, rules: Rules, *, editing: bool, theirs: bool) -> str:
+def fix_for(
+    miss: Miss, rules: Rules, *, editing: bool, theirs: bool, stabilizing: bool = False
+) -> str:
     """`editing`: keepwarm may add to this request. `theirs`: the caller placed markers."""
     if miss.cause is Cause.EXPIRED:
         return _for_expiry(miss.gap or 0.0, rules, theirs)
@@ -80,7 +82,8 @@ def fix_for(miss: Miss, rules: Rules, *, editing: bool, theirs: bool) -> str:
             "This prefix came back with no marker on it. keepwarm learns that, if it has a free "
             "slot; hints(cache=True) tells it at once."
         )
-    return _BY_KIND.get((miss.cause, miss.kind or Change.OTHER)) or _BY_CAUSE[miss.cause]
+    fix = _BY_KIND.get((miss.cause, miss.kind or Change.OTHER)) or _BY_CAUSE[miss.cause]
+    return fix.replace(_STABILIZE, "") if stabilizing else fix
 
 
 def _for_expiry(gap: float, rules: Rules, theirs: bool) -> str:

@@ -60,8 +60,9 @@ class Trails:
     def _end(self, trail: Trail, account: int) -> int:
         system = trail.sections[1]
         text = self.content(trail, system[-1]) if system else None
-        long = isinstance(text, str) and len(text) > _END_OF_SYSTEM
-        return hash((account, trail.model, text[-_END_OF_SYSTEM:] if long else trail.record))
+        if not isinstance(text, str) or len(text) <= _END_OF_SYSTEM:
+            return 0
+        return hash((account, trail.model, text[-_END_OF_SYSTEM:]))
 
     def content(self, trail: Trail, index: int) -> Any:
         """A block's content, or None if it has been let go."""
@@ -81,7 +82,7 @@ class Trails:
                 others = (c for c in self._by_end.get(end ^ account, ()) if c != trail.conversation)
                 self._by_end.put(end ^ account, (trail.conversation, *others)[:_TWINS])
         self._keep_system_text(trail)
-        for name in () if app is None else (app, self._end(trail, account)):
+        for name in () if app is None else filter(None, (app, self._end(trail, account))):
             self._by_application.put(name, trail.conversation)
         while self._bytes > _MAX_BODIES and len(self._whole) > 1:
             self._let_go(next(iter(self._whole)))

@@ -46,7 +46,9 @@ def leave_trail(draft: Draft, layout: Layout, trails: Trails, holdings: Holdings
     trails.keep(draft.trail, draft.account, app)
 
 
-def explain(record: Record, draft: Draft, layout: Layout, reply: Reply, trails: Trails) -> None:
+def explain(
+    record: Record, draft: Draft, layout: Layout, reply: Reply, trails: Trails, *, stabilizing: bool
+) -> None:
     usage, trail = record.usage, draft.trail
     if trail is not None:
         trail.reply = reply.id
@@ -78,7 +80,11 @@ def explain(record: Record, draft: Draft, layout: Layout, reply: Reply, trails: 
     record.miss = miss = _with_providers_word(miss, reply, usage)
     if miss is not None:
         miss.fix = fix_for(
-            miss, draft.rules, editing=draft.endpoint.edits, theirs=bool(draft.theirs)
+            miss,
+            draft.rules,
+            editing=draft.endpoint.edits,
+            theirs=bool(draft.theirs),
+            stabilizing=stabilizing,
         )
         miss.price = partial(_loss, replace(record, miss=None), usage, miss.lost_tokens)
 

@@ -159,7 +159,7 @@ class Memory:
             self._calibrate(draft, layout, record.usage.total_input)
             if Flag.TTL_ASSUMED not in record.flags:
                 self._believe_billed_lifetime(draft, layout, record)
-        explain(record, draft, layout, reply, self.trails)
+        explain(record, draft, layout, reply, self.trails, stabilizing=self.settings.stabilize)
 
     # Passing it on
 

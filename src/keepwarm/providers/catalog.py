@@ -150,7 +150,8 @@ def built_in_rules(
         fields |= {"control": Control.MARKERS, "minimum": 4096, "lifetimes": (PAID_5M,)}
     rules = Rules(**fields | apply(profile.cases, model, dialect))
 
-    if model.family is None and dialect in ("anthropic", "converse"):
+    is_local = (profile.base_url or "").startswith("http://localhost")
+    if model.family is None and dialect in ("anthropic", "converse") and not is_local:
         rules = replace(rules, binds_thinking=True)  # it may be a Claude that does
     if guessed:
         unproven = ("merges_tool_runs", "system_messages", "deferred_tools", "diagnoses")
