@@ -38,7 +38,7 @@ class Verdict(Struct, frozen=True, kw_only=True):
             yield f"FAIL  The prefix changed in {len(self.breaks):,} of {self.requests:,} requests."
             yield from _listed(self.breaks)
         elif self.compared:
-            yield f"ok    No prefix broke: {self.compared:,} of {self.requests:,} requests compared."
+            yield f"ok    No prefix broke ({self.compared:,} of {self.requests:,} compared)."
         rate = f"The simulated hit rate is {self.hit_rate:.1%}"
         if self.min_hit_rate is None:
             yield f"      {rate}."
@@ -65,6 +65,7 @@ def check(
     *,
     min_hit_rate: float | None = None,
     allow: Collection[str] = (),
+    model: str | None = None,
     tick: Callable[[], object] = lambda: None,
 ) -> Verdict:
     """Each entry comes with where it is. Raises `KeepwarmError` if nothing can be judged."""
@@ -73,7 +74,9 @@ def check(
     if unknown := set(allow) - set(Cause):
         raise KeepwarmError(f"{min(unknown)!r} is no cause. The causes: {', '.join(Cause)}.")
     catalog = Catalog(settings)
-    requests = [_addressed(where, entry, catalog) for where, entry in entries if entry.dialect]
+    requests = [
+        addressed(where, entry, model, catalog) for where, entry in entries if entry.dialect
+    ]
     if len(requests) < 2:
         raise KeepwarmError(f"A check needs two or more model calls, and got {len(requests)}.")
 
@@ -120,13 +123,13 @@ def check(
     )
 
 
-def _addressed(where: str, entry: Entry, catalog: Catalog) -> _Request:
+def addressed(where: str, entry: Entry, model: str | None, catalog: Catalog) -> _Request:
     """A test's own server stands for the model's maker. Nothing is sent to any URL."""
-    dialect, model, url, request = entry.dialect, entry.model, entry.url, entry.request
+    dialect, model, url, request = entry.dialect, entry.model or model, entry.url, entry.request
     assert dialect is not None
     if not model:
-        raise KeepwarmError(f"{where}: names no model")
-    if not url or "://" not in url or catalog.endpoint(url, dialect).guessed:
+        raise KeepwarmError(f"{where}: names no model; give one with --model")
+    if not (url and "://" in url and entry.model) or catalog.endpoint(url, dialect).guessed:
         url = home_url(dialect, catalog.resolve(model)[0])
         if dialect not in ("converse", "gemini"):
             request = request | {"model": catalog.resolve(model)[0]}

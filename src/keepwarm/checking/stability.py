@@ -37,14 +37,15 @@ class _Sent(Struct, frozen=True):
     session: str | None
     trail: Trail
     digests: frozenset[int]  # of its messages
+    end: int  # the name of its whole prompt
 
 
 class Stability:
     def __init__(self) -> None:
         self.compared = 0
-        self._prefixes: set[tuple[str, int]] = set()
-        self._latest: OrderedDict[int, _Sent] = OrderedDict()
-        self._openings: OrderedDict[tuple[str, int], _Sent] = OrderedDict()
+        self._prefixes: set[int] = set()
+        self._latest: OrderedDict[tuple[str | None, int], _Sent] = OrderedDict()
+        self._openings: OrderedDict[int, _Sent] = OrderedDict()
 
     def judge(self, draft: Draft, where: str, session: str | None) -> Finding | None:
         layout = draft.layout
@@ -52,7 +53,8 @@ class Stability:
             return None
         digests = frozenset(block.digest for block in draft.trail.messages)
         # A copy, because the engine lets go of the bodies in its own.
-        sent = _Sent(where, session, replace(draft.trail, request=layout.request), digests)
+        trail = replace(draft.trail, request=layout.request)
+        sent = _Sent(where, session, trail, digests, layout.ids[len(layout.blocks) - 1])
         earlier = self._predecessor(sent, layout)
         if earlier is None:
             finding = self._judge_opening(sent, layout)
@@ -80,29 +82,24 @@ class Stability:
                 share = _ALIKE / 2 * (shared_share(str(old), str(new)) > _ALIKE)
             elif kept < _ALIKE * min(len(other.digests), len(digests)) and sent.session is None:
                 continue
-            # Of two chats that began alike, the one that this really extends.
-            score = (
-                share,
-                _name(other.trail, len(other.trail.blocks) - 1) == _name(sent.trail, turn),
-            )
+            score = share, other.end == layout.ids[turn]  # of chats that began alike, its own
             if share and score > best:
                 best, found = score, other
         return found
 
     def _judge_turn(self, sent: _Sent, earlier: _Sent, layout: Layout) -> Finding | None:
         assert layout.previous_turn is not None
-        found = _compare(earlier, sent, layout).first(history=True)
-        repeated = _name(sent.trail, layout.previous_turn) in self._prefixes  # a retry or a branch
-        if found is None or (repeated and found.cause != "settings_changed"):
+        if layout.ids[layout.previous_turn] in self._prefixes:  # so too for a retry or a branch
             return None
-        return _finding(found, sent, earlier, layout)
+        found = _compare(earlier, sent, layout).first(history=True)
+        return found and _finding(found, sent, earlier, layout)
 
     def _judge_opening(self, sent: _Sent, layout: Layout) -> Finding | None:
         """New conversations should open alike, unless they are another agent's."""
         end = layout.messages.start - 1
         if end < 0:
             return None
-        if _name(sent.trail, end) in self._prefixes:
+        if layout.ids[end] in self._prefixes:
             self.compared += 1
             return None
         others = [o for o in reversed(self._openings.values()) if o.trail.model == sent.trail.model]
@@ -114,7 +111,7 @@ class Stability:
         if found is None or not repeated:
             return None
         self.compared += repeated >= _ALIKE * layout.tokens(end)
-        if _name(sent.trail, min(found.index, end)) in self._prefixes:
+        if layout.ids[min(found.index, end)] in self._prefixes:
             return None
         kept = layout.tokens(found.index - 1)
         lost, rest = repeated - kept, layout.tokens(end) - kept
@@ -124,20 +121,16 @@ class Stability:
         return None
 
     def _remember(self, sent: _Sent, layout: Layout) -> None:
-        self._prefixes.update(_name(sent.trail, at) for at in range(len(layout.blocks)))
+        self._prefixes.update(layout.ids[at] for at in range(len(layout.blocks)))
         if layout.previous_turn is not None:
-            self._latest.pop(hash((sent.session, _name(sent.trail, layout.previous_turn))), None)
-        self._latest[hash((sent.session, _name(sent.trail, len(layout.blocks) - 1)))] = sent
+            self._latest.pop((sent.session, layout.ids[layout.previous_turn]), None)
+        self._latest[(sent.session, sent.end)] = sent
         if layout.messages.start:
-            self._openings[_name(sent.trail, layout.messages.start - 1)] = sent
+            self._openings[layout.ids[layout.messages.start - 1]] = sent
         if len(self._latest) > _CONVERSATIONS:
             self._latest.popitem(last=False)
         if len(self._openings) > _OPENINGS:
             self._openings.popitem(last=False)
-
-
-def _name(trail: Trail, index: int) -> tuple[str, int]:
-    return trail.model, trail.blocks[index].chain
 
 
 def _content(trail: Trail, index: int) -> object:

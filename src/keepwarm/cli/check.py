@@ -25,6 +25,9 @@ def check(
         list[str] | None,
         typer.Option(metavar="CAUSE", help="A change to let pass, such as history_changed."),
     ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="For requests that name no model.")
+    ] = None,
     as_json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
@@ -48,6 +51,7 @@ def check(
                 load_settings(config),
                 min_hit_rate=min_hit_rate,
                 allow=allow or (),
+                model=model,
                 tick=partial(progress.advance, progress.add_task("Checking", total=None)),
             )
     except KeepwarmError as error:

@@ -44,7 +44,8 @@ class ClaudeCodeLog:
 
     def _take(self, row: Json, session: str, agent: str | None) -> None:
         thread, kind = self._threads[agent], row.get("type")
-        follows = self._replies.get(row.get("parentUuid", ""), thread.last)
+        parent = row.get("parentUuid", "")
+        follows = None if parent is None else self._replies.get(parent, thread.last)
         if kind == "system" and "compact" in str(row.get("subtype")):
             thread.rewritten = True
         elif kind == "user":

@@ -36,8 +36,8 @@ class History:
         self._follows: dict[str, str | None] = {}
         self._sub_agents: dict[str, dict[tuple[int, int, int], Logged]] = {}
         summaries = []
-        # A resumed session copies the first one's lines, and ends later.
-        for log in sorted(filter(None, logs), key=lambda log: max(call.at for call in log)):
+        # A resumed session copies the first one's lines: it begins no earlier, and ends later.
+        for log in sorted(filter(None, logs), key=_span):
             latest: dict[str, str] = {}
             for call in log:
                 if call.id.endswith(SUMMARY):
@@ -81,6 +81,10 @@ class History:
                 _explain(record, call, before, rules[key])
             left[call.id] = _left_by(record, call, before, rules[key])
             yield record
+
+
+def _span(log: list[Logged]) -> tuple[float, float]:
+    return min(call.at for call in log), max(call.at for call in log)
 
 
 def _record(call: Logged, before: _Prefix | None, prices: PriceBook) -> Record:

@@ -1,6 +1,7 @@
 """Where a probe goes, and with which key."""
 
 import os
+import re
 from urllib.parse import quote
 
 from msgspec import Struct
@@ -77,7 +78,7 @@ def _by_url(
     dialect = dialect or whole or "openai-chat"
     if dialect not in _BY_URL:
         raise KeepwarmError(f"For {dialect}, set a provider's base_url and probe it by name.")
-    key, headers = _key(key_variable), {"content-type": "application/json"}
+    key, headers = _key(settings, base, key_variable), {"content-type": "application/json"}
     if dialect == "anthropic":
         base = base.removesuffix("/v1")
         headers |= {"x-api-key": key, "anthropic-version": "2023-06-01"}
@@ -93,13 +94,18 @@ def _by_url(
     return name, base, dialect, headers | {"user-agent": "keepwarm"}
 
 
-def _key(variable: str | None) -> str:
+def _key(settings: Settings, base: str, variable: str | None) -> str:
     if variable is None:
         return "none"
     prefix = variable.lower().partition("_")[0]
-    if prefix in NAMED:
+    owners = [NAMED[prefix].name] if prefix in NAMED else []
+    for name, provider in settings.providers.items():
+        is_its_key = variable.upper() == re.sub(r"\W", "_", name).upper() + "_API_KEY"
+        if is_its_key and (provider.base_url or "").rstrip("/") != base:
+            owners.append(name)
+    if owners:
         raise KeepwarmError(
-            f"{variable} belongs to {NAMED[prefix].name}, so it is sent to no URL given here. "
+            f"{variable} belongs to {owners[0]}, so it is not sent to this URL. "
             "Probe that provider by name, or put this URL's key in a variable of its own."
         )
     key = os.environ.get(variable, "").strip()

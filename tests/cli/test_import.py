@@ -1,0 +1,205 @@
+import json
+import os
+import shutil
+import sqlite3
+from contextlib import closing
+from datetime import UTC, datetime
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+
+from keepwarm.accounting.record import Record
+from keepwarm.dialects.usage import Usage
+from keepwarm.storage.ledger import Ledger
+from keepwarm.storage.rows import to_row
+from tests.support.data import need
+
+START = 1_780_000_000
+SECRET = "a private prompt"
+
+
+def stamp(at):
+    return datetime.fromtimestamp(START + at, UTC).isoformat()
+
+
+def turn(name, at, read, write, output=50, *, ttl="5m", model="claude-sonnet-4-6", **more):
+    usage = {
+        "input_tokens": 3,
+        "cache_read_input_tokens": read,
+        "cache_creation_input_tokens": write,
+        "cache_creation": {f"ephemeral_{ttl}_input_tokens": write},
+        "output_tokens": output,
+    }
+    common = {"sessionId": "one", "timestamp": stamp(at)} | more
+    message = {"id": name, "model": model, "usage": usage, "content": [{"text": SECRET}]}
+    return [
+        common | {"type": "user", "message": {"content": SECRET}},
+        common | {"type": "assistant", "uuid": name, "message": message},
+    ]
+
+
+def codex(kind, at, **payload):
+    return {"type": kind, "timestamp": stamp(at), "payload": payload}
+
+
+def counted(at, total, last=None):
+    names = "input_tokens", "cached_input_tokens", "output_tokens", "reasoning_output_tokens"
+    info = {"total_token_usage": dict(zip(names, total, strict=False))}
+    info["last_token_usage"] = last and dict(zip(names, last, strict=False))
+    return codex("event_msg", at, type="token_count", info=info)
+
+
+OPENING = [codex("session_meta", 0, id="first"), codex("turn_context", 0, model="gpt-5.4")]
+
+
+def ledger():
+    return Path(os.environ["KEEPWARM_HOME"]) / "ledger.db"
+
+
+def stored(columns):
+    with closing(sqlite3.connect(ledger())) as database:
+        return database.execute(f"select {columns} from keepwarm_calls order by at, id").fetchall()
+
+
+@pytest.fixture
+def logs(tmp_path):
+    (tmp_path / "logs").mkdir()
+    return tmp_path / "logs"
+
+
+@pytest.fixture
+def load(command, logs):
+    def run(rows=None, name="log.jsonl", path=logs):
+        if rows is not None:
+            (logs / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        code, output, errors = command("import", path, "--json")
+        assert code == 0, errors
+        return json.loads(output)
+
+    return run
+
+
+def test_a_repeated_message_counts_once_with_its_final_usage_even_in_a_later_import(load):
+    rows = turn("a", 0, 0, 9000, 1)
+    assert load(rows)["added"] == 1
+    assert (load()["added"], load()["known"]) == (0, 1)
+    result = load([*rows, turn("a", 1, 0, 9000, 400)[1], *turn("b", 9, 9000, 100)])
+    assert (result["added"], result["updated"]) == (1, 1)
+    assert stored("id, output") == [("claude-code:a", 400), ("claude-code:b", 50)]
+    assert stored("cost_micro")[0] == (3 * 3 + 9000 * 3.75 + 400 * 15,)
+    assert load(rows)["updated"] == 0
+    assert not any(SECRET.encode() in file.read_bytes() for file in ledger().parent.iterdir())
+
+
+def test_a_resumed_session_goes_on_with_the_conversation_that_it_copied(load):
+    load(turn("a", 0, 0, 9000), "z.jsonl")
+    copy = turn("a", 0, 0, 9000, sessionId="two") + turn("b", 900, 0, 9100, sessionId="two")
+    assert load(copy, "a.jsonl")["added"] == 1
+    assert stored("session, conversation, miss_cause, miss_tokens, shared_tokens") == [
+        ("one", "one", None, None, 0),
+        ("two", "one", "expired", 9000, 9000),
+    ]
+
+
+COMPACTED = {"sessionId": "one", "type": "system", "subtype": "compact_boundary"}
+
+
+@pytest.mark.parametrize(
+    ("ttl", "then", "cause"),
+    [
+        ("5m", turn("b", 400, 0, 9100), "expired"),
+        ("5m", turn("b", 30, 0, 9100, model="claude-opus-4-6"), "model_changed"),
+        ("1h", turn("b", 4000, 0, 9100), "expired"),
+        ("1h", turn("b", 400, 0, 9100), None),
+        ("5m", turn("b", 400, 9000, 50_000), None),
+        ("5m", turn("b", 400, 0, 5000), None),
+        ("5m", [COMPACTED, *turn("b", 400, 0, 9100)], None),
+        ("5m", turn("b", 400, 0, 9100, version="2"), None),
+        ("5m", turn("b", 400, 0, 9100, parentUuid=None), None),
+        ("5m", turn("b", 400, 0, 9100, agentId="x", model="claude-opus-4-6"), None),
+    ],
+    ids=str.split("5m model 1h in-time new-text shrank compaction upgrade new-start sub-agent"),
+)
+def test_only_what_counts_and_times_show_is_a_miss(load, ttl, then, cause):
+    load(turn("a", 0, 0, 9000, ttl=ttl, version="1") + then)
+    assert stored("miss_cause") == [(None,), (cause,)]
+
+
+def test_report_explain_and_replay_show_what_expiry_costs(command, load):
+    rows = [row for n in range(12) for row in turn(f"m{n}", 420 * n, 0, 20_000 + 200 * n)]
+    lost = Decimal(load(rows)["misses"]["expired"]["lost_usd"])
+    assert lost == sum(20_000 + 200 * n for n in range(11)) * Decimal("3.45e-6")
+    assert "subscription" in command("import", ledger().parents[1] / "logs")[1]
+    totals = command("report")[1]
+    assert "$0.00" in next(line for line in totals.splitlines() if "added by keepwarm" in line)
+    assert f"${lost:.4f}" in command("explain")[1]
+    rows = json.loads(command("replay", "--json")[1])["rows"]
+    share = {row["policy"]: row["share"] for row in rows}
+    assert share["LiteLLM"] == pytest.approx(1.25, abs=0.01)  # as it was really billed
+    assert share["keepwarm: 1h"] < 0.3
+    assert min(value for name, value in share.items() if "keep_alive" in name) < 0.4
+
+
+def test_codex_totals_become_calls_and_a_fork_repeats_none(load):
+    first = [counted(5, (9000, 0, 10), (9000, 0, 10)), counted(6, (9000, 0, 10), (9000, 0, 10))]
+    load([*OPENING, *first, counted(20, (18_500, 8960, 40))])
+    assert stored("uncached, cache_read, output") == [(9000, 0, 10), (540, 8960, 30)]
+    fork = [codex("session_meta", 50, id="fork"), *OPENING, counted(50, (9000, 0, 10))]
+    assert load([*fork, counted(60, (19_000, 8960, 20))], "fork.jsonl")["added"] == 1
+
+
+@pytest.mark.parametrize(("read", "lost"), [(8960, None), (0, 9000)])
+def test_reasoning_that_a_new_turn_drops_is_not_lost_to_expiry(load, read, lost):
+    asked = codex("response_item", 900, type="message", role="user")
+    calls = counted(5, (9000, 0, 90, 80)), counted(9, (29_000, 8960, 99, 80))
+    load([*OPENING, *calls, asked, counted(910, (50_000, 8960 + read, 120, 80))])
+    assert stored("miss_tokens")[-1] == (lost,)
+
+
+def test_bad_lines_are_named_and_lose_nothing_else(load, logs):
+    lines = [json.dumps(row) for n in range(3) for row in turn(f"m{n}", n, 0, 9000)]
+    lines[1:1] = ["{" + SECRET, "[]", json.dumps(turn("bad", 0, 0, 9)[1] | {"timestamp": "soon"})]
+    (logs / "log.jsonl").write_text("\n".join(lines)[:-30])
+    result = load()
+    assert result["added"] == 2
+    assert [p.split("line ")[1][0] for p in result["problems"]] == ["2", "3", "4", "9"]
+    assert result["problems"][-1].endswith("is cut short")
+    assert SECRET not in str(result)
+    (logs / "log.jsonl").write_text("\r\n\r\n".join(lines), encoding="utf-16")
+    assert load()["added"] == 1
+
+
+def test_a_call_that_keepwarm_metered_is_not_counted_again(load):
+    usage = Usage(uncached=3, cache_write_by_ttl={"5m": 9000}, output=50)
+    Ledger(ledger()).insert([to_row(Record(id="live", at=START + 1, usage=usage))], pytest.fail)
+    result = load(turn("a", 0, 0, 9000) + turn("b", 9, 9000, 70))
+    assert (result["added"], result["metered"]) == (1, 1)
+
+
+def test_links_out_of_the_folder_are_not_followed(command, load, logs, tmp_path):
+    load(turn("a", 0, 0, 9000))
+    (given := tmp_path / "given").mkdir()
+    (given / "file.jsonl").symlink_to(logs / "log.jsonl")
+    (given / "folder").symlink_to(logs)
+    code, _, errors = command("import", given)
+    assert (code, "holds no calls" in errors) == (1, True)
+
+
+def test_the_real_logs(load):
+    result = load(path=need("transcripts"))
+    assert (result["added"], result["sessions"], result["problems"]) == (111, 6, [])
+    assert [row for row in stored("miss_cause, miss_tokens") if row[0]] == [("expired", 43_389)]
+    rows = stored("account, uncached + cache_read, cache_read, output")
+    sums = [sum(column) for column in zip(*(r[1:] for r in rows if r[0] == "codex"), strict=True)]
+    assert sums == [266_714, 230_656, 2958]  # the log's last running total
+    assert [out for chat, out in stored("conversation, output") if "ac47f8c" in chat] == [3, 52]
+
+
+def test_a_summary_and_the_sub_agents_own_log_tell_of_one_call(load, logs):
+    shutil.copy(need("transcripts/claude-code-agent-progress.jsonl"), logs)
+    calls = load()["calls"]
+    own = turn("last", 0, 52_501, 279, 4, agentId="a1f8104", timestamp="2026-02-09T07:37:50Z")
+    own[1]["message"]["usage"]["input_tokens"] = 0
+    assert load(own)["added"] == 0
+    assert len(stored("id")) == calls

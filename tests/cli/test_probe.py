@@ -1,0 +1,179 @@
+import json
+import re
+import sys
+import tomllib
+from contextlib import ExitStack
+from decimal import Decimal
+
+import pytest
+
+from keepwarm import Engine, Settings
+from keepwarm.clients.direct import send
+from keepwarm.probing import trials
+from keepwarm.simulator import Simulator
+from tests.clients.upstream import listening
+from tests.support.calls import SONNET, assistant, gpt, text, user
+from tests.support.llama import MODEL, need_llama
+
+
+def without(value, *names):
+    if isinstance(value, dict):
+        return {k: without(v, *names) for k, v in value.items() if k not in names}
+    return [without(each, *names) for each in value] if isinstance(value, list) else value
+
+
+class Gateway:
+    """The simulator, behind a gateway with faults."""
+
+    def __init__(self, drops=(), rejects=(), needs=None, hides=(), caches=True, really=None):
+        self.drops, self.rejects, self.needs, self.hides = drops, rejects, needs, hides
+        self.caches, self.really = caches, really
+        self.simulator, self.headers = Simulator(), []
+
+    def answer(self, handler):
+        raw = handler.rfile.read(int(handler.headers["content-length"]))
+        self.headers.append(handler.headers)
+        status, body = self.reply(handler.path, raw, handler.headers)
+        handler.send_response(status)
+        handler.send_header("content-length", str(len(body)))
+        handler.end_headers()
+        handler.wfile.write(body)
+
+    def reply(self, path, raw, headers):
+        if any(name.encode() in raw for name in self.rejects):
+            return 400, json.dumps({"error": f"No, {headers['authorization']}"}).encode()
+        request = without(json.loads(raw), *self.drops)
+        if self.really:
+            request["model"] = self.really
+        warm = self.caches and (self.needs is None or self.needs in request)
+        simulator = self.simulator if warm else Simulator()
+        reply = simulator.respond(path, {}, json.dumps(request).encode())
+        if not self.hides:
+            return reply.status, reply.body
+        hide = lambda found: json.dumps(without(json.loads(found[0]), *self.hides))  # noqa: E731
+        return reply.status, re.sub(r"\{.*\}", hide, reply.body.decode()).encode()
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    monkeypatch.setattr(trials, "PAUSE", 0)
+    with ExitStack() as stack:
+        yield lambda gateway: stack.enter_context(listening(gateway.answer))
+
+
+def probed(command, *args):
+    code, output, errors = command("probe", *args, "--yes", "--json")
+    assert output, errors
+    found = json.loads(output)
+    assert code == (0 if found["caches"] else 1)
+    assert found["calls"] <= trials.MOST_CALLS
+    return found
+
+
+def second_turn(settings, url, model, tokens=2000):
+    """The usage of a streamed chat's second turn, with no second try after a rejection."""
+    engine, history = Engine(settings), [user("Hi"), assistant("Yes?"), user("More.")]
+    system = text(tokens, f"topic {id(engine)}")
+    for turns in (1, 3):
+        request = gpt(*history[:turns], model=model, system=system, stream=True, max_tokens=4)
+        call = engine.prepare(url, {"authorization": "Bearer dummy"}, json.dumps(request).encode())
+        send(call)
+        assert call.finish().status == 200
+    return call.finish().usage
+
+
+@pytest.mark.parametrize(
+    ("faults", "model", "expected"),
+    [
+        ({}, SONNET, {"markers": "work", "automatic": False}),
+        ({"really": SONNET}, "house-model", {"markers": "work"}),
+        ({}, "gpt-4o", {"automatic": True, "keys": "accepted"}),
+        ({"rejects": ["prompt_cache_key"]}, "gpt-4o", {"keys": "rejected"}),
+        ({"rejects": ["prompt_cache_key"]}, SONNET, {"markers": "work", "keys": "rejected"}),
+        ({"needs": "prompt_cache_key"}, "gpt-4o", {"keys": "work", "automatic": False}),
+    ],
+)
+def test_the_printed_settings_get_caching(command, serve, faults, model, expected):
+    url = serve(Gateway(**faults)) + "/v1"
+    found = probed(command, url, "--model", model)
+    assert found.items() >= (expected | {"stream_usage": "with cache counts"}).items()
+    printed = command("probe", url, "--model", model, "--yes")[1]
+    assert second_turn(Settings(**tomllib.loads(printed)), found["url"], model).hit_rate > 0.85
+    if not found["automatic"]:
+        plain = second_turn(Settings(), found["url"], model)
+        assert plain is None or plain.cache_read == 0
+
+
+@pytest.mark.parametrize(
+    ("faults", "expected"),
+    [
+        ({"drops": ["cache_control"]}, {"caches": False, "markers": "no effect"}),
+        ({"rejects": ["cache_control"]}, {"caches": False, "markers": "rejected"}),
+        ({"caches": False}, {"caches": False, "keys": "no effect"}),
+        ({"hides": ["usage"]}, {"caches": None, "usage": "none", "stream_usage": "none"}),
+        ({"hides": ["prompt_tokens_details"]}, {"caches": None, "usage": "without cache counts"}),
+        ({"rejects": ["stream_options"]}, {"caches": True, "stream_options": "rejected"}),
+    ],
+)
+def test_each_fault_of_a_gateway_is_told_apart(command, serve, faults, expected):
+    found = probed(command, serve(Gateway(**faults)), "--model", SONNET)
+    assert found.items() >= expected.items()
+    entry = Settings(**tomllib.loads(found["settings"])).providers["gateway"]
+    assert entry.prompt_cache == {True: "auto", False: "off", None: None}[found["caches"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "variable", "model"),
+    [
+        ("anthropic", "ANTHROPIC_API_KEY", "claude-haiku-4-5"),
+        ("openai", "OPENAI_API_KEY", "gpt-5.6"),
+        ("gemini", "GEMINI_API_KEY", "gemini-2.5-flash"),
+        ("bedrock", "AWS_BEARER_TOKEN_BEDROCK", f"us.anthropic.{SONNET}"),
+    ],
+)
+def test_a_named_provider_costs_no_more_than_was_stated(
+    command, monkeypatch, name, variable, model
+):
+    with Simulator().serve() as url:
+        monkeypatch.setenv(f"KEEPWARM_PROVIDERS__{name.upper()}__BASE_URL", url)
+        monkeypatch.setenv(variable, "dummy")
+        code, output, errors = command("probe", name, "--model", model, "--yes", "--json")
+    found = json.loads(output)
+    assert (code, found["simulated"], found["stream_usage"]) == (0, True, "with cache counts")
+    assert 0 < Decimal(found["cost"]) < Decimal(re.search(r"\$([\d.]+)", errors)[1])
+    assert tomllib.loads(found["settings"]) == {
+        "providers": {name: {"base_url": url, "prompt_cache": "auto"}}
+    }
+
+
+def test_nothing_is_sent_without_consent(command, serve, monkeypatch):
+    url = serve(gateway := Gateway())
+    code, _, errors = command("probe", url, "--model", SONNET)
+    assert (code, "$" in errors, "--yes" in errors) == (1, True, True)
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
+    monkeypatch.setattr("typer.confirm", lambda *_, **__: False)
+    assert command("probe", url, "--model", SONNET)[0] == 1
+    assert gateway.headers == []
+
+
+def test_a_url_gets_only_the_key_that_is_meant_for_it(command, serve, monkeypatch):
+    for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "GATEWAY_API_KEY", "OFFICE_KEY"):
+        monkeypatch.setenv(name, f"dummy-{name}")
+    url = serve(gateway := Gateway(rejects=["messages"]))
+    run = lambda *more: command("probe", url, "--model", "gpt-4o", "--yes", *more)  # noqa: E731
+    assert "belongs to openai" in run("--key-env", "OPENAI_API_KEY")[2]
+    monkeypatch.setenv("KEEPWARM_PROVIDERS__GATEWAY__BASE_URL", f"{url}/elsewhere")
+    assert "belongs to gateway" in run("--key-env", "GATEWAY_API_KEY")[2]
+    assert gateway.headers == []
+    run(), run("--dialect", "anthropic")
+    assert not any("dummy" in str(headers) for headers in gateway.headers)
+    code, _, errors = run("--key-env", "OFFICE_KEY")
+    assert gateway.headers[-1]["authorization"] == "Bearer dummy-OFFICE_KEY"
+    assert (code, "status 400" in errors, "dummy" in errors) == (1, True, False)
+
+
+def test_real_llama_cpp(command):
+    found = probed(command, f"{need_llama()}/v1", "--model", MODEL, "--tokens", 150)
+    assert (found["automatic"], found["stream_usage"]) == (True, "with cache counts")
+    settings = Settings(**tomllib.loads(found["settings"]))
+    assert second_turn(settings, found["url"], MODEL, 150).hit_rate > 0.7
