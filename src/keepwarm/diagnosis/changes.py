@@ -60,12 +60,14 @@ def shared_length(one: str, other: str) -> int:
 
 
 def shared_share(old: str, new: str) -> float:
-    """How much of `new` was in `old` too: at its two ends, or else line by line."""
+    """How much of `new` was in `old` too: at its two ends, or else nearly all its lines."""
     start = shared_length(old, new)
     ends = start + shared_length(old[start:][::-1], new[start:][::-1])
     known = set(old.splitlines())
     lines = sum(len(line) + 1 for line in new.splitlines() if line in known)
-    return min(1.0, max(ends, lines) / max(len(new), 1))
+    # Two fillings of a template often have some lines in common by chance.
+    shared = max(ends, lines) if lines > 0.9 * len(new) else ends
+    return min(1.0, shared / max(len(new), 1))
 
 
 def _strings(value: Any) -> Iterator[str]:

@@ -84,9 +84,13 @@ class Comparison:
         if 0 < at < min(len(old), len(new)) and new[at - 1].item == old[at].item < new[at].item:
             # The message before has lost its last block.
             return Divergence(cause, self._path(index - 1, section), index, None, Change.TRIMMING)
-        if at >= len(new) or new[at].digest in _digests(old[at:]):
-            return Divergence(cause, path, index, None, Change.TRIMMING)
-        if at >= len(old) or old[at].digest in _digests(layout.blocks[index : now.stop]):
+        dropped = at >= len(new) or new[at].digest in _digests(old[at:])
+        put_in = at >= len(old) or old[at].digest in _digests(layout.blocks[index : now.stop])
+        if dropped:
+            return Divergence(
+                cause, path, index, None, Change.REORDERING if put_in else Change.TRIMMING
+            )
+        if put_in:
             return Divergence(cause, path, index, 0, Change.OTHER)
         if (content := self._trails.content(before, was.start + at)) is None:
             shrank = _size(new, at) < _size(old, at) / 2

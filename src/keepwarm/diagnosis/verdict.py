@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from keepwarm.accounting.miss import Cause, Miss
-from keepwarm.diagnosis.comparing import Comparison
+from keepwarm.diagnosis.comparing import Comparison, Divergence
 from keepwarm.diagnosis.trails import Trail, Trails
 from keepwarm.dialects.base import Dialect
 from keepwarm.dialects.blocks import format_path
@@ -75,6 +75,9 @@ class _Inquiry:
         # Caches that match by the token read up to the change, and may have read past it.
         if case.before is None and not self._falls_short(could, _ESTIMATED):
             return None
+        gap = max(0.0, case.at - before.at)
+        if gap > self._rules.lifetimes[-1].seconds and self._rules.control is not Control.AUTOMATIC:
+            divergence = Divergence(Cause.EXPIRED, divergence.path, 0)  # the change cost nothing
         return Miss(
             cause=divergence.cause,
             path=divergence.path,
@@ -82,7 +85,7 @@ class _Inquiry:
             kind=divergence.kind,
             lost_tokens=lost,
             against=before.record,
-            gap=max(0.0, case.at - before.at),
+            gap=gap,
         )
 
     def unchanged(self) -> Miss | None:

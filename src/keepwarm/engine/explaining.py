@@ -86,7 +86,9 @@ def explain(
             theirs=bool(draft.theirs),
             stabilizing=stabilizing,
         )
-        miss.price = partial(_loss, replace(record, miss=None), usage, miss.lost_tokens)
+        miss.price = partial(
+            _loss, replace(record, miss=None, request=None), usage, miss.lost_tokens
+        )
 
 
 def _minding_keys(miss: Miss | None, draft: Draft) -> Miss | None:

@@ -14,7 +14,7 @@ from keepwarm.explaining.findings import Cost
 from keepwarm.providers.catalog import Catalog
 from keepwarm.providers.rules import DialectName, Rules
 from keepwarm.replay.play import HEADERS, Outcome, Tick, changed
-from keepwarm.replay.sources import NO_MODEL, _addressed
+from keepwarm.replay.sources import NO_MODEL, addressed
 from keepwarm.replay.traffic import TextRequest, Timetable
 from keepwarm.request_files import BadFile, Entry
 from keepwarm.settings import Budgets, Settings
@@ -45,7 +45,7 @@ def load(
         if not (name := model or entry.model):
             raise BadFile(path, entry.line, NO_MODEL)
         name = catalog.resolve(name)[0]
-        url, body = _addressed(path, entry, entry.dialect, name)
+        url, body = addressed(path, entry, entry.dialect, name)
         reply, route = simulator.respond(url, HEADERS, body), route_for(url)
         if reply.status != 200:
             error = json.decode(reply.body)

@@ -100,7 +100,7 @@ class _Logs:
         if not model:
             self._refuse(BadFile(path, entry.line, NO_MODEL))
             return
-        url, body = _addressed(path, entry, entry.dialect, model)
+        url, body = addressed(path, entry, entry.dialect, model)
         reply = self._simulator.respond(url, HEADERS, body)
         if reply.status != 200:
             error = msgspec.json.decode(reply.body)
@@ -139,7 +139,7 @@ class _Logs:
         return Source(traffic, True, notes)
 
 
-def _addressed(path: Path, entry: Entry, dialect: DialectName, model: str) -> tuple[str, bytes]:
+def addressed(path: Path, entry: Entry, dialect: DialectName, model: str) -> tuple[str, bytes]:
     """The URL and body of this request, had it gone to this model."""
     if model == entry.model and entry.url and "://" in entry.url:
         return entry.url, entry.body
