@@ -92,7 +92,7 @@ class Stability:
         if layout.ids[layout.previous_turn] in self._prefixes:  # so too for a retry or a branch
             return None
         found = _compare(earlier, sent, layout).first(history=True)
-        return found and _finding(found, sent, earlier, layout)
+        return _finding(found, sent, earlier, layout) if found else None
 
     def _judge_opening(self, sent: _Sent, layout: Layout) -> Finding | None:
         """New conversations should open alike, unless they are another agent's."""
