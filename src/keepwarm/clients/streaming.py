@@ -1,0 +1,40 @@
+"""Sends a call with no SDK, and reads its reply as it comes."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from http.client import HTTPException
+from urllib.error import HTTPError
+from urllib.request import Request, build_opener
+
+from keepwarm.clients.direct import TIMEOUT, _StayPut
+from keepwarm.engine.call import Call
+from keepwarm.errors import KeepwarmError
+
+Response = tuple[int, Mapping[str, str], Iterable[bytes]]  # status, headers, body
+Transport = Callable[[Call], AbstractContextManager[Response]]
+
+
+@contextmanager
+def over_http(call: Call) -> Iterator[Response]:
+    """Leaving the block closes the connection, which tells the provider to stop."""
+    request = Request(call.url, call.body, call.headers)
+
+    @contextmanager
+    def explained(what: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, HTTPException) as error:
+            reason = getattr(error, "reason", error)
+            raise KeepwarmError(f"{what} {request.host}: {reason}") from None
+
+    def chunks() -> Iterator[bytes]:
+        with explained("Lost the connection to"):
+            yield from iter(lambda: response.read1(65536), b"")
+
+    with explained("No answer from"):
+        try:
+            response = build_opener(_StayPut).open(request, timeout=TIMEOUT)
+        except HTTPError as refusal:
+            response = refusal
+    with response:
+        yield response.status, dict(response.headers), chunks()
