@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from keepwarm.accounting.events import LedgerReconciled, TokenUsage
     from keepwarm.accounting.record import Record
+    from keepwarm.agent.conversation import Conversation
+    from keepwarm.agent.prompt import Prompt
     from keepwarm.clients import wrap
     from keepwarm.clients.warming import warm
     from keepwarm.dialects.usage import Usage
@@ -20,9 +22,11 @@ __all__ = [
     "BudgetExceeded",
     "Call",
     "ConfigError",
+    "Conversation",
     "Engine",
     "KeepwarmError",
     "LedgerReconciled",
+    "Prompt",
     "Record",
     "Settings",
     "TokenUsage",
@@ -40,9 +44,11 @@ _HOMES = {
     "BudgetExceeded": "errors",
     "Call": "engine.call",
     "ConfigError": "errors",
+    "Conversation": "agent.conversation",
     "Engine": "engine.core",
     "KeepwarmError": "errors",
     "LedgerReconciled": "accounting.events",
+    "Prompt": "agent.prompt",
     "Record": "accounting.record",
     "Settings": "settings",
     "TokenUsage": "accounting.events",

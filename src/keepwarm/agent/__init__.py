@@ -1,0 +1,1 @@
+"""Parts for an agent's context that cannot break its own cache."""

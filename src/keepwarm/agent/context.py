@@ -1,0 +1,208 @@
+"""What the model should know now, and how to tell it: in a new head, or by appending."""
+
+from collections.abc import Iterator, Sequence
+from copy import copy
+
+from keepwarm.agent import framing
+from keepwarm.agent.formats.base import Format
+from keepwarm.agent.prompt import Prompt, Section, blocks
+from keepwarm.agent.ranking import Ranker
+from keepwarm.agent.state import Call, Draft, Head, Input, Note, State, Told
+from keepwarm.agent.tools import CALL, SEARCH, ConversationError, Tool, ToolCall, as_arguments
+
+SEARCH_RESULTS = 5
+_CHANGED = {"section": "This section of your instructions now reads:\n", "skill": "", "state": ""}
+_GONE = {
+    "section": "This section of your instructions no longer applies.",
+    "skill": "This skill is no longer active. Do not follow it.",
+    "state": "This is now empty.",
+}
+
+
+class Context:
+    def __init__(self, state: State, prompt: Prompt, wire: Format, ranker: Ranker) -> None:
+        self.state, self.prompt, self.wire, self.ranker = state, prompt, wire, ranker
+
+    def fold(self) -> None:
+        """Put all standing facts into a new head, and drop the notes that carried them."""
+        state, sections = self.state, self.prompt.sections(volatile=False)
+        standing = self._standing(sections)
+        tools, hidden = self._tools(), self._on_demand()
+        listed = list(tools.values()) + [SEARCH] * bool(hidden)
+        deferred = hidden if self.wire.defers_tools else []
+        if not state.options.native_tools:
+            if listed:
+                text = framing.definitions(listed, framing.CALL_IN_TEXT)
+                sections.append(Section("instructions", "Tools", text))
+            listed, deferred = [], []
+        elif listed and not self.wire.adds_tools:
+            listed.append(CALL)  # adding it along with the first late tool would lose the cache
+        for name, text in sorted(standing["skill"].items()):
+            sections.append(Section("project", f"Skill: {name}", text))
+        if standing["memory"]:
+            sections.append(Section("memory", "Memory", framing.bullets(standing["memory"])))
+
+        offered = {tool.name: tool for tool in hidden if state.told.tools.get(tool.name) == tool}
+        state.head = Head(blocks(sections), listed, deferred)
+        state.told.texts |= standing
+        state.told.tools = tools | offered
+        for exchange in state.history:
+            turn = exchange.input
+            turn.notes = [note for note in turn.notes if not note.folds]
+            turn.tools = [tool for tool in turn.tools if tool.name not in tools]
+
+    def draft(self, now: float) -> Draft:
+        """The newest turn: what is waiting, and all that the model has not been told."""
+        state = self.state
+        told = Told(*map(copy, (state.told.texts, state.told.tools, state.told.recalled)))
+        turn = self.results()
+        if state.summary:
+            lead = "The conversation so far, in summary. Carry on from it.\n"
+            turn.texts.append(framing.note("summary", lead + state.summary))
+        turn.texts += (f"{said.stamp} {said.text}" for said in state.said)
+        texts, suffix = self._standing(self.prompt.sections(volatile=False)), ""
+        volatile = self.prompt.sections(volatile=True)
+        if state.options.volatile == "turn":
+            texts["state"] = {section.name: section.text for section in volatile}
+        elif volatile:
+            suffix = framing.GAP + framing.note("volatile", "".join(blocks(volatile)))
+        if turn.results or turn.texts:
+            query = "\n".join([state.summary, *(said.text for said in state.said)]).strip()
+            turn.notes += _changes(told.texts, texts)
+            told.texts = texts
+            self._recall(query, turn, told)
+            self._offer(query, turn, told)
+        return Draft(turn, told, len(state.said), suffix, now)
+
+    def results(self) -> Input:
+        calls = self.state.calls
+        written = [
+            framing.note("tool-error" if call.error else "tool-result", str(call.result), call.name)
+            for call in calls
+            if call.in_text
+        ]
+        return Input([call for call in calls if not call.in_text], written)
+
+    def take(self, call: Call, fallback_id: str) -> None:
+        """Unwrap a call for the user to run, or else answer it."""
+        name, arguments = call.name, call.arguments
+        wrapped = name == CALL.name and arguments is not None
+        if wrapped and arguments is not None:
+            name, arguments = str(arguments.get("name")), as_arguments(arguments.get("arguments"))
+        known = {*self._tools(), *(tool.name for tool in self.prompt.on_demand)}
+        if arguments is None:
+            call.result, call.error = "The arguments must be one valid JSON object.", True
+        elif name == SEARCH.name:
+            self._search(call, str(arguments.get("query", "")))
+        elif (wrapped or call.in_text) and name not in known:
+            # A provider holds the model to the listed tools; here nobody else does.
+            call.result, call.error = framing.inert(f"There is no tool named {name!r}."), True
+        else:
+            call.meant = ToolCall(call.id or fallback_id, name, arguments)
+
+    @property
+    def calls_in_text(self) -> bool:
+        """Whether tools are called in text, since the request can carry no others."""
+        state = self.state
+        return not state.options.native_tools or not (state.head.tools or self.wire.adds_tools)
+
+    def _search(self, call: Call, query: str) -> None:
+        call.found = self._best_tools(query, SEARCH_RESULTS)
+        deferred = all(tool in self.state.head.deferred for tool in call.found)
+        if not call.found:
+            call.result = "No tool matches. Try other words."
+        elif (deferred or self.wire.adds_tools) and not self.calls_in_text:
+            call.by_reference = deferred
+            call.result = "Now available: " + ", ".join(tool.name for tool in call.found)
+        else:
+            call.result = framing.inert(framing.definitions(call.found, self._how_to_call()))
+
+    def _how_to_call(self) -> str:
+        if self.calls_in_text:
+            return framing.CALL_IN_TEXT
+        return framing.CALL_BY_NAME if self.wire.adds_tools else framing.CALL_THROUGH
+
+    def _standing(self, sections: list[Section]) -> dict[str, dict[str, str]]:
+        state = self.state
+        memories = state.memories if state.options.memory_budget is None else []
+        return {
+            "section": {section.name: section.text for section in sections},
+            "skill": dict(state.skills),
+            "memory": dict.fromkeys(memories, ""),
+        }
+
+    def _tools(self) -> dict[str, Tool]:
+        return {tool.name: tool for tool in self.prompt.tools} | self.state.tools
+
+    def _on_demand(self) -> list[Tool]:
+        return [tool for tool in self.prompt.on_demand if tool.name not in self.state.tools]
+
+    def _recall(self, query: str, turn: Input, told: Told) -> None:
+        room, memories = self.state.options.memory_budget, self.state.memories
+        if not room or not query:
+            return
+        known, fresh = set(told.recalled), []
+        for index in self._ranked(query, memories):
+            # Those already told take their room, or each turn would add ever weaker matches.
+            size = _tokens(f"- {memories[index]}\n", self.wire.rules.tokens.prose)
+            if size <= room:
+                room -= size
+                fresh += [] if memories[index] in known else [memories[index]]
+        if fresh:
+            told.recalled += fresh
+            turn.notes.append(Note(framing.note("memory", framing.bullets(fresh))))
+
+    def _offer(self, query: str, turn: Input, told: Told) -> None:
+        state, standing = self.state, self._tools()
+        hidden = {tool.name: tool for tool in self._on_demand()}
+        if gone := [name for name in told.tools if name not in standing and name not in hidden]:
+            text = "These tools are no longer available: " + ", ".join(gone)
+            turn.notes.append(Note(framing.note("tools", text)))
+            told.tools = {name: tool for name, tool in told.tools.items() if name not in gone}
+        native = self.wire.adds_tools and not self.calls_in_text
+        wanted = [hidden[name] for name in told.tools if name in hidden]  # perhaps redefined
+        for call in state.calls:
+            if native and not call.by_reference:
+                wanted += call.found
+            else:
+                told.tools |= {tool.name: tool for tool in call.found}
+        if query:
+            # "Yes, please" says nothing without the question that it answers.
+            wanted += self._best_tools(f"{state.last_text}\n{query}", state.options.tools_per_turn)
+        for tools, folds in (standing.values(), True), (wanted, False):
+            fresh = {tool.name: tool for tool in tools if told.tools.get(tool.name) != tool}
+            added = [tool for name, tool in fresh.items() if native and name not in told.tools]
+            turn.tools += added
+            if described := [tool for tool in fresh.values() if tool not in added]:
+                text = framing.definitions(described, self._how_to_call())
+                turn.notes.append(Note(framing.note("tools", text), folds))
+            told.tools |= fresh
+
+    def _best_tools(self, query: str, count: int) -> list[Tool]:
+        tools = self._on_demand() if count else []
+        return [tools[i] for i in self._ranked(query, [t.search_text() for t in tools])[:count]]
+
+    def _ranked(self, query: str, texts: Sequence[str]) -> list[int]:
+        scores = list(self.ranker(query, texts)) if texts else []
+        if len(scores) != len(texts):
+            raise ConversationError(f"The ranker gave {len(scores)} scores for {len(texts)} texts.")
+        return sorted((i for i, score in enumerate(scores) if score > 0), key=lambda i: -scores[i])
+
+
+def _changes(old: dict[str, dict[str, str]], new: dict[str, dict[str, str]]) -> Iterator[Note]:
+    if fresh := [entry for entry in new["memory"] if entry not in old.get("memory", ())]:
+        yield Note(framing.note("memory", framing.bullets(fresh)), folds=True)
+    for kind, lead in _CHANGED.items():
+        before, now, folds = old.get(kind, {}), new.get(kind, {}), kind != "state"
+        for name in before:
+            if name not in now:
+                yield Note(framing.note(kind, _GONE[kind], name), folds)
+        for name, text in now.items():
+            if before.get(name) != text:
+                yield Note(framing.note(kind, lead + text, name), folds)
+
+
+def _tokens(text: str, bytes_per_token: float) -> float:
+    """An estimate. Outside ASCII, a character is seldom less than a token."""
+    narrow = len(text.encode("ascii", "ignore"))
+    return narrow / bytes_per_token + len(text) - narrow

@@ -1,0 +1,340 @@
+"""A conversation that only appends, so that each request extends the cached one before it."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping
+from copy import deepcopy
+from datetime import UTC, datetime, tzinfo
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, Self
+from zoneinfo import ZoneInfo
+
+import msgspec
+
+from keepwarm.agent import framing, saving
+from keepwarm.agent.context import Context
+from keepwarm.agent.formats import FORMATS, read_tool
+from keepwarm.agent.formats.base import Answer, Format
+from keepwarm.agent.prompt import Prompt
+from keepwarm.agent.ranking import Ranker, bm25
+from keepwarm.agent.state import Draft, Exchange, Head, Input, Options, Said, State, Told
+from keepwarm.agent.tools import ConversationError, Json, ToolCall, as_text, plain
+from keepwarm.dialects import DIALECTS
+from keepwarm.dialects.reply import Reply
+from keepwarm.providers.catalog import rules_for
+from keepwarm.providers.names import identify
+from keepwarm.providers.profiles import HOMES, NAMED
+from keepwarm.providers.rules import DialectName
+
+log = logging.getLogger("keepwarm")
+
+Summarizer = Callable[[Json], Any]  # takes `compaction_request()`; gives text or a reply
+
+COMPACT_AT = 100_000  # tokens, where there is a summariser and no figure
+COLD_SHARE = 0.6  # of `compact_at`: enough to compact when the cache has expired
+LEAST_STEP = 0.25  # of `compact_at`: the least growth that is worth a summary
+# Pings and unreported lifetimes outlast the usual one. Folding late is free; early, it is a miss.
+SURELY_COLD = 3600
+
+
+class Conversation:
+    """The context of one agent. It sends nothing: pass `request()` to an SDK, and `add` the reply.
+
+    See docs/agent.md for the options. One conversation is for one thread at a time.
+    """
+
+    def __init__(
+        self,
+        prompt: Prompt,
+        model: str,
+        *,
+        dialect: DialectName | None = None,
+        profile: str | None = None,
+        clock: Callable[[], float] = time.time,
+        timezone: str | tzinfo = UTC,
+        volatile: Literal["turn", "system"] = "turn",
+        memory_budget: int | None = None,
+        ranker: Ranker | None = None,
+        tools_per_turn: int = 5,
+        compact_at: int | None = None,
+        summarize: Summarizer | None = None,
+        cold_after: float | None = None,
+        native_tools: bool | None = None,
+    ) -> None:
+        profile, dialect = _place(model, profile, dialect)
+        rules = rules_for(model, profile=profile, dialect=dialect)
+        if volatile == "system" and rules.binds_thinking:
+            raise ConversationError(
+                f"{model} binds its thinking to the system prompt, and rejects a changed one. "
+                'Use volatile="turn".'
+            )
+        options = {
+            "model": model,
+            "dialect": dialect,
+            "profile": profile,
+            "volatile": volatile,
+            "memory_budget": memory_budget,
+            "tools_per_turn": tools_per_turn,
+            "compact_at": COMPACT_AT if compact_at is None and summarize else compact_at,
+            "cold_after": cold_after,
+            "native_tools": rules.native_tools if native_tools is None else native_tools,
+            "timezone": getattr(_zone(timezone), "key", None),
+        }
+        try:
+            state = State(msgspec.convert(options, Options))
+        except msgspec.ValidationError as error:
+            raise ConversationError(f"Bad option: {error}") from error
+        self._attach(state, prompt, clock, timezone, ranker, summarize)
+
+    def _attach(
+        self,
+        state: State,
+        prompt: Prompt,
+        clock: Callable[[], float] = time.time,
+        timezone: str | tzinfo | None = None,
+        ranker: Ranker | None = None,
+        summarize: Summarizer | None = None,
+    ) -> None:
+        options = state.options
+        self.prompt, self.model, self.dialect = prompt, options.model, options.dialect
+        self.rules = rules_for(self.model, profile=options.profile, dialect=self.dialect)
+        self._state, self._clock, self._summarize = state, clock, summarize
+        self._zone = _zone(timezone or options.timezone or UTC)
+        self._wire: Format = FORMATS[self.dialect](self.model, self.rules)
+        self._context = Context(state, prompt, self._wire, ranker or bm25)
+
+    def say(self, text: str) -> None:
+        """Add a user's message, stamped with the time."""
+        stamp = datetime.fromtimestamp(self._clock(), self._zone).strftime("[%Y-%m-%d %H:%M:%S %Z]")
+        self._changed().said.append(Said(stamp, _text(text, "A message")))
+
+    def request(self) -> Json:
+        """Keyword arguments for the SDK's call: the same until something is added."""
+        self._require_results()
+        state = self._state
+        if self._summarize and state.draft is None and self.needs_reply and self.needs_compaction:
+            if summary := self._summary(self._summarize(self.compaction_request())):
+                self.compact(summary)
+            else:
+                log.warning("The summary was empty, so the conversation was not compacted.")
+        draft = self._draft()
+        return self._render(draft.input, draft.suffix)
+
+    def add(self, reply: Any) -> str:
+        """Add the model's reply, as an SDK's object or its dict. Returns its text."""
+        self._require_results()
+        answer, fields = self._read(reply)
+        state = self._state
+        draft = state.draft or self._draft()
+        if self._context.calls_in_text and (draft.told.tools or self.prompt.on_demand):
+            answer.calls += framing.calls_in(answer.text)
+        for index, call in enumerate(answer.calls):
+            self._context.take(call, f"call-{state.compactions}-{len(state.history)}-{index}")
+        state.history.append(Exchange(draft.input, answer.messages, answer.thinks))
+        state.told, state.draft, state.suffix = draft.told, None, draft.suffix
+        state.summary, state.calls, state.said = "", answer.calls, state.said[draft.said :]
+        state.last_text, state.last_at = answer.text, draft.at
+        self._meter(fields)
+        return answer.text
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """The calls that await `add_result`."""
+        return [deepcopy(c.meant) for c in self._state.calls if c.meant and c.result is None]
+
+    @property
+    def needs_reply(self) -> bool:
+        """Whether the model has yet to see a message or a result, such as that of its search."""
+        return bool(self._state.said or self._state.calls)
+
+    def add_result(self, call: ToolCall | str, content: Any, *, error: bool = False) -> None:
+        """Answer a call, or the call with that id. Content other than text is sent as JSON."""
+        wanted = call if isinstance(call, str) else call.id
+        for made in self._state.calls:
+            if made.meant and made.meant.id == wanted and made.result is None:
+                text = framing.inert(as_text(content))
+                made.result, made.error = text if text.strip() else "(no output)", bool(error)
+                return
+        raise ConversationError(f"No tool call with the id {wanted!r} awaits a result.")
+
+    def remember(self, text: str) -> None:
+        if (entry := _text(text, "A memory").strip()) not in self._state.memories:
+            self._changed().memories.append(entry)
+
+    def activate_skill(self, name: str, text: str) -> None:
+        self._changed().skills[name] = _text(text, "A skill")
+
+    def drop_skill(self, name: str) -> None:
+        self._changed().skills.pop(name, None)
+
+    def add_tool(self, tool: Mapping[str, Any]) -> None:
+        """Register a tool, or redefine the one of that name."""
+        added = read_tool(tool)
+        if added.schema is None:
+            raise ConversationError(f"Give the provider's own tool {added.name!r} to the Prompt.")
+        self._changed().tools[added.name] = added
+
+    @property
+    def offered_tools(self) -> list[str]:
+        """The tools that the model can call in its next reply without a search."""
+        state = self._state
+        if state.draft and not state.draft.stale:
+            return sorted(state.draft.told.tools)
+        return sorted(self._context.draft(self._clock()).told.tools)
+
+    @property
+    def total_input(self) -> int:
+        """Input tokens of the latest call, cached or not; 0 just after a compaction."""
+        return self._state.total_input
+
+    @property
+    def compactions(self) -> int:
+        return self._state.compactions
+
+    @property
+    def needs_compaction(self) -> bool:
+        state, limit = self._state, self._state.options.compact_at
+        if limit is None or self.tool_calls:
+            return False
+        expired = self._idle_for(state.lifetime or self.rules.lifetimes[0].seconds)
+        is_large = state.total_input >= limit * (COLD_SHARE if expired else 1)
+        return is_large and state.total_input - state.fixed_input >= limit * LEAST_STEP
+
+    def compaction_request(self) -> Json:
+        """A request for the summary, which extends the cached prefix. Give `compact` the reply."""
+        self._require_history()
+        turn = self._context.results()
+        turn.texts.append(framing.SUMMARY_REQUEST)
+        return self._render(turn, self._state.suffix)
+
+    def compact(self, summary: Any) -> None:
+        """Replace the history with a summary, given as text or as a reply.
+
+        Calls go together with their results, and all thinking goes. Messages that the model has
+        not answered stay, word for word.
+        """
+        self._require_history()
+        if not (text := self._summary(summary)):
+            raise ConversationError("The summary has no text, so the history was kept.")
+        state = self._state
+        state.summary, state.history, state.calls = text, [], []
+        state.told, state.draft, state.total_input, state.fixed_input = Told(), None, 0, 0
+        state.compactions += 1
+
+    def dumps(self) -> str:
+        return saving.encode(self._state)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        saving.write(Path(path), self.dumps())
+
+    @classmethod
+    def loads(cls, data: str | bytes, prompt: Prompt, **unsaved: Any) -> Self:
+        """Restore a conversation. Pass `clock`, `ranker` and `summarize` again, if it had them."""
+        chat = cls.__new__(cls)
+        chat._attach(saving.decode(data, "This text"), prompt, **unsaved)
+        return chat
+
+    @classmethod
+    def load(cls, path: str | PathLike[str], prompt: Prompt, **unsaved: Any) -> Self:
+        chat = cls.__new__(cls)
+        chat._attach(saving.decode(Path(path).read_bytes(), str(path)), prompt, **unsaved)
+        return chat
+
+    def _changed(self) -> State:
+        # The draft is kept, since a reply to it may be on its way.
+        if self._state.draft:
+            self._state.draft.stale = True
+        return self._state
+
+    def _draft(self) -> Draft:
+        state = self._state
+        if state.draft is None or state.draft.stale:
+            if not state.history or (state.draft is None and self._may_fold()):
+                self._context.fold()
+            state.draft = self._context.draft(self._clock())
+        return state.draft
+
+    def _may_fold(self) -> bool:
+        state = self._state
+        signed = self.rules.binds_thinking and any(turn.thinks for turn in state.history)
+        return not signed and not state.calls and self._idle_for(max(state.lifetime, SURELY_COLD))
+
+    def _idle_for(self, seconds: float) -> bool:
+        return self._clock() - self._state.last_at > (self._state.options.cold_after or seconds)
+
+    def _render(self, turn: Input, suffix: str) -> Json:
+        head, history = self._state.head, [*self._state.history, Exchange(turn, [])]
+        head = Head(head.system + [suffix] * bool(suffix), head.tools, head.deferred)
+        # From a copy, so that the caller may do anything to what it gets.
+        copied = msgspec.json.encode((head, history))
+        return self._wire.render(*msgspec.json.decode(copied, type=tuple[Head, list[Exchange]]))
+
+    def _read(self, reply: Any) -> tuple[Answer, Json]:
+        fields = plain(reply)
+        try:
+            return self._wire.read(fields), fields
+        except (AttributeError, LookupError, TypeError) as error:
+            raise ConversationError(
+                f"This is not a whole reply in the {self.dialect} dialect ({error!r}). Pass the "
+                "SDK's final reply or its dict, or give the conversation another dialect=."
+            ) from error
+
+    def _summary(self, given: Any) -> str:
+        text = given if isinstance(given, str) else self._read(given)[0].text
+        return framing.inert(text).strip()
+
+    def _meter(self, fields: Json) -> None:
+        state, dialect, reply = self._state, DIALECTS[self.dialect], Reply()
+        dialect.observe(reply, self._wire.metered(fields))
+        if counts := dialect.counts(reply.usage, {}):
+            state.total_input = counts.total_input
+            written = [t.seconds for t in self.rules.lifetimes if counts.write_by_ttl.get(t.name)]
+            state.lifetime = max([state.lifetime, *written])
+        else:  # unreported is not zero, or the history would grow for ever
+            sent = msgspec.json.encode((state.head.system, state.head.tools, state.history))
+            state.total_input = round(len(sent) / self.rules.tokens.prose)
+        if len(state.history) == 1:
+            # What a summary cannot shrink: all but the user's own first words.
+            said = sum(len(text.encode()) for text in state.history[0].input.texts)
+            own = 0 if state.compactions else round(said / self.rules.tokens.prose)
+            state.fixed_input = max(0, state.total_input - own)
+
+    def _require_results(self) -> None:
+        if waiting := self.tool_calls:
+            names = ", ".join(call.name for call in waiting)
+            raise ConversationError(f"These tool calls need add_result first: {names}.")
+
+    def _require_history(self) -> None:
+        self._require_results()
+        if not self._state.history:
+            raise ConversationError("There is no history to compact.")
+
+
+def _place(model: str, profile: str | None, dialect: DialectName | None) -> tuple[str, DialectName]:
+    """The provider and dialect: those given, else what the model's name suggests."""
+    if dialect is not None and dialect not in FORMATS:
+        raise ConversationError(f"Unknown dialect {dialect!r}; allowed: {', '.join(FORMATS)}.")
+    family = identify(model).family or ""
+    if profile is None:
+        on_bedrock = dialect == "converse" or "anthropic." in model or model.startswith("arn:")
+        profile = "bedrock" if on_bedrock else HOMES.get(family, "openai-compatible")
+        if family == "claude" and dialect in ("openai-chat", "openai-responses"):
+            profile = "openrouter"
+    rules_for(model, profile=profile)  # refuses an unknown profile
+    home = NAMED[profile]
+    native = family == "claude" and home.name.startswith(("vertex", "azure"))
+    return profile, dialect or ("anthropic" if native else home.dialect)
+
+
+def _zone(zone: str | tzinfo) -> tzinfo:
+    try:
+        return UTC if zone == "UTC" else ZoneInfo(zone) if isinstance(zone, str) else zone
+    except (LookupError, OSError, ValueError) as error:
+        raise ConversationError(f"Unknown time zone {zone!r}; try 'Europe/Paris'.") from error
+
+
+def _text(text: object, what: str) -> str:
+    if not isinstance(text, str) or not text.strip():
+        raise ConversationError(f"{what} must be text, and not empty.")
+    return framing.inert(text)

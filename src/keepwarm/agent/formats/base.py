@@ -1,0 +1,92 @@
+"""What each dialect does for a conversation."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+
+from keepwarm.agent.state import Call, Exchange, Head, Input
+from keepwarm.agent.tools import Json, Tool
+from keepwarm.providers.rules import DialectName, Rules
+
+
+class Answer(Struct):
+    messages: list[Json]
+    text: str
+    calls: list[Call]
+    thinks: bool
+
+
+class Format(ABC):
+    name: DialectName
+
+    def __init__(self, model: str, rules: Rules) -> None:
+        self.model, self.rules = model, rules
+
+    @property
+    def adds_tools(self) -> bool:
+        """Whether the provider takes a new tool in mid-conversation."""
+        return False
+
+    @property
+    def defers_tools(self) -> bool:
+        return False
+
+    @staticmethod
+    def read_tool(given: Json) -> Tool | None:
+        """The tool, if it is written in this dialect's shape."""
+        return None
+
+    @abstractmethod
+    def request(self, head: Head, messages: list[Json]) -> Json:
+        """Keyword arguments for the SDK's call."""
+
+    @abstractmethod
+    def messages(self, turn: Input, head: Head, *, first: bool) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def read(self, reply: Json) -> Answer: ...
+
+    def metered(self, reply: Json) -> Json:
+        """The reply as it was on the wire, as far as its usage goes."""
+        return reply
+
+    def render(self, head: Head, history: Sequence[Exchange]) -> Json:
+        messages: list[Json] = []
+        for exchange in history:
+            messages += self.messages(exchange.input, head, first=not messages)
+            messages += exchange.reply
+        return self.request(head, messages)
+
+    def spell(self, tool: Tool, schema_field: str) -> Json:
+        """The fields that all dialects give a tool, and those that were given for this one."""
+        if tool.schema is None:
+            return tool.extras
+        fields = {"name": tool.name, "description": tool.description, schema_field: tool.schema}
+        extras = tool.extras if tool.origin == self.name else {}
+        return present(fields | {"strict": tool.strict}) | extras
+
+
+def tool_from(fields: Json, schema: Json | None, origin: str) -> Tool:
+    read = ("type", "name", "description", "strict", "cache_control", "defer_loading")
+    extras = {
+        key: value
+        for key, value in fields.items()
+        if key not in read and key not in ("parameters", "input_schema", "inputSchema")
+    }
+    schema = schema or {"type": "object", "properties": {}}
+    description, strict = fields.get("description") or "", bool(fields.get("strict"))
+    return Tool(fields["name"], description, schema, strict, origin, extras)
+
+
+def present(fields: Json) -> Json:
+    """Without empty fields, which some providers refuse."""
+    return {key: value for key, value in fields.items() if value}
+
+
+def cleaned(fields: Json, *added_by_sdk: str) -> Json:
+    return {k: v for k, v in fields.items() if v is not None and k not in added_by_sdk}
+
+
+def texts_with_notes(turn: Input) -> list[str]:
+    return [*(note.text for note in turn.notes), *turn.texts]

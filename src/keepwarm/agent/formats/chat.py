@@ -1,0 +1,65 @@
+"""OpenAI Chat Completions and its imitators: `client.chat.completions.create(**request)`."""
+
+from collections.abc import Iterator
+
+from keepwarm.agent.formats.base import Answer, Format, cleaned, present, tool_from
+from keepwarm.agent.framing import GAP, NO_REPLY
+from keepwarm.agent.state import Call, Head, Input
+from keepwarm.agent.tools import Json, Tool, as_arguments
+from keepwarm.providers.rules import Control
+
+_THINKING = ("reasoning_content", "reasoning", "reasoning_details", "thinking_blocks")
+
+
+class Chat(Format):
+    name = "openai-chat"
+
+    @staticmethod
+    def read_tool(given: Json) -> Tool | None:
+        if function := given.get("function"):
+            return tool_from(function, function.get("parameters"), "openai-chat")
+        return None
+
+    def request(self, head: Head, messages: list[Json]) -> Json:
+        system: object = [{"type": "text", "text": text} for text in head.system]
+        if self.rules.control in (Control.AUTOMATIC, Control.NONE):
+            system = "".join(head.system)  # nothing to mark, and some servers take only a string
+        if system:
+            messages = [{"role": "system", "content": system}, *messages]
+        tools = [
+            {"type": "function", "function": self.spell(tool, "parameters")}
+            if tool.schema
+            else tool.extras
+            for tool in head.tools
+        ]
+        return {"model": self.model, **present({"tools": tools}), "messages": messages}
+
+    def messages(self, turn: Input, head: Head, *, first: bool) -> Iterator[Json]:
+        notes = [note.text for note in turn.notes]
+        for call in turn.results:
+            texts = [f"Error: {call.result}" if call.error else str(call.result)]
+            if call is turn.results[-1] and not turn.texts:
+                # Some servers refuse a user message here, and others drop the thinking before it.
+                texts += notes
+            yield {"role": "tool", "tool_call_id": call.id, "content": GAP.join(texts)}
+        if turn.texts:
+            yield {"role": "user", "content": GAP.join(notes + turn.texts)}
+
+    def read(self, reply: Json) -> Answer:
+        given = reply["choices"][0]["message"]
+        content = given.get("content") or given.get("refusal") or ""
+        made = [
+            cleaned(call, "index") | {"function": cleaned(call["function"], "parsed_arguments")}
+            for call in given.get("tool_calls") or ()
+        ]
+        thinking = cleaned({key: given.get(key) for key in _THINKING})
+        message = {"role": "assistant", "content": content or (None if made else NO_REPLY)}
+        message |= thinking | present({"tool_calls": made})
+        message |= present({"extra_content": given.get("extra_content")})
+        calls = [
+            Call(c["id"], c["function"]["name"], as_arguments(c["function"].get("arguments")))
+            for c in made
+        ]
+        if not isinstance(content, str):
+            content = "".join(part.get("text", "") for part in content)
+        return Answer([message], content, calls, bool(thinking))

@@ -1,0 +1,67 @@
+"""OpenAI Responses: `client.responses.create(**request)`."""
+
+from collections.abc import Iterator
+
+from keepwarm.agent.formats.base import Answer, Format, cleaned, present, tool_from
+from keepwarm.agent.state import Call, Head, Input
+from keepwarm.agent.tools import Json, Tool, as_arguments
+from keepwarm.providers.rules import Control
+
+
+class Responses(Format):
+    name = "openai-responses"
+
+    @property
+    def adds_tools(self) -> bool:
+        return self.rules.control is Control.BREAKPOINTS
+
+    @staticmethod
+    def read_tool(given: Json) -> Tool | None:
+        if given.get("type", "function") == "function":
+            return tool_from(given, given.get("parameters"), "openai-responses")
+        return None
+
+    def request(self, head: Head, messages: list[Json]) -> Json:
+        # Not `instructions`, which takes no marker and which newer models never cache.
+        opening = [*_message("developer", head.system)]
+        tools = present({"tools": [self._tool(tool) for tool in head.tools]})
+        return {"model": self.model, **tools, "input": opening + messages}
+
+    def _tool(self, tool: Tool) -> Json:
+        if tool.schema is None:
+            return tool.extras
+        return {"type": "function", **self.spell(tool, "parameters"), "strict": tool.strict}
+
+    def messages(self, turn: Input, head: Head, *, first: bool) -> Iterator[Json]:
+        for call in turn.results:
+            output = f"Error: {call.result}" if call.error else call.result
+            yield {"type": "function_call_output", "call_id": call.id, "output": output}
+        notes = [*_message("developer", [note.text for note in turn.notes])]
+        if turn.tools:
+            tools = [self._tool(tool) for tool in turn.tools]
+            notes.append({"type": "additional_tools", "role": "developer", "tools": tools})
+        said = [*_message("user", turn.texts)]
+        # An entry is written after the user's message, so notes go before it. At the start they
+        # would join the opening developer run, whose entry other conversations share.
+        yield from said + notes if first else notes + said
+
+    def read(self, reply: Json) -> Answer:
+        items = [cleaned(item, "parsed_arguments") for item in reply["output"]]
+        while items and items[-1]["type"] == "reasoning":
+            items.pop()  # of a reply that was cut short; it is refused with nothing after it
+        text = ""
+        for item in items:
+            if item["type"] == "message":
+                item["content"] = [cleaned(part, "parsed") for part in item["content"]]
+                text += "".join(part.get("text", "") for part in item["content"])
+        calls = [
+            Call(item["call_id"], item["name"], as_arguments(item.get("arguments")))
+            for item in items
+            if item["type"] == "function_call"
+        ]
+        return Answer(items, text, calls, any(item["type"] == "reasoning" for item in items))
+
+
+def _message(role: str, texts: list[str]) -> Iterator[Json]:
+    if texts:
+        yield {"role": role, "content": [{"type": "input_text", "text": text} for text in texts]}

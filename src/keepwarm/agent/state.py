@@ -1,0 +1,111 @@
+"""Everything that a conversation is, as data. These structs are also the saved format."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+from keepwarm.agent.tools import Json, Tool, ToolCall
+from keepwarm.providers.rules import DialectName
+
+
+class Options(Struct, frozen=True, kw_only=True):
+    model: str
+    dialect: DialectName
+    profile: str | None
+    volatile: Literal["turn", "system"]
+    memory_budget: Annotated[int, Meta(ge=0)] | None
+    tools_per_turn: Annotated[int, Meta(ge=0)]
+    compact_at: Annotated[int, Meta(gt=0)] | None
+    cold_after: Annotated[float, Meta(gt=0)] | None
+    native_tools: bool
+    timezone: str | None  # a name from the tz database; None for any other kind of zone
+
+
+class Head(Struct, frozen=True):
+    """What precedes the messages. It is replaced only when there is no cache to lose."""
+
+    system: list[str] = []
+    tools: list[Tool] = []
+    deferred: list[Tool] = []
+
+
+class Told(Struct):
+    """What the model knows, from the head and the notes since."""
+
+    texts: dict[str, dict[str, str]] = {}  # by kind of note, then name
+    tools: dict[str, Tool] = {}
+    recalled: list[str] = []
+
+
+class Note(Struct, frozen=True):
+    text: str
+    folds: bool = False  # a new head says the same, so the note can then go
+
+
+class Call(Struct, omit_defaults=True):
+    """A call as the model made it, and its result once there is one."""
+
+    id: str  # empty where the dialect gave none
+    name: str
+    arguments: Json | None  # None: not a JSON object
+    in_text: bool = False
+    meant: ToolCall | None = None  # what the user is asked to run
+    result: str | None = None
+    error: bool = False
+    found: list[Tool] = []  # by a search
+    by_reference: bool = False  # the result is the provider's references to `found`
+
+
+class Input(Struct, omit_defaults=True):
+    """All that goes to the model between two replies."""
+
+    results: list[Call] = []
+    texts: list[str] = []
+    notes: list[Note] = []
+    tools: list[Tool] = []  # added through the provider's own mechanism
+
+
+class Exchange(Struct):
+    input: Input
+    reply: list[Json]  # messages in the dialect's own shape, as they came
+    thinks: bool = False
+
+
+class Said(Struct, frozen=True):
+    stamp: str
+    text: str
+
+
+class Draft(Struct):
+    """The newest turn as `request` rendered it. It joins the history with its reply."""
+
+    input: Input
+    told: Told
+    said: int  # how many of the waiting messages it holds
+    suffix: str
+    at: float
+    stale: bool = False
+
+
+class State(Struct):
+    options: Options
+    head: Head = Head()
+    told: Told = field(default_factory=Told)
+    history: list[Exchange] = []
+    draft: Draft | None = None
+    # Waiting for the next request.
+    summary: str = ""
+    calls: list[Call] = []
+    said: list[Said] = []
+    # Standing facts, which outlive a compaction.
+    memories: list[str] = []
+    skills: dict[str, str] = {}
+    tools: dict[str, Tool] = {}
+    # From the replies.
+    last_text: str = ""
+    last_at: float = 0.0
+    lifetime: int = 0  # seconds, the longest that a reply has reported
+    total_input: int = 0
+    fixed_input: int = 0  # the part of it that a summary would not shrink
+    suffix: str = ""  # the volatile end of the system prompt, as last sent
+    compactions: int = 0
