@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from keepwarm.cli import (
+    chat,
     check,
     config,
     demo,
@@ -41,6 +42,7 @@ app.command()(check.check)
 app.command("import")(import_logs.import_logs)
 app.command()(warm.warm)
 app.command()(probe.probe)
+app.command()(chat.chat)
 app.command()(stabilize.stabilize)
 app.add_typer(config.app, name="config")
 app.add_typer(learned.app, name="learned")

@@ -23,8 +23,9 @@ def streaming(
             del body["modelId"]
             return url + "-stream", body | {"inferenceConfig": {"maxTokens": most_tokens}}
         case "gemini":
-            config = dict(body.get("config", {}))
-            body = {"contents": body["contents"], **config}
+            config, body = body["config"], {"contents": body["contents"]}
+            for name, value in config.items():
+                body[name.replace("system_instruction", "systemInstruction")] = value
             body["generationConfig"] = {"maxOutputTokens": most_tokens}
             return url.removesuffix("generateContent") + "streamGenerateContent?alt=sse", body
         case "openai-responses":
