@@ -203,3 +203,16 @@ def test_a_summary_and_the_sub_agents_own_log_tell_of_one_call(load, logs):
     own[1]["message"]["usage"]["input_tokens"] = 0
     assert load(own)["added"] == 0
     assert len(stored("id")) == calls
+
+
+def test_imported_calls_get_no_advice_about_keepwarms_settings(command, tmp_path):
+    log, rows = tmp_path / "log.jsonl", turn("a", 0, 0, 9000) + turn("b", 900, 0, 9500)
+    log.write_text("\n".join(map(json.dumps, rows)))
+    assert command("import", log)[0] == 0
+    (problem,) = json.loads(command("explain", "--json")[1])["problems"]
+    assert problem["fix"].startswith("Answer within 5 minutes")
+    assert "The 1h lifetime would have lasted" in problem["fix"]
+    assert "keep_alive" not in problem["fix"]
+    replayed = command("replay")[1]
+    assert "2 of the calls are imported" in replayed
+    assert "yours" not in replayed

@@ -22,3 +22,12 @@ def test_it_shows_each_edit_as_plain_text(tmp_path):
     )
     assert [change["line"] for change in found["changes"]] == [1, 2]
     assert found["changes"][0]["body"]["system"][0]["text"] == text(2000)
+
+
+def test_explain_does_not_offer_stabilize_for_a_clock_that_it_leaves(tmp_path):
+    log = tmp_path / "log.jsonl"
+    rows = [claude(system=f"# Notes of 10:0{n}\n{text(2000)}") for n in range(3)]
+    log.write_text("\n".join(map(json.dumps, rows)))
+    found = json.loads(CliRunner().invoke(app, ["explain", str(log), "--json"]).output)
+    assert found["stabilize"] is None
+    assert [p["fix"] for p in found["problems"]] == ["Move the clock to the newest message."]

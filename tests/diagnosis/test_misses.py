@@ -196,3 +196,33 @@ def test_instructions_that_are_never_cached_are_counted():
 )
 def test_kinds_of_change(old, new, kind):
     assert first_difference(old, new).kind == kind
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "kind"),
+    [
+        ("Id: req_011CUk3Jd9sLqZ.", "Id: req_011CUp7Xw81mNa.", "uuid"),
+        ("Id: req_Ak3Jd9sLq1ZpX.", "Id: req_Ak3Jd9sLq2ZpX.", "uuid"),
+        ("Call 41 of internationalization", "Call 42 of internationalization", "counter"),
+        ("Where is it?\n[10:00:03]", "Where is it?", "clock"),
+        ("Where is it? Please.", "Where is it?", "trimming"),
+    ],
+)
+def test_opaque_ids_and_dropped_stamps_are_named(old, new, kind):
+    assert first_difference(old, new).kind == kind
+
+
+def test_the_user_is_not_blamed_for_a_key_that_keepwarm_moved():
+    chats = [user(text(400, f"chat {n}")) for n in range(25)]
+    later = [[], [REPLY, TWO], [REPLY, TWO, NEXT_REPLY, THREE]]
+    found = misses(*(gpt(one, *rest) for rest in later for one in chats), gap=0.3, url=CHAT)
+    fixes = {miss.fix for miss in found if miss}
+    assert fixes
+    assert all(fix.startswith("keepwarm moved") for fix in fixes)
+
+
+def test_an_id_in_a_tool_gets_its_own_fix():
+    tools = [[{"name": "a", "description": f"Run 0123456789abcde{n}"}] for n in "01"]
+    _, miss = misses(claude(ONE, tools=tools[0]), claude(ONE, REPLY, TWO, tools=tools[1]))
+    assert (miss.cause, miss.path, miss.kind) == ("tools_changed", "tools[0]", "uuid")
+    assert miss.fix.startswith("Move the id from the tool")

@@ -313,3 +313,58 @@ def test_a_ping_carries_no_note():
         clock.set(end)
     assert pings
     assert all(b"Current time" not in body and record.usage.cache_read for body, record in pings)
+
+
+@pytest.mark.parametrize(("dialect", "model"), TARGETS)
+@pytest.mark.parametrize(
+    ("opening", "left"),
+    [
+        ("You are X. The time is 10:00:0{}.", "You are X. "),
+        ("You are X. Current time: 10:0{} AM EST. Be kind.", "You are X. Be kind."),
+        ("Be kind.\nIt is 10:0{} AM on Friday, January 2, 2026.", "Be kind."),
+        ("<env>\nPlatform: linux\nTime: 10:0{}\n</env>", "<env>\nPlatform: linux\n</env>"),
+        ("Be kind.\nCurrent time (ISO format): `2020-03-04T10:0{}Z`", "Be kind."),
+    ],
+)
+def test_clocks_as_people_write_them_move_and_the_rest_stays(dialect, model, opening, left):
+    engine, simulator, _ = world()
+    for n in range(4):
+        messages = [{"role": "system", "content": f"{opening.format(n)}\n{RULES}"}, user("Hi")]
+        request = from_chat({"messages": messages}, dialect, model)[1]
+        call = prepare(engine, request, home_url(dialect, model))
+        record = send(call, simulator)
+    words = [
+        Counter(" ".join(lines_of(each).elements()).split())
+        for each in (json.loads(call.body), request)
+    ]
+    assert words[0] == words[1]
+    assert json.dumps(f"{left}\nAlways").strip('"') in call.body.decode()
+    assert record.usage.hit_rate > 0.9
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'Say "Hello. The time is 10:15. Goodbye." and stop.',
+        "Here is an example. The time is 10:15.",
+        "User: Hello. The time is 10:15.",
+        "You are X. The time is 10:15 in\nthe shop.",
+        "You are X. The time is 10:15 a.m. Pacific.",
+        "You are X. The shop opens at 10:15.",
+        "<order>\nTime: 10:15\n</order>",
+    ],
+)
+def test_a_sentence_that_belongs_where_it_is_never_moves(text):
+    assert loose_lines(text) == []
+
+
+def test_a_prompt_of_one_paragraph_is_split_after_a_sentence():
+    engine, simulator, _ = world()
+    for n in range(5):
+        system = RULES.replace("\n", " ") + f"The customer likes {'tea ' * n}"
+        call = prepare(engine, claude(system=system))
+        record = send(call, simulator)
+    shared, own = (part["text"] for part in json.loads(call.body)["system"])
+    assert shared + own == system
+    assert shared.endswith(". ")
+    assert record.usage.hit_rate > 0.95

@@ -18,6 +18,7 @@ class Flag(StrEnum):
     CLAMPED = "clamped"  # more cached than prompt tokens were reported
     CACHE_UNREPORTED = "cache_unreported"  # the usage has no cache fields: reads are unknown
     TTL_ASSUMED = "ttl_assumed"  # writes came with no full split by lifetime
+    IMPORTED = "imported"  # from an agent's log; keepwarm was not in its path
     TTL_SHORTER = "ttl_shorter"  # writes were billed for a shorter lifetime than was asked for
     SERVER_TOOLS = "server_tools"  # usage sums inner turns, so it is not the prompt's size
     FALLBACK = "fallback"  # sent again without keepwarm's metadata, after a rejection

@@ -76,7 +76,7 @@ def _show(result: "Comparison") -> None:
     say(f"Simulated input cost of {result.requests:,} requests on {models}. This is not a bill.\n")
     rows = (
         (
-            f"{row.policy} (yours)" if row is yours else row.policy,
+            f"{row.policy} (yours)" if row is yours and not result.imported else row.policy,
             dollars(row.input_usd),
             percent(row.share),
             percent(row.hit_rate),
@@ -87,6 +87,9 @@ def _show(result: "Comparison") -> None:
     say(figures(["Policy", "Cost", "Of uncached", "Hit rate", "Pings"], rows), "")
     for note in result.notes:
         say(printable(note))
+    if result.imported:
+        say("Compare the rows with one another; `keepwarm report` has what the calls cost.")
+        return
     if best is yours:
         say("Keep your settings: none of the others saves 1% or more.")
         return

@@ -25,7 +25,7 @@ _KEY_VARIABLES = {
     "kimi": "MOONSHOT_API_KEY",
 }
 _KEYLESS = ("ollama", "vllm", "llama.cpp")
-_PATHS = {
+PATHS = {
     "anthropic": "/v1/messages",
     "openai-chat": "/chat/completions",
     "openai-responses": "/responses",
@@ -58,7 +58,7 @@ def address(
     base = base or Catalog(settings).base_url(provider)
     if not base or not base.startswith(("http://", "https://")):
         raise KeepwarmError(f"Set providers.{provider}.base_url to an http:// or https:// URL.")
-    path, base = _PATHS[dialect].format(quote(model, safe="")), base.rstrip("/")
+    path, base = PATHS[dialect].format(quote(model, safe="")), base.rstrip("/")
     if path.startswith("/v1"):
         base = base.removesuffix("/v1beta").removesuffix("/v1")
 

@@ -29,6 +29,8 @@ VOLATILE = {
     ),
 }
 _NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
+# Such as req_011CUk3Jd9sLqZ: a long run in which letters and digits keep taking turns.
+_TOKEN = re.compile(r"(?<![^\W_])(?=[a-z0-9]{12})[a-z]*+(?:\d++[a-z]++){2}[a-z0-9]*", re.IGNORECASE)
 _NEAR = 80  # characters either side of a change that are searched for a pattern
 
 
@@ -91,11 +93,12 @@ def _kind(old: str, new: str, offset: int) -> Change:
         return Change.TRIMMING
     start = max(0, offset - _NEAR)
     before, after = old[start : offset + _NEAR], new[start : offset + _NEAR]
-    for kind, pattern in (*VOLATILE.items(), (Change.COUNTER, _NUMBER)):
+    for kind, pattern in (*VOLATILE.items(), (Change.UUID, _TOKEN), (Change.COUNTER, _NUMBER)):
         if all(_covers(pattern, text, offset - start) for text in (before, after)):
             return kind
-    if not added:
-        return Change.TRIMMING
+    if not added:  # a stamp that only the newest message carries is no trimming
+        gone = old[offset : offset + removed] if removed <= _NEAR else ""
+        return next((k for k, each in VOLATILE.items() if each.search(gone)), Change.TRIMMING)
     if not removed:  # a whole line was put in
         found = (kind for kind, each in VOLATILE.items() if each.search(after, offset - start))
         return next(found, Change.OTHER) if added <= _NEAR else Change.OTHER

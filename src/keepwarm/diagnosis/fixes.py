@@ -4,6 +4,10 @@ from keepwarm.accounting.miss import Cause, Change, Miss
 from keepwarm.providers.rules import Rules
 
 _STABILIZE = ", or set stabilize = true"
+KEY_MOVED = (
+    "keepwarm moved this conversation to another cache key, since its own had more calls than "
+    "one machine takes. That costs one miss, and needs no change from you."
+)
 _BY_KIND = {
     (Cause.SYSTEM_CHANGED, Change.CLOCK): f"Move the clock to the newest message{_STABILIZE}.",
     (Cause.SYSTEM_CHANGED, Change.UUID): f"Move the id to the newest message{_STABILIZE}.",
@@ -16,6 +20,8 @@ _BY_KIND = {
         Cause.TOOLS_CHANGED,
         Change.REORDERING,
     ): "Write each tool's schema with its keys in one order.",
+    (Cause.TOOLS_CHANGED, Change.CLOCK): "Move the clock from the tool to the newest message.",
+    (Cause.TOOLS_CHANGED, Change.UUID): "Move the id from the tool to the newest message.",
     (
         Cause.HISTORY_CHANGED,
         Change.CLOCK,
@@ -83,7 +89,23 @@ def fix_for(
             "slot; hints(cache=True) tells it at once."
         )
     fix = _BY_KIND.get((miss.cause, miss.kind or Change.OTHER)) or _BY_CAUSE[miss.cause]
-    return fix.replace(_STABILIZE, "") if stabilizing else fix
+    return without_stabilize(fix) if stabilizing else fix
+
+
+def without_stabilize(fix: str) -> str:
+    """For where `stabilize` is on already, or is known not to help."""
+    return fix.replace(_STABILIZE, "")
+
+
+def fix_for_agent(miss: Miss, rules: Rules, lasted: int) -> str:
+    """For a coding agent's logged call, which no setting of keepwarm's reaches."""
+    if miss.cause is not Cause.EXPIRED:
+        return "Each model has its own cache. Switch models at the start of a session."
+    longer = next((each for each in rules.lifetimes if each.seconds > (miss.gap or 0)), None)
+    fix = f"Answer within {lasted // 60} minutes, or compact the session before a longer break."
+    if longer is None:
+        return fix
+    return f"{fix} The {longer.name} lifetime would have lasted; `keepwarm replay` says if it pays."
 
 
 def _for_expiry(gap: float, rules: Rules, theirs: bool) -> str:

@@ -4,7 +4,8 @@ Each worker compares the prompts that it sees. Only its findings, as keyed hashe
 """
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from msgspec import Struct
 
@@ -12,12 +13,13 @@ from keepwarm.bounded import Bounded
 from keepwarm.dialects.reader import HEAD_BYTES, Keyed
 from keepwarm.engine.loose_lines import MOST_LINES, Line
 
+_LONG_LINE = 400  # characters
 _RECENT = 4  # texts kept to compare with, of those that open alike
 _WORTH_MOVING = 1.25  # how much longer a shared part must be, to get a cut of its own
 
 
 class Outline(Struct, frozen=True, gc=False):
-    """A text's prefixes that end with a line, from the shortest that is worth a marker."""
+    """A text's prefixes that end a line or a sentence, from the shortest worth a marker."""
 
     names: "array[int]"
     ends: "array[int]"
@@ -33,15 +35,26 @@ class Seen(Struct):
 
 def outline(text: str, account: int, keyed: Keyed) -> Outline:
     names, ends, name, end = array("q"), array("q"), account, 0
-    *rows, rest = text.split("\n", MOST_LINES)
     last = len(text.rstrip())  # providers refuse a blank block
-    for row in rows:
-        name = keyed.of_bytes(name.to_bytes(8) + row.encode())
-        end += len(row) + 1
+    for piece in islice(_pieces(text), MOST_LINES):
+        name = keyed.of_bytes(name.to_bytes(8) + piece.encode())
+        end += len(piece)
         if HEAD_BYTES <= end < last:
             names.append(name)
             ends.append(end)
-    return Outline(names, ends, keyed(name, rest) if rest else name)
+    return Outline(names, ends, keyed(name, text[end:]) if end < len(text) else name)
+
+
+def _pieces(text: str) -> Iterator[str]:
+    """Whole lines. Some prompts are one paragraph, so a long line gives runs of sentences."""
+    *rows, rest = text.split("\n", MOST_LINES)
+    for row in (*(f"{row}\n" for row in rows), rest):
+        start = 0
+        while (stop := row.find(". ", start + _LONG_LINE)) > 0:
+            yield row[start : stop + 2]
+            start = stop + 2
+        if row.endswith("\n"):
+            yield row[start:]
 
 
 class Drift:

@@ -1,13 +1,11 @@
 """Gathers what diagnosis needs over a call's life, and puts its findings in the record."""
 
-from decimal import Decimal
-from functools import partial
-
 from msgspec.structs import replace
 
-from keepwarm.accounting.miss import Cause, Miss, had_it_hit
+from keepwarm.accounting.miss import Cause, Miss
 from keepwarm.accounting.record import Flag, Record
-from keepwarm.diagnosis.fixes import fix_for
+from keepwarm.diagnosis.fixes import KEY_MOVED, fix_for
+from keepwarm.diagnosis.loss import pricer
 from keepwarm.diagnosis.trails import Trail, Trails
 from keepwarm.diagnosis.verdict import Case, diagnose
 from keepwarm.dialects.openai import KEY_FIELD
@@ -86,9 +84,9 @@ def explain(
             theirs=bool(draft.theirs),
             stabilizing=stabilizing,
         )
-        miss.price = partial(
-            _loss, replace(record, miss=None, request=None), usage, miss.lost_tokens
-        )
+        if miss.path == KEY_FIELD and draft.key:
+            miss.fix = KEY_MOVED
+        miss.price = pricer(record, usage, miss.lost_tokens)
 
 
 def _minding_keys(miss: Miss | None, draft: Draft) -> Miss | None:
@@ -110,11 +108,6 @@ def _with_providers_word(ours: Miss | None, reply: Reply, usage: Usage) -> Miss 
     cause, path, tokens = reply.miss_reason
     lost = min(tokens, usage.total_input - usage.cache_read) or (ours.lost_tokens if ours else 0)
     return Miss(cause=Cause(cause), path=path, lost_tokens=lost) if lost else ours
-
-
-def _loss(record: Record, usage: Usage, tokens: int) -> Decimal | None:
-    paid, least = record.price_of(usage), record.price_of(had_it_hit(usage, tokens))
-    return None if paid is None or least is None else paid - least
 
 
 def _name_entries(record: Record, draft: Draft, layout: Layout, usage: Usage) -> None:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 
 from msgspec import Struct
 from xxhash import xxh3_64, xxh3_64_intdigest
@@ -11,12 +12,13 @@ from keepwarm.diagnosis.changes import VOLATILE
 
 MOST_LINES = 4000  # of one block
 _LONGEST = 160
+_MOST_SENTENCES = 4  # of one line
 
 _CLOCK, _ID = VOLATILE[Change.CLOCK], VOLATILE[Change.UUID]
 _DIGIT = re.compile(r"\d")
 _VALUE = re.compile(rf"{_CLOCK.pattern}|(?<![\w-])[\w-]*\d[\w.,:+-]*")
 _DAY = re.compile(r"\d{4}-\d\d-\d\d")
-_OPENS = r"(?:[-*] )?[\[(<*]{0,2}(?:the |your )?"
+_OPENS = r"(?:[-*] )?[\[(<*]{0,2}(?:(?:for reference|for context|note)[,:] )?(?:the |your )?"
 _SAYS_NOW = re.compile(
     _OPENS + r"(?:current[ _](?:\w+[ _])?(?:date|time)|today(?:['\u2019]s date)?(?: is|:)"
     r"|now:|(?:right )?now,? it is|it is (?:now|currently)|(?:date|time) (?:now|today))",
@@ -31,6 +33,15 @@ _COUNTS_CALLS = re.compile(
     re.IGNORECASE,
 )
 _BARE_TIME = re.compile(_OPENS + r"(?:date|time|timestamp|datetime|now|generated)\b", re.IGNORECASE)
+_TELLS_TIME = re.compile(
+    r"the (?:date|time) is |it(?: is|['\u2019]s) (?:\d|\w+day\b)", re.IGNORECASE
+)
+_TELLING = ("time", "date", "today", "now", "it is", "it's", "it\u2019s", " id", "_id", "-id")
+_SURROUNDINGS = re.compile(r"\W*(?:context|env|environment|runtime|system info)\W*", re.IGNORECASE)
+# Not the stop of "a.m." or "Mon.", which the rest of the time follows.
+_SENTENCE_END = re.compile(r"[.!?](?<!\.\w\.)(?<!(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)\.) +(?=[A-Z])")
+_REFERS_BACK = re.compile(r"\b(?:it|this|that|these|then|above)\b", re.IGNORECASE)
+_IN_A_FORMAT = re.compile(r"\([\w -]+ format\)")
 _FIELD = re.compile(r"(?:[-*] )?\**[^\W\d][\w '/()-]{0,40}\**(?::\**| ?=) ?\S")
 _ELEMENT = re.compile(r"<([\w-]+)>[^<>]*</\1>")
 # Leans on its neighbours, holds a second sentence, or is data.
@@ -39,6 +50,8 @@ _BOUND = re.compile(
     r"|^(?:\d+[.)] |[#>\"']|(?:- )?(?:step|rule) \d+[:.)] |(?:user|assistant|human|q|a):)",
     re.IGNORECASE,
 )
+_SPEECH = re.compile(r"(?:user|assistant|human|q|a):", re.IGNORECASE)
+_MARKS = re.compile(r'["\u201c`{|]')  # what follows may be quoted, or data
 _EXAMPLE = re.compile(r"example|sample|template|format|e\.g\.|such as|like this", re.IGNORECASE)
 _TAG = re.compile(r"<(/?)([\w-]++)[^<>]*+>")
 _FENCE = re.compile(r"`{3,}|~{3,}")
@@ -48,7 +61,7 @@ _DATA = re.compile(r"^[{\[]|[{\[]$|[{\[] *\"")
 
 class Line(Struct, frozen=True, gc=False):
     start: int
-    stop: int  # after its line break
+    stop: int  # after its line break; or, of a sentence within a line, where the next begins
     slot: int  # a hash of its shape and of the text before it, less the values that may change
     value: int
     certain: bool  # by its words and its place, it is made afresh for each call
@@ -60,7 +73,7 @@ def loose_lines(text: str) -> list[Line]:
     if not _DIGIT.search(text):
         return []
     rows = text.split("\n", MOST_LINES)
-    free = set(_free_rows(rows))
+    free = dict(_free_rows(rows))
     if not free:
         return []
     fixed = [at for at, row in enumerate(rows) if at not in free and row.strip()] or [len(rows)]
@@ -69,23 +82,26 @@ def loose_lines(text: str) -> list[Line]:
     lines, start = [], 0
     for at, row in enumerate(rows):
         stop = min(start + len(row) + 1, len(text))
-        before.update(f"{_VALUE.sub('#', row) if at in free else row}\n".encode())
-        if at in free:
-            said = row.strip()
+        done = 0
+        for first, last in free.get(at, ()):
+            said, whole = row[first:last].strip(), last - first == len(row)
+            before.update((row[done:first] + _VALUE.sub("#", said)).encode())
+            done = last
             now = bool(_SAYS_NOW.match(said) and _CLOCK.search(said))
             named = now or bool(_NAMES_CALL.match(said) and _ID.search(said))
             day = _DAY.search(said) if now else None
             lines.append(
                 Line(
-                    start,
-                    stop,
+                    start + first,
+                    stop if whole else start + last,
                     before.intdigest(),
                     xxh3_64_intdigest(said.encode()),
-                    certain=named and not fixed[0] < at < fixed[-1],
+                    certain=named and whole and not fixed[0] < at < fixed[-1],
                     per_call=_describes_itself(said) or _is_bare_time(said),
                     today=day[0] if day else None,
                 )
             )
+        before.update(f"{row[done:]}\n".encode())
         start = stop
     return lines
 
@@ -95,11 +111,12 @@ def _describes_itself(said: str) -> bool:
 
 
 def _is_bare_time(said: str) -> bool:
-    return bool(_CLOCK.match(said.lstrip("[(")) or (_BARE_TIME.match(said) and _CLOCK.search(said)))
+    worded = _BARE_TIME.match(said) or _TELLS_TIME.match(said)
+    return bool(_CLOCK.match(said.lstrip("[(")) or (worded and _CLOCK.search(said)))
 
 
-def _free_rows(rows: list[str]) -> Iterator[int]:
-    """Rows with a number in them that are in no code, data or example, and stand alone."""
+def _free_rows(rows: list[str]) -> Iterator[tuple[int, list[tuple[int, int]]]]:
+    """Rows with a number that are in no code, data or example, and the spans that stand alone."""
     margin = min((_indent(row) for row in rows[1:] if row.strip()), default=0)
     fence, depth, lead, section, last = "", 0, "", "", ""
     tags: list[str] = []
@@ -120,17 +137,51 @@ def _free_rows(rows: list[str]) -> Iterator[int]:
                 del tags[tags.index(tag[2]) :]
         elif said[0] == "#" or said[-1] == ":":
             lead, section = said, said if said[0] == "#" else section
-        elif (
-            len(said) <= _LONGEST
-            and _DIGIT.search(said)
-            and _indent(row) <= margin
-            and _stands_alone(rows, at, margin)
-            and not _EXAMPLE.search(" ".join([lead[-200:], section[:200], *tags[-8:], said]))
-            # "Date: ..." under "Your order:" is the order's date.
-            and (_describes_itself(said) or not (tags or (lead and lead[0] != "#")))
-        ):
-            yield at
+        elif _DIGIT.search(said) and _indent(row) <= margin:
+            whole = len(said) <= _LONGEST and _stands_alone(rows, at, margin)
+            if spans := [(0, len(row))] if whole else _clock_sentences(rows, at):
+                around = [lead[-200:], section[:200], *tags[-8:]]
+                owners = [*tags[-8:], lead] if lead and lead[0] != "#" else tags[-8:]
+                if spans := [(a, b) for a, b in spans if _is_free(row[:b], a, around, owners)]:
+                    yield at, spans
         last = said or last
+
+
+def _is_free(row: str, start: int, around: list[str], owners: list[str]) -> bool:
+    near, said = _IN_A_FORMAT.sub("", row[max(0, start - _LONGEST) :]), row[start:].strip()
+    if _EXAMPLE.search(" ".join([*around, near])):
+        return False
+    if not owners or _describes_itself(said):
+        return True
+    # "Date: ..." under "Your order:" is the order's date, and in <env> it is today's.
+    return _is_bare_time(said) and all(map(_SURROUNDINGS.fullmatch, owners))
+
+
+def _clock_sentences(rows: list[str], at: int) -> list[tuple[int, int]]:
+    """Of a line with several sentences, those that only tell the time or name the call."""
+    row, lower = rows[at], rows[at].lower()
+    if not any(word in lower for word in _TELLING):  # far quicker than the patterns
+        return []
+    starts = [_indent(row), *(found.end() for found in _SENTENCE_END.finditer(row))]
+    if len(starts) < 2 or not row[starts[0]].isalpha() or _SPEECH.match(row, starts[0]):
+        return []
+    goes_on = "".join(rows[at + 1 : at + 2])[:1].islower()
+    spans: list[tuple[int, int]] = []
+    for start, stop in pairwise([*starts, len(row.rstrip())]):
+        if stop - start > _LONGEST or not _DIGIT.search(said := row[start:stop].strip()):
+            continue
+        tells = (_SAYS_NOW.match(said) or _TELLS_TIME.match(said)) and _CLOCK.search(said)
+        if (
+            (tells or _NAMES_CALL.match(said))
+            and (said[-1] in ".!" or not goes_on)
+            and not (_BOUND.search(said) or "<" in said)
+            and not _MARKS.search(row, max(0, start - _LONGEST), stop)
+            and not _REFERS_BACK.search(row[stop : stop + _LONGEST].partition(". ")[0])
+        ):
+            spans.append((start, stop))
+            if len(spans) == _MOST_SENTENCES:
+                break
+    return spans
 
 
 def _opens_data(said: str) -> bool:
@@ -148,6 +199,8 @@ def _indent(row: str) -> int:
 
 def _stands_alone(rows: list[str], at: int, margin: int) -> bool:
     said = rows[at].strip()
+    if said.count("`") == 2 and said[-1] == "`" and _describes_itself(said):
+        said = said.replace("`", "")  # only its value is set as code
     if _BOUND.search(said) or ("<" in said and not _ELEMENT.fullmatch(said)):
         return False
     following = rows[at + 1] if at + 1 < len(rows) else ""

@@ -139,7 +139,7 @@ class Stabilizer:
                 continue
             text, place = self._text(request, index), format_path(dialect.path(request, index))
             for line in reversed(chosen):
-                said = text[line.start : line.stop].rstrip("\r\n")
+                said = text[line.start : line.stop].rstrip()
                 moved.insert(0, Repair(Flag.LINES_MOVED, place, said, seat.value))
                 text = text[: line.start] + text[line.stop :]
             if text.strip():

@@ -7,9 +7,11 @@ from itertools import chain, islice
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from keepwarm.accounting.miss import Cause, Change, Miss
 from keepwarm.accounting.record import Record
+from keepwarm.diagnosis.fixes import without_stabilize
 from keepwarm.dialects import DIALECTS
 from keepwarm.explaining.findings import Advice, Excerpt, Explanation, Problem
 from keepwarm.explaining.playing import Logged, load, play
@@ -79,6 +81,8 @@ def explain_files(
         if template.fixed_tokens < template.minimum:
             unfixable.update(members)
     result.problems = sorted(_problems(calls, records, unfixable), key=dearest_first)
+    if result.stabilize is None:
+        result.problems = [replace(p, fix=without_stabilize(p.fix)) for p in result.problems]
     result.findings = list(_findings(records))
     unmarked = not any(record.usage and record.usage.cache_write for record in records)
     needs_markers = all(call.rules.control is Control.MARKERS for call in calls)

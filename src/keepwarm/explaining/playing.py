@@ -13,7 +13,7 @@ from keepwarm.errors import KeepwarmError
 from keepwarm.explaining.findings import Cost
 from keepwarm.providers.catalog import Catalog
 from keepwarm.providers.rules import DialectName, Rules
-from keepwarm.replay.play import HEADERS, Outcome, Tick, changed
+from keepwarm.replay.play import HEADERS, Outcome, Tick, changed, send
 from keepwarm.replay.sources import NO_MODEL, addressed
 from keepwarm.replay.traffic import TextRequest, Timetable
 from keepwarm.request_files import BadFile, Entry
@@ -78,15 +78,8 @@ def play(calls: Sequence[Logged], settings: Settings, tick: Tick) -> tuple[list[
     for logged in calls:
         clock.set(logged.request.at + offset)
         call = engine.prepare(logged.request.url, HEADERS, logged.request.body)
-        while True:
-            reply = simulator.respond(call.url, call.headers, call.body)
-            call.start(reply.status, reply.headers)
-            if (second := call.fallback()) is None:
-                break
-            call = second
-        for chunk in reply.chunks:
-            call.feed(chunk)
-        records.append(call.finish())
+        reply, record = send(call, simulator)
+        records.append(record)
         if reply.bill is not None:
             outcome.add(reply.bill.total_input, reply.bill.cache_read, reply.bill.units)
         tick()

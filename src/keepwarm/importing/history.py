@@ -1,22 +1,19 @@
 """Joins the logs' calls into conversations, and finds the misses that counts and times prove."""
 
 from collections.abc import Iterable, Iterator
-from decimal import Decimal
-from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from keepwarm.accounting.miss import Cause, Miss, had_it_hit
+from keepwarm.accounting.miss import Cause, Miss
 from keepwarm.accounting.prices import PriceBook
-from keepwarm.accounting.record import Record
-from keepwarm.diagnosis.fixes import fix_for
-from keepwarm.dialects.usage import Usage
+from keepwarm.accounting.record import Flag, Record
+from keepwarm.diagnosis.fixes import fix_for_agent
+from keepwarm.diagnosis.loss import pricer
 from keepwarm.importing.logged import SUMMARY, Logged
 from keepwarm.providers.catalog import rules_for
 from keepwarm.providers.rules import Rules
 
-IMPORTED = "imported"  # the flag on each record
 _TRIFLE, _MARGIN = 64, 0.05  # tokens, and the share, by which a full read may fall short
 
 
@@ -102,7 +99,7 @@ def _record(call: Logged, before: _Prefix | None, prices: PriceBook) -> Record:
         session=call.session,
         status=200,
         streamed=True,
-        flags=(IMPORTED,),
+        flags=(Flag.IMPORTED,),
         usage=call.usage,
         baseline=call.usage,  # keepwarm had no part in it
         estimated_input=call.usage.total_input,
@@ -127,8 +124,8 @@ def _explain(record: Record, call: Logged, before: _Prefix, rules: Rules) -> Non
     else:
         return  # the prompt changed, or the provider missed; counts cannot tell which
     miss = Miss(cause=cause, path=path, lost_tokens=lost, against=before.record.id, gap=gap)
-    miss.fix = fix_for(miss, rules, editing=False, theirs=call.dialect == "anthropic")
-    miss.price = partial(_loss, replace(record), usage, lost)
+    miss.fix = fix_for_agent(miss, rules, before.seconds)
+    miss.price = pricer(record, usage, lost)
     record.miss = miss
 
 
@@ -141,8 +138,3 @@ def _left_by(record: Record, call: Logged, before: _Prefix | None, rules: Rules)
     written = [each.seconds for each in rules.lifetimes if each.name in usage.cache_write_by_ttl]
     seconds = min(written, default=before.seconds if before else rules.lifetimes[0].seconds)
     return _Prefix(record, tokens, tokens if kept is None and call.reasoned else kept, seconds)
-
-
-def _loss(record: Record, usage: Usage, tokens: int) -> Decimal | None:
-    paid, least = record.price_of(usage), record.price_of(had_it_hit(usage, tokens))
-    return None if paid is None or least is None else paid - least

@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from msgspec import Struct
 
-from keepwarm.clients.direct import _PATHS, address
+from keepwarm.clients.direct import PATHS, address
 from keepwarm.errors import ConfigError, KeepwarmError
 from keepwarm.providers.catalog import Catalog
 from keepwarm.providers.profiles import NAMED
@@ -42,12 +42,12 @@ class Target(Struct, frozen=True, kw_only=True):
 def find_target(
     settings: Settings, where: str, model: str, dialect: str | None, key_variable: str | None
 ) -> Target:
-    if dialect is not None and dialect not in _PATHS:
-        raise KeepwarmError(f"--dialect is one of {', '.join(_PATHS)}.")
+    if dialect is not None and dialect not in PATHS:
+        raise KeepwarmError(f"--dialect is one of {', '.join(PATHS)}.")
     chosen: DialectName | None = dialect  # type: ignore[assignment]
     if "://" in where:
         name, base, chosen, headers = _by_url(settings, where, chosen, key_variable)
-        url = base + _PATHS[chosen]
+        url = base + PATHS[chosen]
     elif key_variable:
         raise KeepwarmError("--key-env goes with a URL. A named provider has its own variable.")
     else:
@@ -55,7 +55,7 @@ def find_target(
         profile = NAMED.get((given and given.profile) or name)
         chosen = chosen or (profile.dialect if profile else "openai-chat")
         url, headers = address(settings, name, chosen, model)
-        base = url.removesuffix(_PATHS[chosen].format(quote(model, safe="")))
+        base = url.removesuffix(PATHS[chosen].format(quote(model, safe="")))
     entry = {} if name in NAMED and base == NAMED[name].base_url else {"base_url": base}
     known = settings.providers.get(name)
     if known and known.profile:
@@ -73,8 +73,8 @@ def _by_url(
     settings: Settings, url: str, dialect: DialectName | None, key_variable: str | None
 ) -> tuple[str, str, DialectName, dict[str, str]]:
     base = url.rstrip("/")
-    if whole := next((each for each in _BY_URL if base.endswith(_PATHS[each])), None):
-        base = base.removesuffix(_PATHS[whole])
+    if whole := next((each for each in _BY_URL if base.endswith(PATHS[each])), None):
+        base = base.removesuffix(PATHS[whole])
     dialect = dialect or whole or "openai-chat"
     if dialect not in _BY_URL:
         raise KeepwarmError(f"For {dialect}, set a provider's base_url and probe it by name.")

@@ -48,6 +48,7 @@ class Comparison(Struct, frozen=True, kw_only=True):
     rows: list[Row]
     yours: Row
     recommended: Row
+    imported: bool  # so `yours` is what your settings would do, and not what happened
     notes: list[str]
 
 
@@ -90,6 +91,7 @@ class _Comparer:
             rows=[*others[:-1], *self._tried, others[-1]],
             yours=yours,
             recommended=_better(yours, best),
+            imported=self._source.imported,
             notes=notes,
         )
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from keepwarm.accounting.record import Record
 from keepwarm.engine.call import Call
 from keepwarm.engine.core import Engine
 from keepwarm.errors import KeepwarmError
@@ -54,6 +55,17 @@ def changed(settings: Settings, **values: object) -> Settings:
     return Settings(**asdict(settings) | values)
 
 
+def send(call: Call, simulator: Simulator) -> tuple[Reply, Record]:
+    """The whole call, with its fallback if it is rejected."""
+    reply = simulator.respond(call.url, call.headers, call.body)
+    call.start(reply.status, reply.headers)
+    if second := call.fallback():
+        return send(second, simulator)
+    for chunk in reply.chunks:
+        call.feed(chunk)
+    return reply, call.finish()
+
+
 def play(traffic: Traffic, settings: Settings | None, tick: Tick = lambda: None) -> Outcome:
     """With no settings, keepwarm is left out. The engine starts with nothing learned."""
     clock = VirtualClock()
@@ -66,16 +78,6 @@ def play(traffic: Traffic, settings: Settings | None, tick: Tick = lambda: None)
         # A budget would refuse calls that the traffic shows were made.
         engine = Engine(changed(settings, keep_alive_daily_usd=cap, budgets=Budgets()), clock)
 
-    def send(call: Call) -> Reply:
-        reply = simulator.respond(call.url, call.headers, call.body)
-        call.start(reply.status, reply.headers)
-        if second := call.fallback():
-            return send(second)
-        for chunk in reply.chunks:
-            call.feed(chunk)
-        call.finish()
-        return reply
-
     def ping_until(end: float) -> None:
         if engine is None or not engine.settings.keep_alive:
             return
@@ -83,7 +85,7 @@ def play(traffic: Traffic, settings: Settings | None, tick: Tick = lambda: None)
             clock.set(max(due, clock()))
             pings = engine.due_pings()
             for ping in pings:
-                bill = send(ping).bill
+                bill = send(ping, simulator)[0].bill
                 outcome.add_ping(bill.units if bill else 0.0)
             if not pings and engine.next_ping_at() == due:
                 break
@@ -94,7 +96,7 @@ def play(traffic: Traffic, settings: Settings | None, tick: Tick = lambda: None)
         if engine is None:
             reply = simulator.respond(request.url, HEADERS, request.body)
         else:
-            reply = send(engine.prepare(request.url, HEADERS, request.body))
+            reply, _ = send(engine.prepare(request.url, HEADERS, request.body), simulator)
         bill: Bill | None = reply.bill
         if bill is None:
             raise Refused(index, reply)

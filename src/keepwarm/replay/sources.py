@@ -9,6 +9,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
+from keepwarm.accounting.record import Flag
 from keepwarm.errors import KeepwarmError
 from keepwarm.providers.catalog import Catalog, rules_for
 from keepwarm.providers.rules import DialectName
@@ -47,6 +48,7 @@ class Source(Struct):
     by_model: dict[str, Traffic]
     has_text: bool
     notes: list[str]
+    imported: bool = False  # no call of it went through keepwarm
 
 
 def from_files(paths: Sequence[Path], model: str | None, settings: Settings, tick: Tick) -> Source:
@@ -168,16 +170,18 @@ def from_ledger(path: Path, since: float | None, model: str | None) -> Source:
     total = row.uncached + row.cache_read + row.cache_write
     query = select(
         *(row.at, row.account, row.conversation, row.model, total),
-        *(row.estimated_input, row.shared_tokens, row.cache_read, row.output),
+        *(row.estimated_input, row.shared_tokens, row.cache_read, row.output, row.flags),
     ).where(row.kind == "call", total.between(1, LARGEST_PROMPT), row.at >= (since or 0))
-    counted = []
-    for at, account, chat, name, size, estimate, shared, read, output in Ledger.at(path).fetch(
-        query
-    ):
+    counted, imported, rows = [], 0, Ledger.at(path).fetch(query)
+    for at, account, chat, name, size, estimate, shared, read, output, flags in rows:
+        imported += Flag.IMPORTED in flags
         # What was read was shared, even if a restart had made the engine forget it.
         shared = max((shared or 0) * size // (estimate or size), read)
         counted.append(Counted(at, (account, chat), model or name, size, shared, output))
-    return _counted(counted, LEDGER_ERROR, [])
+    note = f"{imported:,} of the calls are imported: their agent made them without keepwarm."
+    source = _counted(counted, LEDGER_ERROR, [note] if imported else [])
+    source.imported = imported == len(counted)
+    return source
 
 
 def _counted(calls: list[Counted], error: float, notes: list[str]) -> Source:
