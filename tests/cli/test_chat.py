@@ -190,6 +190,24 @@ def test_refused_metadata_is_left_out_on_a_second_try(chat, provider):
     assert ["cache_control" in json.dumps(request) for request in seen] == [True, False]
 
 
+def test_a_gateway_is_asked_for_usage_unless_it_refuses(chat, provider):
+    with scripted() as (url, _):
+        rows = turns(chat(["Hello", "Again"], *provider(url, "office", "gpt-5"), "--json")[1])
+    assert rows[1]["hit_rate"] > 0.75
+    with scripted((400, "{}")) as (url, seen):
+        code, _, err = chat(["Hello", "Again"], *provider(url, "office", "gpt-5"))
+    assert ["stream_options" in request for request in seen] == [True, False, False]
+    assert (code, err.count("hits and cost are unknown")) == (0, 2)
+
+
+def test_resuming_never_swaps_the_users_prompt_for_the_default(chat, tmp_path):
+    (system := tmp_path / "system.txt").write_text("Be brief.")
+    saved = tmp_path / "chat.json"
+    chat(["Hello", "/compact", f"/save {saved}"], "--system", system)
+    assert "Give --system again" in chat(["Again"], "--resume", saved)[2]
+    assert chat(["Again"], "--resume", saved, "--system", system)[0] == 0
+
+
 def test_a_reply_cannot_steer_the_terminal_and_stays_whole_in_history(chat, provider):
     said = "a\x1b]0;title\x07 b\x9b2J\u202e [red]c[/red]\u3000大\n\td"
     with scripted(reply=lambda _: said) as (url, seen):

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from keepwarm.accounting.record import Record
 from keepwarm.clients.direct import PATHS
 from keepwarm.clients.streaming import Transport, over_http
-from keepwarm.dialects.assembly import Assembly, assembly_for, error_in, streaming
+from keepwarm.dialects.assembly import ASK_FOR_USAGE, Assembly, assembly_for, error_in, streaming
 from keepwarm.engine.call import Call
 from keepwarm.engine.core import Engine
 from keepwarm.engine.hinting import Hints
@@ -30,6 +30,7 @@ _HINTS = Hints(cache=True)  # a chat's prompt comes back, whatever other traffic
 _KEY_HEADERS = ("x-api-key", "x-goog-api-key", "authorization")
 _SHORTEST_KEY = 5  # anything shorter is a stand-in such as "none", and may be a word of the error
 _LONGEST_ERROR = 400
+_REJECTIONS = (400, 422)
 # Who serves a model in a dialect that its maker does not cache in.
 _HOSTS = {("converse", "claude"): "bedrock", ("openai-chat", "claude"): "openrouter"}
 
@@ -58,6 +59,7 @@ class Link:
         self.engine, self.dialect, self.model = engine, dialect, model
         self.simulated = transport is not over_http
         self._transport, self._url, self._headers = transport, url, headers
+        self._usage_option = ASK_FOR_USAGE.get(dialect, {})
 
     def ask(self, request: dict[str, Any], most_tokens: int, show: Callable[[str], None]) -> Answer:
         """Ctrl-C and the provider's errors end in an answer too. Raises `BudgetExceeded`."""
@@ -65,6 +67,14 @@ class Link:
         url, body = streaming(
             self.dialect, self._url, request, most_tokens, from_openai=from_openai
         )
+        answer = self._send(url, body | self._usage_option, show)
+        if self._usage_option and answer.record.status in _REJECTIONS:
+            answer = self._send(url, body, show)
+            if not answer.error:
+                self._usage_option = {}
+        return answer
+
+    def _send(self, url: str, body: dict[str, Any], show: Callable[[str], None]) -> Answer:
         call = self.engine.prepare(url, self._headers, encode(body), hints=_HINTS)
         assembly, interrupted, error = assembly_for(self.dialect), False, None
         try:

@@ -176,8 +176,9 @@ class Session:
         chat = Conversation.load(path, self._prompt)
         if (chat.model, chat.dialect) != (self._link.model, self._link.dialect):
             raise KeepwarmError(f"{path} needs --model {chat.model} --dialect {chat.dialect}.")
+        has_begun = chat.total_input or chat.compactions
         # Otherwise the default prompt would silently take the place of the user's.
-        if not own_prompt and json.dumps(_PADDING)[1:-1] not in chat.dumps() and chat.total_input:
+        if has_begun and not own_prompt and _PADDING.strip() not in chat.dumps():
             raise KeepwarmError(f"{path} has a system prompt of its own. Give --system again.")
         return chat
 

@@ -1,7 +1,6 @@
 """What the chat shows. Replies go to standard output, and all else to standard error."""
 
 import json
-import sys
 import time
 import unicodedata
 from decimal import Decimal

@@ -10,6 +10,10 @@ from keepwarm.providers.rules import DialectName
 
 Json = dict[str, Any]
 
+# Without this a Chat stream may carry no usage, but some hosts refuse it.
+ASK_FOR_USAGE: dict[DialectName, Json] = {
+    "openai-chat": {"stream_options": {"include_usage": True}}
+}
 _OUT_OF_TOKENS = ("max_tokens", "length", "max_output_tokens", "MAX_TOKENS")
 
 
