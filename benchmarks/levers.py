@@ -12,9 +12,7 @@ import msgspec
 
 from benchmarks import levers_script as sizes
 from benchmarks.levers_loop import Loop
-from keepwarm import Engine, Settings
-from keepwarm.agent.conversation import Conversation
-from keepwarm.agent.prompt import Prompt
+from keepwarm import Conversation, Engine, Prompt, Settings
 from keepwarm.agent.tools import CALL, SEARCH
 from keepwarm.replay.play import HEADERS, Refused
 from keepwarm.simulator import Simulator, ToolCall, VirtualClock
@@ -43,7 +41,6 @@ class Levers:
     history: int | None = None  # tokens beyond the fixed text, before a summary or a trim
     naive: bool = False
     mechanism: str = "deferred search"
-    gap: int = REQUEST_GAP  # seconds between recorded calls
 
 
 ALL = Levers(caching=True, tools_per_turn=5, memory_budget=200, history=8000)
@@ -153,11 +150,11 @@ def start(script, levers, provider, heard):
     return chat
 
 
-def play(levers):
-    script, provider, heard = sizes.load(), Provider(levers.caching), []
+def play(levers, stretch=0):
+    script, provider, heard = sizes.load(stretch), Provider(levers.caching), []
     chat, result = start(script, levers, provider, heard), provider.result
     for step in script.steps:
-        provider.clock.advance(levers.gap)
+        provider.clock.advance(REQUEST_GAP)
         if step.said:
             chat.say(step.said)
         request, answer = chat.request(), [step.text]  # a compaction happens here
@@ -212,6 +209,9 @@ def shortfalls(together, caching, baseline):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--sweep", action="store_true", help="also vary each lever's setting")
+    parser.add_argument(
+        "--stretch", type=int, choices=range(6), default=0, help="play a later hundred calls"
+    )
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     results, figures = {}, {}
@@ -219,7 +219,7 @@ def main():
         print("Simulated. Answer quality is not measured.")
         print(f"{'':<36}    cost  mean input  hit rate  on offer  searches  summaries")
     for name, levers in (ROWS | SWEEP if args.sweep else ROWS).items():
-        result = results[name] = play(levers)
+        result = results[name] = play(levers, args.stretch)
         share = result.share_of(results["uncached baseline"])
         figures[name] = asdict(result) | {"share": share, "on_offer": result.on_offer}
         mean = result.tokens / (sizes.CALLS + result.searches + result.summaries)

@@ -3,6 +3,7 @@
 import json
 import tomllib
 from functools import cache
+from itertools import dropwhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,8 +54,10 @@ def within(items, room):
 
 
 @cache
-def load():
-    rows = workload("tau-airline")
+def load(stretch=0):
+    """The first 100 calls, or as many from the first chat to open in a later hundred."""
+    rows = workload("tau-airline")[stretch * CALLS :]
+    rows = list(dropwhile(lambda row: len(row["request"]["messages"]) > 2, rows))
     padding = tomllib.loads(Path(__file__).with_name("levers_padding.toml").read_text("utf-8"))
     first = rows[0]["request"]
     real = [tool["function"] for tool in first["tools"]]
