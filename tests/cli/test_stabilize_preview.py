@@ -1,6 +1,9 @@
 """`keepwarm stabilize`."""
 
 import json
+import os
+import subprocess
+import sys
 
 from typer.testing import CliRunner
 
@@ -31,3 +34,14 @@ def test_explain_does_not_offer_stabilize_for_a_clock_that_it_leaves(tmp_path):
     found = json.loads(CliRunner().invoke(app, ["explain", str(log), "--json"]).output)
     assert found["stabilize"] is None
     assert [p["fix"] for p in found["problems"]] == ["Move the clock to the newest message."]
+
+
+def test_text_that_the_locale_cannot_encode_is_spelled_out(tmp_path):
+    log = tmp_path / "log.jsonl"
+    log.write_text(json.dumps(claude(system=f"Current time: 10:15 in Köln\n{text(2000)}")))
+    shown = subprocess.check_output(
+        [sys.executable, "-m", "keepwarm", "stabilize", log],
+        env=os.environ | {"PYTHONIOENCODING": "ascii"},
+        timeout=60,
+    )
+    assert rb"K\xf6ln" in shown

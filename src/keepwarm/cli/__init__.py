@@ -1,5 +1,6 @@
 """The `keepwarm` command. Each subcommand has a file, and imports what it needs when it runs."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -70,6 +71,8 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # prompts hold what a locale may not encode
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="keepwarm")
     except (KeepwarmError, OSError) as error:
