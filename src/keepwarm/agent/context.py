@@ -1,7 +1,6 @@
 """What the model should know now, and how to tell it: in a new head, or by appending."""
 
 from collections.abc import Iterator, Sequence
-from copy import copy
 
 from keepwarm.agent import framing
 from keepwarm.agent.formats.base import Format
@@ -11,7 +10,11 @@ from keepwarm.agent.state import Call, Draft, Head, Input, Note, State, Told
 from keepwarm.agent.tools import CALL, SEARCH, ConversationError, Tool, ToolCall, as_arguments
 
 SEARCH_RESULTS = 5
-_CHANGED = {"section": "This section of your instructions now reads:\n", "skill": "", "state": ""}
+_CHANGED = {
+    "section": "This section of your instructions now reads:\n",
+    "skill": "",
+    "state": "This replaces any earlier version:\n",
+}
 _GONE = {
     "section": "This section of your instructions no longer applies.",
     "skill": "This skill is no longer active. Do not follow it.",
@@ -35,26 +38,27 @@ class Context:
                 text = framing.definitions(listed, framing.CALL_IN_TEXT)
                 sections.append(Section("instructions", "Tools", text))
             listed, deferred = [], []
-        elif listed and not self.wire.adds_tools:
+        elif (listed or CALL in state.head.tools) and not self.wire.adds_tools:
             listed.append(CALL)  # adding it along with the first late tool would lose the cache
         for name, text in sorted(standing["skill"].items()):
             sections.append(Section("project", f"Skill: {name}", text))
         if standing["memory"]:
             sections.append(Section("memory", "Memory", framing.bullets(standing["memory"])))
 
-        offered = {tool.name: tool for tool in hidden if state.told.tools.get(tool.name) == tool}
         state.head = Head(blocks(sections), listed, deferred)
         state.told.texts |= standing
-        state.told.tools = tools | offered
+        state.told.tools = state.told.tools | tools if state.history else tools
         for exchange in state.history:
             turn = exchange.input
             turn.notes = [note for note in turn.notes if not note.folds]
             turn.tools = [tool for tool in turn.tools if tool.name not in tools]
+            for call in turn.results:  # a reference to a tool that has gone would be refused
+                call.by_reference &= all(tool in deferred for tool in call.found)
 
     def draft(self, now: float) -> Draft:
         """The newest turn: what is waiting, and all that the model has not been told."""
         state = self.state
-        told = Told(*map(copy, (state.told.texts, state.told.tools, state.told.recalled)))
+        told = Told(state.told.texts, dict(state.told.tools), list(state.told.recalled))
         turn = self.results()
         if state.summary:
             lead = "The conversation so far, in summary. Carry on from it.\n"
@@ -138,7 +142,7 @@ class Context:
         return [tool for tool in self.prompt.on_demand if tool.name not in self.state.tools]
 
     def _recall(self, query: str, turn: Input, told: Told) -> None:
-        room, memories = self.state.options.memory_budget, self.state.memories
+        room, memories = float(self.state.options.memory_budget or 0), self.state.memories
         if not room or not query:
             return
         known, fresh = set(told.recalled), []

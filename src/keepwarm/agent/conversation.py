@@ -134,7 +134,7 @@ class Conversation:
         state.history.append(Exchange(draft.input, answer.messages, answer.thinks))
         state.told, state.draft, state.suffix = draft.told, None, draft.suffix
         state.summary, state.calls, state.said = "", answer.calls, state.said[draft.said :]
-        state.last_text, state.last_at = answer.text, draft.at
+        state.last_text, state.last_at, state.interrupted = answer.text, draft.at, False
         self._meter(fields)
         return answer.text
 
@@ -146,7 +146,7 @@ class Conversation:
     @property
     def needs_reply(self) -> bool:
         """Whether the model has yet to see a message or a result, such as that of its search."""
-        return bool(self._state.said or self._state.calls)
+        return bool(self._state.said or self._state.calls or self._state.interrupted)
 
     def add_result(self, call: ToolCall | str, content: Any, *, error: bool = False) -> None:
         """Answer a call, or the call with that id. Content other than text is sent as JSON."""
@@ -218,6 +218,7 @@ class Conversation:
         if not (text := self._summary(summary)):
             raise ConversationError("The summary has no text, so the history was kept.")
         state = self._state
+        state.interrupted = bool(state.calls)
         state.summary, state.history, state.calls = text, [], []
         state.told, state.draft, state.total_input, state.fixed_input = Told(), None, 0, 0
         state.compactions += 1

@@ -95,6 +95,7 @@ class State(Struct):
     draft: Draft | None = None
     # Waiting for the next request.
     summary: str = ""
+    interrupted: bool = False  # the summary took the place of results that await a reply
     calls: list[Call] = []
     said: list[Said] = []
     # Standing facts, which outlive a compaction.

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 
+from keepwarm.agent.framing import GAP
 from keepwarm.agent.state import Call, Exchange, Head, Input
 from keepwarm.agent.tools import Json, Tool
 from keepwarm.providers.rules import DialectName, Rules
@@ -90,3 +91,15 @@ def cleaned(fields: Json, *added_by_sdk: str) -> Json:
 
 def texts_with_notes(turn: Input) -> list[str]:
     return [*(note.text for note in turn.notes), *turn.texts]
+
+
+def results_as_text(turn: Input) -> Iterator[tuple[Call, str]]:
+    """Each result as one text. Where no message follows, the last one carries the notes.
+
+    Some servers refuse a message in the middle of tool use, and others drop the thinking before it.
+    """
+    for call in turn.results:
+        texts = [f"Error: {call.result}" if call.error else str(call.result)]
+        if call is turn.results[-1] and not turn.texts:
+            texts += (note.text for note in turn.notes)
+        yield call, GAP.join(texts)

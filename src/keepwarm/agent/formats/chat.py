@@ -2,7 +2,15 @@
 
 from collections.abc import Iterator
 
-from keepwarm.agent.formats.base import Answer, Format, cleaned, present, tool_from
+from keepwarm.agent.formats.base import (
+    Answer,
+    Format,
+    cleaned,
+    present,
+    results_as_text,
+    texts_with_notes,
+    tool_from,
+)
 from keepwarm.agent.framing import GAP, NO_REPLY
 from keepwarm.agent.state import Call, Head, Input
 from keepwarm.agent.tools import Json, Tool, as_arguments
@@ -35,20 +43,15 @@ class Chat(Format):
         return {"model": self.model, **present({"tools": tools}), "messages": messages}
 
     def messages(self, turn: Input, head: Head, *, first: bool) -> Iterator[Json]:
-        notes = [note.text for note in turn.notes]
-        for call in turn.results:
-            texts = [f"Error: {call.result}" if call.error else str(call.result)]
-            if call is turn.results[-1] and not turn.texts:
-                # Some servers refuse a user message here, and others drop the thinking before it.
-                texts += notes
-            yield {"role": "tool", "tool_call_id": call.id, "content": GAP.join(texts)}
+        for call, content in results_as_text(turn):
+            yield {"role": "tool", "tool_call_id": call.id, "content": content}
         if turn.texts:
-            yield {"role": "user", "content": GAP.join(notes + turn.texts)}
+            yield {"role": "user", "content": GAP.join(texts_with_notes(turn))}
 
     def read(self, reply: Json) -> Answer:
         given = reply["choices"][0]["message"]
         content = given.get("content") or given.get("refusal") or ""
-        made = [
+        made: list[Json] = [
             cleaned(call, "index") | {"function": cleaned(call["function"], "parsed_arguments")}
             for call in given.get("tool_calls") or ()
         ]

@@ -2,7 +2,15 @@
 
 from collections.abc import Iterator
 
-from keepwarm.agent.formats.base import Answer, Format, cleaned, present, tool_from
+from keepwarm.agent.formats.base import (
+    Answer,
+    Format,
+    cleaned,
+    present,
+    results_as_text,
+    texts_with_notes,
+    tool_from,
+)
 from keepwarm.agent.state import Call, Head, Input
 from keepwarm.agent.tools import Json, Tool, as_arguments
 from keepwarm.providers.rules import Control
@@ -33,17 +41,17 @@ class Responses(Format):
         return {"type": "function", **self.spell(tool, "parameters"), "strict": tool.strict}
 
     def messages(self, turn: Input, head: Head, *, first: bool) -> Iterator[Json]:
-        for call in turn.results:
-            output = f"Error: {call.result}" if call.error else call.result
+        # An entry is written after a user's message or a result, so notes go before or inside.
+        for call, output in results_as_text(turn):
             yield {"type": "function_call_output", "call_id": call.id, "output": output}
-        notes = [*_message("developer", [note.text for note in turn.notes])]
         if turn.tools:
             tools = [self._tool(tool) for tool in turn.tools]
-            notes.append({"type": "additional_tools", "role": "developer", "tools": tools})
-        said = [*_message("user", turn.texts)]
-        # An entry is written after the user's message, so notes go before it. At the start they
-        # would join the opening developer run, whose entry other conversations share.
-        yield from said + notes if first else notes + said
+            yield {"type": "additional_tools", "role": "developer", "tools": tools}
+        if first:  # or they would join the opening developer run, which conversations share
+            yield from _message("user", texts_with_notes(turn))
+        elif turn.texts:
+            yield from _message("developer", [note.text for note in turn.notes])
+            yield from _message("user", turn.texts)
 
     def read(self, reply: Json) -> Answer:
         items = [cleaned(item, "parsed_arguments") for item in reply["output"]]

@@ -38,6 +38,10 @@ def read(request: Request, prompt: Prompt) -> None:
             _check_system_message(prompt, messages, index)
         for place, part in enumerate(listed(message["content"])):
             _read_block(prompt, role, part, f"messages.{index}.content.{place}")
+            if part["type"] == "tool_addition":
+                _load_tools(request, prompt, [part["tool"]])
+            elif part["type"] == "tool_result":
+                _load_tools(request, prompt, listed(part.get("content") or None))
             if part["type"] == "image":
                 message_settings.label = "with images"
             elif part["type"] == "document" and (part.get("citations") or {}).get("enabled"):
@@ -62,6 +66,14 @@ def read_reasoning(request: Request, prompt: Prompt, fields: Json) -> tuple[obje
         prompt.drops_unbound_thinking = binding.get("prefix_mismatch_behavior") == "drop_block"
     effort = (fields.get("output_config") or {}).get("effort")
     return without(thinking, "block_binding") if prompt.thinks else None, effort
+
+
+def _load_tools(request: Request, prompt: Prompt, parts: list[Json]) -> None:
+    """A deferred tool is paid for where it is referred to."""
+    names = [p.get("tool_name") or p["name"] for p in parts if p["type"] == "tool_reference"]
+    for tool in (request.body.get("tools") or ()) if names else ():
+        if tool.get("defer_loading") and tool.get("name") in names:
+            prompt.blocks[-1].tokens += len(encode(tool)) / prompt.rates.tools
 
 
 def _read_tools(tools: list[Json], prompt: Prompt) -> None:
