@@ -6,9 +6,10 @@ import json
 import pytest
 from google.genai import types
 
-from keepwarm import Conversation, KeepwarmError, Prompt
+from keepwarm import Conversation, Engine, KeepwarmError, Prompt
 from keepwarm.simulator import VirtualClock
 from tests.agent.rig import MODELS, converse_with, extends, make_prompt, tool
+from tests.support.calls import markers, prepare
 
 THINKING = {"type": "thinking", "thinking": "Hm.", "signature": "c2ln"}
 DAY = 86400
@@ -124,6 +125,8 @@ def test_volatile_text_as_a_system_suffix():
     request = turn(converse_with("claude", prompt, volatile="system"), "Hi.")
     assert ["Pack." in block["text"] for block in request["system"]] == [False, False, True]
     assert "Pack." not in newest(request)
+    assert "system[2]" not in (marked := markers(prepare(Engine(), request).body))
+    assert "system[1]" in marked
     with pytest.raises(KeepwarmError, match="binds its thinking"):
         converse_with("claude-bound", prompt, volatile="system")
 

@@ -12,6 +12,7 @@ from keepwarm.dialects.reply import Counts, Reply
 from keepwarm.providers.rules import DialectName, Rules
 
 REQUEST_MARKER_PATH = ("cache_control",)
+VOLATILE_SUFFIX = '\n\n<agent-context kind="volatile"'  # how a Conversation begins one
 
 
 class Dialect(ABC):
@@ -192,4 +193,5 @@ def take_markers(value: Any) -> tuple[str, ...]:
 def text_part(text: Any, index: int | None, role: str, markers: tuple[str, ...] = ()) -> Part:
     # Providers refuse a marker on blank text.
     markable = isinstance(text, str) and bool(text) and not text.isspace()
+    markable = markable and not text.startswith(VOLATILE_SUFFIX)
     return Part(Kind.TEXT, text, index, role, markable, markers)
