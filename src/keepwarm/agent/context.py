@@ -10,6 +10,7 @@ from keepwarm.agent.state import Call, Draft, Head, Input, Note, State, Told
 from keepwarm.agent.tools import CALL, SEARCH, ConversationError, Tool, ToolCall, as_arguments
 
 SEARCH_RESULTS = 5
+KEPT_TOOLS = 16  # of those on demand, how many of the latest used outlive a compaction
 _CHANGED = {
     "section": "This section of your instructions now reads:\n",
     "skill": "",
@@ -103,6 +104,9 @@ class Context:
             call.result, call.error = framing.inert(f"There is no tool named {name!r}."), True
         else:
             call.meant = ToolCall(call.id or fallback_id, name, arguments)
+            if any(tool.name == name for tool in self._on_demand()):
+                others = [used for used in self.state.used if used != name]
+                self.state.used = [*others, name][-KEPT_TOOLS:]
 
     @property
     def calls_in_text(self) -> bool:
@@ -165,6 +169,8 @@ class Context:
             told.tools = {name: tool for name, tool in told.tools.items() if name not in gone}
         native = self.wire.adds_tools and not self.calls_in_text
         wanted = [hidden[name] for name in told.tools if name in hidden]  # perhaps redefined
+        if not state.history:  # a tool in use is likely to be used again, whatever the summary says
+            wanted += (hidden[name] for name in state.used if name in hidden)
         for call in state.calls:
             if native and not call.by_reference:
                 wanted += call.found

@@ -102,6 +102,7 @@ class State(Struct):
     memories: list[str] = []
     skills: dict[str, str] = {}
     tools: dict[str, Tool] = {}
+    used: list[str] = []  # tools on demand that the model called, the latest last
     # From the replies.
     last_text: str = ""
     last_at: float = 0.0
