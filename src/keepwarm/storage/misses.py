@@ -159,4 +159,8 @@ def _sum(column: ColumnElement[int]) -> ColumnElement[int]:
 def _within(table: Table, selection: Selection) -> list[ColumnElement[bool]]:
     names = {name: getattr(selection, name) for name in ("session", "model", "tenant")}
     wanted = [table.c[name] == storable(text) for name, text in names.items() if text is not None]
-    return wanted if selection.since is None else [*wanted, table.c.at >= selection.since]
+    if selection.since is not None:
+        wanted.append(table.c.at >= selection.since)
+    if selection.until is not None:
+        wanted.append(table.c.at < selection.until)
+    return wanted

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from datetime import date, timedelta
+from datetime import datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal
@@ -16,7 +16,9 @@ from keepwarm.storage.pings import after_last_turn
 from keepwarm.storage.rows import storable
 from keepwarm.storage.schema import SUMMED, Trait, calls, to_dollars
 
-By = Literal["day", "model", "tenant", "session"]
+By = Literal["hour", "day", "model", "tenant", "session"]
+HOUR = 3600
+_STEPS = {"hour": (HOUR, "%Y-%m-%dT%H:00Z"), "day": (DAY, "%Y-%m-%d")}
 # For one combination of traits: the traits, the number of rows, then SUMMED, with 0 for NULL.
 _Part = Sequence[int]
 _COST, _UNCACHED_COST, _BASELINE_COST, _OUTPUT_COST = (
@@ -34,6 +36,7 @@ _WASTED = 1 << len(Trait)  # never stored: it marks a part that repeats some of 
 
 class Selection(Struct, frozen=True, kw_only=True):
     since: float | None = None
+    until: float | None = None  # up to this moment, but without it
     session: str | None = None
     model: str | None = None
     tenant: str | None = None
@@ -105,9 +108,13 @@ def _query(selection: Selection, by: By, *only: ColumnElement[bool]) -> Executab
         wanted.append(calls.c.at >= selection.since)
         if by != "session":  # the index by session has no day
             wanted.append(calls.c.day >= int(selection.since // DAY))
+    if selection.until is not None:
+        wanted.append(calls.c.at < selection.until)
     # First group as an index is ordered, which needs no sort, and leaves few rows to group again.
     indexed = ("session",) if by == "session" else ("day", "model", "tenant")
     keys = [calls.c[name] for name in (*indexed, "traits")]
+    if by == "hour":
+        keys.append(func.floor(calls.c.at / HOUR).label("hour"))
     sums = [func.coalesce(func.sum(calls.c[name]), 0).label(name) for name in SUMMED]
     fine = select(*keys, func.count().label("size"), *sums).where(*wanted).group_by(*keys)
     if by == "session":
@@ -120,9 +127,12 @@ def _query(selection: Selection, by: By, *only: ColumnElement[bool]) -> Executab
 def _summary(
     groups: dict[Any, list[_Part]], by: By, limit: int | None, simulation: Summary | None
 ) -> Summary:
-    if by == "day":
-        days = sorted(groups)[-limit if limit else 0 :]
-        shown = [(str(date(1970, 1, 1) + timedelta(days=day)), groups[day]) for day in days]
+    if by in _STEPS:
+        seconds, form = _STEPS[by]
+        shown = [
+            (f"{datetime(1970, 1, 1) + timedelta(seconds=step * seconds):{form}}", groups[step])
+            for step in sorted(groups)[-limit if limit else 0 :]
+        ]
     else:
         shown = sorted(groups.items(), key=_dearest_first)[:limit]
     alike = defaultdict(list)
