@@ -70,6 +70,7 @@ class Record(Struct, kw_only=True, dict=True):
     wrote: dict[str, int] = {}  # by each entry's keyed name, the tokens written for it
     reused: tuple[str, ...] = ()  # the names of the last few entries inside what was read
     uncacheable_tokens: int = 0  # estimated, in parts that this provider never caches
+    trace: object = None  # the caller's tracing context, until its span is made
     request: bytes | None = None  # the caller's body, with `capture` alone
     prices: PriceBook | None = None
 

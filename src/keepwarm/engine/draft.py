@@ -25,6 +25,7 @@ class Draft(Struct, kw_only=True):
     at: float
     size: int = 0  # of the body
     captured: bytes | None = None
+    trace: object = None
     dialect: Dialect
     endpoint: Endpoint
     model: str

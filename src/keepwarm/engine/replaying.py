@@ -63,6 +63,7 @@ def ping_for(url: str, headers: dict[str, str], draft: Draft, mark: Mark) -> Out
         sibling=None,
         trail=None,
         captured=None,
+        trace=None,
         edits=draft.edits - {editing.STREAM_USAGE},
     )
     marked, _ = editing.write_plan(draft, layout)

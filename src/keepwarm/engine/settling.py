@@ -20,7 +20,7 @@ def describe_request(record: Record, draft: Draft) -> None:
     record.session = draft.hints.session or draft.conversation.id
     record.tenant = draft.hints.tenant
     record.flags = (*draft.flags, *dict.fromkeys(repair.kind for repair in draft.repairs))
-    record.request = draft.captured
+    record.request, record.trace = draft.captured, draft.trace
     if (layout := draft.layout) is not None:
         record.estimated_input = layout.total
         record.estimated_read = layout.tokens(draft.expected.read) if draft.expected else 0
