@@ -57,6 +57,8 @@ class Engine:
         self.settings = settings = settings or Settings()
         self.clock = clock
         self.notices = Notices()
+        # Given a request's headers, whatever its record should carry as `trace`.
+        self.trace_context: Callable[[Mapping[str, str]], object] = lambda _: None
         self._catalog = Catalog(settings)
         self._prices = PriceBook(settings)
         self._spending = Spending(settings.budgets, counters)
@@ -192,6 +194,7 @@ class Engine:
                     account,
                 )
                 draft.size, draft.captured = len(body), body if self.settings.capture else None
+                draft.trace = self.trace_context(lowered)
                 if self.settings.keep_alive:
                     draft.subscription = is_subscription(url, lowered, account)
                 editable = draft.endpoint.edits and dialect.editable(path) and not draft.flags

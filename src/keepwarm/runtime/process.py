@@ -27,6 +27,7 @@ class Runtime:
     """An engine whose calls reach the ledger, the machine's budgets and the subscribers."""
 
     def __init__(self, settings: Settings, clock: Callable[[], float] = time.time) -> None:
+        from keepwarm.runtime import telemetry
         from keepwarm.runtime.archive import Archive
         from keepwarm.runtime.sharing import SharingEngine
 
@@ -46,6 +47,9 @@ class Runtime:
             self._counters = counters.SharedCounters(self.folder.absolute() / "budgets.db")
         archive = Archive(settings, self.folder.absolute(), clock)
         self.engine = SharingEngine(archive, clock, self._counters)
+        if settings.opentelemetry:
+            self.engine.trace_context = telemetry.current_context
+            self.engine.subscribe(telemetry.emit_span)
         self.engine.subscribe(self._publish)
         with _lock:
             _live.add(self)

@@ -141,6 +141,7 @@ class Settings(Table, frozen=True, kw_only=True):
     prompt_cache_ttl: str = "auto"
     stabilize: bool = False
     capture: bool = False
+    opentelemetry: bool = True
     provider_diagnostics: bool = False
     retime_markers: bool = False
     keep_alive: bool = False
