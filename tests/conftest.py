@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import settings
 
+from tests.support.postgres import postgres, postgres_cluster  # noqa: F401
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -5,35 +5,72 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Connection, Executable, NullPool, create_engine, inspect, select
 from sqlalchemy.dialects.sqlite import insert
-from sqlalchemy.exc import DatabaseError, DBAPIError, OperationalError, StatementError
+from sqlalchemy.exc import DBAPIError, StatementError
 
 from keepwarm.errors import KeepwarmError
 from keepwarm.storage import entries, schema, sqlite_files
+from keepwarm.storage.forks import in_each_child
+from keepwarm.storage.location import Database
 from keepwarm.storage.rows import Row
 from keepwarm.storage.writer import LedgerBusy
 
-_INSERT = insert(schema.calls).on_conflict_do_nothing(index_elements=["id"])
+if TYPE_CHECKING:
+    from keepwarm.storage.postgres import Postgres
 
 
-class Ledger:
+class _Sqlite:
+    insert = staticmethod(insert)
+    errors = sqlite3.Error
+
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._engine = create_engine(
+        self.engine = create_engine(
             "sqlite://",
             creator=lambda: sqlite_files.connect(path),
             poolclass=NullPool,
             hide_parameters=True,
         )
 
+    def exists(self) -> bool:
+        return self._path.exists()
+
+    def create(self) -> None:
+        sqlite_files.create(self._path)
+
+    def begin_writing(self, connection: Connection) -> None:
+        sqlite_files.use_wal(connection.connection.driver_connection)  # type: ignore[arg-type]
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+    def lock_schema(self, connection: Connection) -> None:
+        """A writer has the whole file already."""
+
+    def blames_row(self, error: BaseException | None) -> bool:
+        return type(error) not in (sqlite3.OperationalError, sqlite3.DatabaseError)
+
+    def kind_of(self, error: BaseException | None) -> type[KeepwarmError]:
+        return LedgerBusy if sqlite_files.is_busy(error) else KeepwarmError
+
+
+class Ledger:
+    def __init__(self, location: Database) -> None:
+        self.location = location
+        self._database: _Sqlite | Postgres
+        if isinstance(location, Path):
+            self._database = _Sqlite(location)
+        else:
+            from keepwarm.storage import postgres
+
+            self._database = postgres.Postgres(location)
+
     @staticmethod
     @lru_cache(maxsize=16)
-    def at(path: Path) -> "Ledger":
-        """One for each file, to reuse its compiled statements."""
-        return Ledger(path)
+    def at(location: Database) -> "Ledger":
+        """One for each database, to reuse its compiled statements."""
+        return Ledger(location)
 
     def insert(self, rows: Sequence[Row], skip: Callable[[Exception], None]) -> None:
         """Store rows whose ids are new. `skip` hears of each that cannot be stored."""
@@ -46,19 +83,20 @@ class Ledger:
                 skip(error)
         if not ready:
             return
-        sqlite_files.create(self._path)
+        ready.sort(key=lambda columns: columns["id"])  # so that two writers lock in one order
+        self._database.create()
         with self._connect() as connection:
             self._begin_writing(connection)
-            if _try_insert(connection, ready) is not None:
+            if self._try_insert(connection, ready) is not None:
                 for columns in ready:
-                    if fault := _try_insert(connection, [columns]):
+                    if fault := self._try_insert(connection, [columns]):
                         skip(fault)
-            touched.store(connection, insert)
+            touched.store(connection, self._database.insert)
             connection.commit()
 
     def fetch(self, query: Executable) -> Sequence[Sequence[Any]]:
         """A query's rows. A ledger that does not exist yet has none, and is not created."""
-        if not self._path.exists():
+        if not self._database.exists():
             return []
         with self._connect() as connection:
             version = self._version(connection)
@@ -72,23 +110,37 @@ class Ledger:
     @contextmanager
     def _connect(self) -> Iterator[Connection]:
         try:
-            with self._engine.connect() as connection:
+            with self._database.engine.connect() as connection:
                 yield connection
-        except (DBAPIError, sqlite3.Error) as error:
+        except (DBAPIError, self._database.errors) as error:
             cause = error.orig if isinstance(error, DBAPIError) else error
-            kind = LedgerBusy if sqlite_files.is_busy(cause) else KeepwarmError
-            raise kind(f"Cannot use the ledger {self._path}: {cause}.") from None
+            why = str(cause).partition("\n")[0].rstrip(".")  # later lines can quote a row
+            kind = self._database.kind_of(cause)
+            raise kind(f"Cannot use the ledger {self.location}: {why}.") from None
 
     def _begin_writing(self, connection: Connection) -> None:
         # Checked before anything is changed, and again once other processes are locked out.
-        if self._version(connection) < schema.VERSION:
-            from keepwarm.storage import migrations  # noqa: F401  (slow, so not under the lock)
-        sqlite_files.use_wal(connection.connection.driver_connection)  # type: ignore[arg-type]
-        connection.exec_driver_sql("BEGIN IMMEDIATE")
+        if outdated := self._version(connection) < schema.VERSION:
+            from keepwarm.storage import migrations  # slow, so not under the lock
+        self._database.begin_writing(connection)
+        if outdated:
+            self._database.lock_schema(connection)
         if (version := self._version(connection)) < schema.VERSION:
-            from keepwarm.storage.migrations import upgrade
+            from keepwarm.storage import migrations
 
-            upgrade(connection, version)
+            migrations.upgrade(connection, version)
+
+    def _try_insert(self, connection: Connection, rows: list[dict[str, Any]]) -> Exception | None:
+        """The error, if a row is at fault. If the database is, it is raised."""
+        new = self._database.insert(schema.calls).on_conflict_do_nothing(index_elements=["id"])
+        try:
+            with connection.begin_nested():
+                connection.execute(new, rows)
+        except (StatementError, OverflowError, UnicodeError) as error:
+            if isinstance(error, DBAPIError) and not self._database.blames_row(error.orig):
+                raise
+            return error
+        return None
 
     def _version(self, connection: Connection) -> int:
         if not inspect(connection).has_table(schema.version.name):
@@ -96,20 +148,11 @@ class Ledger:
         version: int = connection.scalar(select(schema.version.c.version)) or 0
         if version > schema.VERSION:
             raise KeepwarmError(
-                f"The ledger {self._path} was written by a newer keepwarm (schema {version}; this "
-                f"one knows {schema.VERSION}), and is left as it is. Upgrade keepwarm, or set "
-                "`ledger` to another file."
+                f"The ledger {self.location} was written by a newer keepwarm (schema {version}; "
+                f"this one knows {schema.VERSION}), and is left as it is. Upgrade keepwarm, or "
+                "set `ledger` to another database."
             )
         return version
 
 
-def _try_insert(connection: Connection, rows: list[dict[str, Any]]) -> Exception | None:
-    """The error, if a row is at fault. If the database is, it is raised."""
-    try:
-        # What a failed batch leaves behind is harmless, since inserting twice adds nothing.
-        connection.execute(_INSERT, rows)
-    except (StatementError, OverflowError, UnicodeError) as error:
-        if isinstance(error, OperationalError) or type(error) is DatabaseError:
-            raise
-        return error
-    return None
+in_each_child(Ledger.at.cache_clear)  # a thread of the parent may have held an engine's lock
