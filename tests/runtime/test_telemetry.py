@@ -38,7 +38,7 @@ def test_a_span_has_the_usage_the_cost_and_the_miss(spans):
         list(stream)
     first, span = spans()
     bill, found = simulator.bills[1], span.attributes
-    assert (first.parent, span.parent.trace_id) == (None, parent.context.trace_id)
+    assert first.context.trace_id != span.parent.trace_id == parent.context.trace_id
     assert (span.name, found["gen_ai.conversation.id"]) == ("chat claude-sonnet-4-6", "ticket-7")
     assert found["gen_ai.usage.input_tokens"] == bill.total_input
     assert found["gen_ai.usage.cache_read.input_tokens"] == 0
