@@ -65,6 +65,7 @@ class Context:
             lead = "The conversation so far, in summary. Carry on from it.\n"
             turn.texts.append(framing.note("summary", lead + state.summary))
         turn.texts += (f"{said.stamp} {said.text}" for said in state.said)
+        turn.attachments += (block for said in state.said for block in said.attachments)
         texts, suffix = self._standing(self.prompt.sections(volatile=False)), ""
         volatile = self.prompt.sections(volatile=True)
         if state.options.volatile == "turn":
@@ -86,16 +87,19 @@ class Context:
             for call in calls
             if call.in_text
         ]
-        return Input([call for call in calls if not call.in_text], written)
+        attached = [block for call in calls if call.in_text for block in call.attachments]
+        return Input([call for call in calls if not call.in_text], written, attached)
 
-    def take(self, call: Call, fallback_id: str) -> None:
+    def take(self, call: Call, fallback_id: str, *, cut: bool) -> None:
         """Unwrap a call for the user to run, or else answer it."""
         name, arguments = call.name, call.arguments
         wrapped = name == CALL.name and arguments is not None
         if wrapped and arguments is not None:
             name, arguments = str(arguments.get("name")), as_arguments(arguments.get("arguments"))
         known = {*self._tools(), *(tool.name for tool in self.prompt.on_demand)}
-        if arguments is None:
+        if cut:  # what there is of the arguments may well parse
+            call.result, call.error = "Your reply was cut short, so this call was not run.", True
+        elif arguments is None:
             call.result, call.error = "The arguments must be one valid JSON object.", True
         elif name == SEARCH.name:
             self._search(call, str(arguments.get("query", "")))

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from datetime import UTC, datetime, tzinfo
 from os import PathLike
@@ -36,6 +36,7 @@ COLD_SHARE = 0.6  # of `compact_at`: enough to compact when the cache has expire
 LEAST_STEP = 0.25  # of `compact_at`: the least growth that is worth a summary
 # Pings and unreported lifetimes outlast the usual one. Folding late is free; early, it is a miss.
 SURELY_COLD = 3600
+_NO_SUMMARY = "The summary was empty, cut short, refused or a tool call, so the history was kept."
 
 
 class Conversation:
@@ -104,10 +105,15 @@ class Conversation:
         self._wire: Format = FORMATS[self.dialect](self.model, self.rules)
         self._context = Context(state, prompt, self._wire, ranker or bm25)
 
-    def say(self, text: str) -> None:
-        """Add a user's message, stamped with the time."""
+    def say(self, text: str, *, attachments: Sequence[Any] = ()) -> None:
+        """Add a user's message, stamped with the time. Attachments are the dialect's own blocks."""
         stamp = datetime.fromtimestamp(self._clock(), self._zone).strftime("[%Y-%m-%d %H:%M:%S %Z]")
-        self._changed().said.append(Said(stamp, _text(text, "A message")))
+        said = Said(stamp, _text(text, "A message"), _blocks(attachments))
+        self._changed().said.append(said)
+
+    def retract(self) -> None:
+        """Take back the messages that have no reply, such as one that the provider refuses."""
+        self._state.said, self._state.draft = [], None
 
     def request(self) -> Json:
         """Keyword arguments for the SDK's call: the same until something is added."""
@@ -117,7 +123,8 @@ class Conversation:
             if summary := self._summary(self._summarize(self.compaction_request())):
                 self.compact(summary)
             else:
-                log.warning("The summary was empty, so the conversation was not compacted.")
+                log.warning(_NO_SUMMARY)
+                state.fixed_input = state.total_input  # or every turn would pay for another try
         draft = self._draft()
         return self._render(draft.input, draft.suffix)
 
@@ -130,11 +137,13 @@ class Conversation:
         if self._context.calls_in_text and (draft.told.tools or self.prompt.on_demand):
             answer.calls += framing.calls_in(answer.text)
         for index, call in enumerate(answer.calls):
-            self._context.take(call, f"call-{state.compactions}-{len(state.history)}-{index}")
+            cut = not answer.whole and call is answer.calls[-1]
+            call_id = f"call-{state.compactions}-{len(state.history)}-{index}"
+            self._context.take(call, call_id, cut=cut)
         state.history.append(Exchange(draft.input, answer.messages, answer.thinks))
         state.told, state.draft, state.suffix = draft.told, None, draft.suffix
         state.summary, state.calls, state.said = "", answer.calls, state.said[draft.said :]
-        state.last_text, state.last_at, state.interrupted = answer.text, draft.at, False
+        state.last_text, state.last_at, state.interrupted = answer.text, draft.at, answer.paused
         self._meter(fields)
         return answer.text
 
@@ -148,12 +157,19 @@ class Conversation:
         """Whether the model has yet to see a message or a result, such as that of its search."""
         return bool(self._state.said or self._state.calls or self._state.interrupted)
 
-    def add_result(self, call: ToolCall | str, content: Any, *, error: bool = False) -> None:
+    def add_result(
+        self,
+        call: ToolCall | str,
+        content: Any,
+        *,
+        error: bool = False,
+        attachments: Sequence[Any] = (),
+    ) -> None:
         """Answer a call, or the call with that id. Content other than text is sent as JSON."""
         wanted = call if isinstance(call, str) else call.id
         for made in self._state.calls:
             if made.meant and made.meant.id == wanted and made.result is None:
-                text = framing.inert(as_text(content))
+                text, made.attachments = framing.inert(as_text(content)), _blocks(attachments)
                 made.result, made.error = text if text.strip() else "(no output)", bool(error)
                 return
         raise ConversationError(f"No tool call with the id {wanted!r} awaits a result.")
@@ -163,10 +179,11 @@ class Conversation:
             self._changed().memories.append(entry)
 
     def activate_skill(self, name: str, text: str) -> None:
-        self._changed().skills[name] = _text(text, "A skill")
+        name, text = _text(name, "A skill's name"), _text(text, "A skill")
+        self._changed().skills[name] = text
 
     def drop_skill(self, name: str) -> None:
-        self._changed().skills.pop(name, None)
+        self._changed().skills.pop(_text(name, "A skill's name"), None)
 
     def add_tool(self, tool: Mapping[str, Any]) -> None:
         """Register a tool, or redefine the one of that name."""
@@ -216,9 +233,9 @@ class Conversation:
         """
         self._require_history()
         if not (text := self._summary(summary)):
-            raise ConversationError("The summary has no text, so the history was kept.")
+            raise ConversationError(_NO_SUMMARY)
         state = self._state
-        state.interrupted = bool(state.calls)
+        state.interrupted |= bool(state.calls)
         state.summary, state.history, state.calls = text, [], []
         state.told, state.draft, state.total_input, state.fixed_input = Told(), None, 0, 0
         state.compactions += 1
@@ -282,8 +299,13 @@ class Conversation:
             ) from error
 
     def _summary(self, given: Any) -> str:
-        text = given if isinstance(given, str) else self._read(given)[0].text
-        return framing.inert(text).strip()
+        """Its text, or none if it cannot stand for the history."""
+        if not isinstance(given, str):
+            answer = self._read(given)[0]
+            given = answer.text if answer.whole and not (answer.calls or answer.paused) else ""
+        if self._context.calls_in_text and given.rstrip().endswith("</tool_call>"):
+            return ""
+        return framing.inert(given).strip()
 
     def _meter(self, fields: Json) -> None:
         state, dialect, reply = self._state, DIALECTS[self.dialect], Reply()
@@ -333,6 +355,13 @@ def _zone(zone: str | tzinfo) -> tzinfo:
         return UTC if zone == "UTC" else ZoneInfo(zone) if isinstance(zone, str) else zone
     except (LookupError, OSError, ValueError) as error:
         raise ConversationError(f"Unknown time zone {zone!r}; try 'Europe/Paris'.") from error
+
+
+def _blocks(attachments: Sequence[Any]) -> list[Json]:
+    blocks = plain(attachments)
+    if not isinstance(blocks, list) or not all(isinstance(block, dict) for block in blocks):
+        raise ConversationError("Attachments must be a list of the dialect's content blocks.")
+    return blocks
 
 
 def _text(text: object, what: str) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from html import escape
 
 from keepwarm.agent.state import Call
-from keepwarm.agent.tools import CALL, Tool, as_arguments
+from keepwarm.agent.tools import CALL, Tool, as_arguments, sendable
 
 TAG = "agent-context"
 GAP = "\n\n"
@@ -27,7 +27,7 @@ _IMITATION = re.compile(rf"<(?=[\s/]*+{TAG})", re.IGNORECASE)
 
 def inert(text: str) -> str:
     """Text that can neither open nor close a note, and that can be sent as UTF-8."""
-    return _IMITATION.sub("&lt;", text.encode(errors="replace").decode())
+    return _IMITATION.sub("&lt;", sendable(text))
 
 
 def note(kind: str, text: str, name: str = "") -> str:

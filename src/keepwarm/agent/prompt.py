@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple, Self, get_args
 
 from keepwarm.agent import framing
 from keepwarm.agent.formats import read_tool
-from keepwarm.agent.tools import ConversationError, Tool
+from keepwarm.agent.tools import ConversationError, Tool, sendable
 
 Layer = Literal["instructions", "project", "memory"]
 LAYERS: tuple[Layer, ...] = get_args(Layer)
@@ -69,7 +69,7 @@ class Prompt:
                 if not isinstance(text, str | None):
                     raise ConversationError(f"The section {name!r} gave something other than text.")
                 if text and text.strip():
-                    found.append(Section(layer, name, text))
+                    found.append(Section(layer, sendable(str(name)), sendable(text)))
         return sorted(found, key=lambda section: LAYERS.index(section.layer))
 
     @property

@@ -43,7 +43,13 @@ def decode(data: str | bytes, source: str) -> State:
 
 def write(path: Path, text: str) -> None:
     """Replace the file whole or not at all. Only its owner can read it."""
-    path = path.resolve()
+    try:
+        _replace(path.resolve(), text)
+    except OSError as error:  # it would name the temporary file
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def _replace(path: Path, text: str) -> None:
     handle, draft = tempfile.mkstemp(dir=path.parent, prefix=".keepwarm-")
     try:
         with os.fdopen(handle, "wb") as file:

@@ -51,6 +51,7 @@ class Call(Struct, omit_defaults=True):
     in_text: bool = False
     meant: ToolCall | None = None  # what the user is asked to run
     result: str | None = None
+    attachments: list[Json] = []  # of the result
     error: bool = False
     found: list[Tool] = []  # by a search
     by_reference: bool = False  # the result is the provider's references to `found`
@@ -61,6 +62,7 @@ class Input(Struct, omit_defaults=True):
 
     results: list[Call] = []
     texts: list[str] = []
+    attachments: list[Json] = []  # content blocks in the dialect's own shape
     notes: list[Note] = []
     tools: list[Tool] = []  # added through the provider's own mechanism
 
@@ -71,9 +73,10 @@ class Exchange(Struct):
     thinks: bool = False
 
 
-class Said(Struct, frozen=True):
+class Said(Struct, frozen=True, omit_defaults=True):
     stamp: str
     text: str
+    attachments: list[Json] = []
 
 
 class Draft(Struct):
@@ -95,7 +98,7 @@ class State(Struct):
     draft: Draft | None = None
     # Waiting for the next request.
     summary: str = ""
-    interrupted: bool = False  # the summary took the place of results that await a reply
+    interrupted: bool = False  # a turn is unfinished: paused, or its results were summarised
     calls: list[Call] = []
     said: list[Said] = []
     # Standing facts, which outlive a compaction.

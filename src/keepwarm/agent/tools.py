@@ -1,5 +1,6 @@
 """One neutral shape for tools and their calls, and the two fixed tools that reach the rest."""
 
+import json
 from typing import Any
 
 import msgspec
@@ -65,9 +66,22 @@ def as_text(value: Any) -> str:
 def plain(value: Any) -> Any:
     """A copy made of JSON's types, of an SDK's object too. Bytes become base64."""
     try:
-        return msgspec.json.decode(msgspec.json.encode(value, enc_hook=_dump))
-    except (TypeError, UnicodeError) as error:
+        return msgspec.json.decode(_encode(value))
+    except (TypeError, ValueError, RecursionError) as error:
         raise ConversationError(f"This cannot be written as JSON: {error}") from error
+
+
+def sendable(text: str) -> str:
+    """Without halves of surrogate pairs, which UTF-8 cannot hold."""
+    return text.encode(errors="replace").decode()
+
+
+def _encode(value: Any) -> bytes | str:
+    try:
+        return msgspec.json.encode(value, enc_hook=_dump)
+    except UnicodeError:
+        fields = msgspec.to_builtins(value, enc_hook=_dump)
+        return sendable(json.dumps(fields, ensure_ascii=False))
 
 
 def _dump(value: Any) -> Any:

@@ -148,7 +148,7 @@ class Session:
             raise KeyboardInterrupt
         if answer.assembly.out_of_tokens:
             raise KeepwarmError("The summary reached --max-tokens, so the history was kept.")
-        self._chat.compact(answer.assembly.text)
+        self._chat.compact(answer.assembly.reply())
         self._view.note("The summary now stands for the history.")
 
     def _ask(self, kind: str, request: dict[str, object], show: Callable[[str], None]) -> Answer:

@@ -81,15 +81,19 @@ class _StayPut(HTTPRedirectHandler):
         """A redirect would take the key along."""
 
 
+def open_reply(request: Request) -> Any:
+    """The open response, whatever its status. No redirect is followed."""
+    try:
+        return build_opener(_StayPut).open(request, timeout=TIMEOUT)
+    except HTTPError as refusal:
+        return refusal
+
+
 def send(call: Call) -> bytes:
     """Finish `call`, and return its reply's body, whatever the status."""
     request = Request(call.url, call.body, call.headers)
     try:
-        try:
-            response = build_opener(_StayPut).open(request, timeout=TIMEOUT)
-        except HTTPError as refusal:
-            response = refusal
-        with response:
+        with open_reply(request) as response:
             call.start(response.status, dict(response.headers))
             return call.feed(response.read())
     except (OSError, HTTPException) as error:

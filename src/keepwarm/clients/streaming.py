@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from http.client import HTTPException
-from urllib.error import HTTPError
-from urllib.request import Request, build_opener
+from urllib.request import Request
 
-from keepwarm.clients.direct import TIMEOUT, _StayPut
+from keepwarm.clients.direct import open_reply
 from keepwarm.engine.call import Call
 from keepwarm.errors import KeepwarmError
 
@@ -32,9 +31,6 @@ def over_http(call: Call) -> Iterator[Response]:
             yield from iter(lambda: response.read1(65536), b"")
 
     with explained("No answer from"):
-        try:
-            response = build_opener(_StayPut).open(request, timeout=TIMEOUT)
-        except HTTPError as refusal:
-            response = refusal
+        response = open_reply(request)
     with response:
         yield response.status, dict(response.headers), chunks()

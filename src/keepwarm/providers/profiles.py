@@ -124,7 +124,10 @@ _ALL = (
         hosts=("api.openai.com", "*.api.openai.com"),
         dialect="openai-responses",
         families=("gpt", "o"),
-        cases=(_STREAM_USAGE, Case("gpt", since=(5, 6), on="openai-responses", diagnoses=True)),
+        cases=(
+            _STREAM_USAGE,
+            Case("gpt", since=(5, 6), on="openai-responses", diagnoses=True, appended_tools=True),
+        ),
         price_tables=("openai",),
         sources=("https://developers.openai.com/api/docs/guides/prompt-caching", "openai 3.76.1"),
     ),

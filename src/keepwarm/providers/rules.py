@@ -69,6 +69,7 @@ class Rules(Struct, frozen=True, kw_only=True):
     binds_thinking: bool = False  # thinking is rejected if the prefix before it changed
     system_messages: bool = False  # a system message may be appended in mid-conversation
     deferred_tools: bool = False
+    appended_tools: bool = False  # Responses takes an `additional_tools` item
     tokens: TokenRates = TokenRates()
 
 

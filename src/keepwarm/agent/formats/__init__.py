@@ -14,7 +14,7 @@ from keepwarm.agent.formats.responses import Responses
 from keepwarm.agent.tools import CALL, SEARCH, ConversationError, Tool, plain
 
 FORMATS: dict[str, type[Format]] = {
-    kind.name: kind for kind in (Anthropic, Chat, Converse, Responses, Gemini)
+    kind.name: kind for kind in (Anthropic, Chat, Converse, Gemini, Responses)
 }
 
 

@@ -48,7 +48,7 @@ class Anthropic(Format):
         system = [self._addition(tool, head) for tool in turn.tools]
         if self.rules.system_messages:
             notes, system = [], notes + system
-        if content := [*map(_result, turn.results), *notes, *_texts(turn.texts)]:
+        if content := [*map(_result, turn.results), *notes, *turn.attachments, *_texts(turn.texts)]:
             yield {"role": "user", "content": content}
         if system:
             yield {"role": "system", "content": system}
@@ -74,7 +74,9 @@ class Anthropic(Format):
         ]
         if len(thinking) == len(blocks):
             blocks += _texts([NO_REPLY])
-        return Answer([{"role": "assistant", "content": blocks}], text, calls, bool(thinking))
+        stop, message = reply.get("stop_reason"), {"role": "assistant", "content": blocks}
+        whole = stop not in ("max_tokens", "model_context_window_exceeded", "refusal")
+        return Answer([message], text, calls, bool(thinking), whole, stop == "pause_turn")
 
 
 def _texts(texts: list[str]) -> list[Json]:
@@ -83,7 +85,9 @@ def _texts(texts: list[str]) -> list[Json]:
 
 def _result(call: Call) -> Json:
     content: object = call.result
-    if call.by_reference:
+    if call.attachments:
+        content = [*_texts([str(call.result)]), *call.attachments]
+    elif call.by_reference:
         content = [{"type": "tool_reference", "tool_name": tool.name} for tool in call.found]
     block = {"type": "tool_result", "tool_use_id": call.id, "content": content}
     return block | present({"is_error": call.error})

@@ -10,12 +10,22 @@ from keepwarm.agent.state import Call, Exchange, Head, Input
 from keepwarm.agent.tools import Json, Tool
 from keepwarm.providers.rules import DialectName, Rules
 
+SCHEMA_FIELDS = (
+    "parameters",
+    "input_schema",
+    "inputSchema",
+    "parametersJsonSchema",
+    "parameters_json_schema",
+)
+
 
 class Answer(Struct):
     messages: list[Json]
     text: str
     calls: list[Call]
     thinks: bool
+    whole: bool  # neither cut short nor refused
+    paused: bool = False  # the provider waits to be asked to carry on
 
 
 class Format(ABC):
@@ -71,9 +81,7 @@ class Format(ABC):
 def tool_from(fields: Json, schema: Json | None, origin: str) -> Tool:
     read = ("type", "name", "description", "strict", "cache_control", "defer_loading")
     extras = {
-        key: value
-        for key, value in fields.items()
-        if key not in read and key not in ("parameters", "input_schema", "inputSchema")
+        key: value for key, value in fields.items() if key not in read and key not in SCHEMA_FIELDS
     }
     schema = schema or {"type": "object", "properties": {}}
     description, strict = fields.get("description") or "", bool(fields.get("strict"))

@@ -45,7 +45,11 @@ class Chat(Format):
     def messages(self, turn: Input, head: Head, *, first: bool) -> Iterator[Json]:
         for call, content in results_as_text(turn):
             yield {"role": "tool", "tool_call_id": call.id, "content": content}
-        if turn.texts:
+        # A tool's message takes only text.
+        if attached := [*(b for call in turn.results for b in call.attachments), *turn.attachments]:
+            texts = [{"type": "text", "text": GAP.join(texts_with_notes(turn))}]
+            yield {"role": "user", "content": attached + (texts if turn.texts else [])}
+        elif turn.texts:
             yield {"role": "user", "content": GAP.join(texts_with_notes(turn))}
 
     def read(self, reply: Json) -> Answer:
@@ -65,4 +69,5 @@ class Chat(Format):
         ]
         if not isinstance(content, str):
             content = "".join(part.get("text", "") for part in content)
-        return Answer([message], content, calls, bool(thinking))
+        cut = reply["choices"][0].get("finish_reason") in ("length", "content_filter")
+        return Answer([message], content, calls, bool(thinking), not (cut or given.get("refusal")))

@@ -37,19 +37,21 @@ class Converse(Format):
         request = super().render(head, history)
         for message in request["messages"]:
             for block in message["content"]:
-                # It is kept as base64, which boto3 would encode a second time.
-                if "redactedContent" in (reasoning := block.get("reasoningContent", ())):
-                    reasoning["redactedContent"] = b64decode(reasoning["redactedContent"])
+                _restore_bytes(block)
         return request
 
     def messages(self, turn: Input, head: Head, *, first: bool) -> Iterator[Json]:
         content: list[Json] = [
             {
-                "toolResult": {"toolUseId": call.id, "content": [{"text": call.result}]}
+                "toolResult": {
+                    "toolUseId": call.id,
+                    "content": [{"text": call.result}, *call.attachments],
+                }
                 | ({"status": "error"} if call.error else {})
             }
             for call in turn.results
         ]
+        content += turn.attachments
         content += ({"text": text} for text in texts_with_notes(turn))
         if content:
             yield {"role": "user", "content": content}
@@ -65,4 +67,17 @@ class Converse(Format):
         ]
         if len(thinking) == len(blocks):
             blocks.append({"text": NO_REPLY})
-        return Answer([{"role": "assistant", "content": blocks}], text, calls, bool(thinking))
+        message = {"role": "assistant", "content": blocks}
+        whole = reply.get("stopReason") in (None, "end_turn", "tool_use", "stop_sequence")
+        return Answer([message], text, calls, bool(thinking), whole)
+
+
+def _restore_bytes(block: Json) -> None:
+    """They are kept as base64, which boto3 would encode a second time."""
+    if "redactedContent" in (reasoning := block.get("reasoningContent", ())):
+        reasoning["redactedContent"] = b64decode(reasoning["redactedContent"])
+    for kind in "image", "document", "video", "audio":
+        if "bytes" in (source := block.get(kind, {}).get("source", ())):
+            source["bytes"] = b64decode(source["bytes"])
+    for inner in block.get("toolResult", {}).get("content", ()):
+        _restore_bytes(inner)

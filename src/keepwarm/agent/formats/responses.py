@@ -1,6 +1,6 @@
 """OpenAI Responses: `client.responses.create(**request)`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from keepwarm.agent.formats.base import (
     Answer,
@@ -13,7 +13,6 @@ from keepwarm.agent.formats.base import (
 )
 from keepwarm.agent.state import Call, Head, Input
 from keepwarm.agent.tools import Json, Tool, as_arguments
-from keepwarm.providers.rules import Control
 
 
 class Responses(Format):
@@ -21,7 +20,7 @@ class Responses(Format):
 
     @property
     def adds_tools(self) -> bool:
-        return self.rules.control is Control.BREAKPOINTS
+        return self.rules.appended_tools
 
     @staticmethod
     def read_tool(given: Json) -> Tool | None:
@@ -42,34 +41,42 @@ class Responses(Format):
 
     def messages(self, turn: Input, head: Head, *, first: bool) -> Iterator[Json]:
         # An entry is written after a user's message or a result, so notes go before or inside.
-        for call, output in results_as_text(turn):
+        for call, text in results_as_text(turn):
+            output = [*_texts([text]), *call.attachments] if call.attachments else text
             yield {"type": "function_call_output", "call_id": call.id, "output": output}
         if turn.tools:
             tools = [self._tool(tool) for tool in turn.tools]
             yield {"type": "additional_tools", "role": "developer", "tools": tools}
         if first:  # or they would join the opening developer run, which conversations share
-            yield from _message("user", texts_with_notes(turn))
+            yield from _message("user", texts_with_notes(turn), turn.attachments)
         elif turn.texts:
             yield from _message("developer", [note.text for note in turn.notes])
-            yield from _message("user", turn.texts)
+            yield from _message("user", turn.texts, turn.attachments)
 
     def read(self, reply: Json) -> Answer:
         items = [cleaned(item, "parsed_arguments") for item in reply["output"]]
         while items and items[-1]["type"] == "reasoning":
             items.pop()  # of a reply that was cut short; it is refused with nothing after it
-        text = ""
+        parts: list[Json] = []
         for item in items:
             if item["type"] == "message":
                 item["content"] = [cleaned(part, "parsed") for part in item["content"]]
-                text += "".join(part.get("text", "") for part in item["content"])
+                parts += item["content"]
+        text = "".join(part.get("text") or part.get("refusal", "") for part in parts)
+        refused = any("refusal" in part for part in parts)
+        whole = not refused and reply.get("status") in (None, "completed")
         calls = [
             Call(item["call_id"], item["name"], as_arguments(item.get("arguments")))
             for item in items
             if item["type"] == "function_call"
         ]
-        return Answer(items, text, calls, any(item["type"] == "reasoning" for item in items))
+        return Answer(items, text, calls, any(item["type"] == "reasoning" for item in items), whole)
 
 
-def _message(role: str, texts: list[str]) -> Iterator[Json]:
+def _message(role: str, texts: list[str], attachments: Sequence[Json] = ()) -> Iterator[Json]:
     if texts:
-        yield {"role": role, "content": [{"type": "input_text", "text": text} for text in texts]}
+        yield {"role": role, "content": [*attachments, *_texts(texts)]}
+
+
+def _texts(texts: list[str]) -> list[Json]:
+    return [{"type": "input_text", "text": text} for text in texts]
