@@ -10,12 +10,14 @@ from keepwarm.cli import (
     chat,
     check,
     config,
+    dashboard,
     demo,
     estimate,
     explain,
     import_logs,
     learned,
     probe,
+    prune,
     replay,
     report,
     run,
@@ -36,11 +38,13 @@ app.command()(demo.demo)
 app.command(context_settings=run.CONTEXT)(run.run)
 app.command()(serve.serve)
 app.command()(report.report)
+app.command()(dashboard.dashboard)
 app.command()(explain.explain)
 app.command()(replay.replay)
 app.command()(estimate.estimate)
 app.command()(check.check)
 app.command("import")(import_logs.import_logs)
+app.command()(prune.prune)
 app.command()(warm.warm)
 app.command()(probe.probe)
 app.command()(chat.chat)

@@ -1,0 +1,46 @@
+"""`keepwarm dashboard`: a page over the ledger, until a signal stops it."""
+
+from typing import Annotated
+
+import typer
+
+from keepwarm.cli.common import ConfigOption
+from keepwarm.errors import KeepwarmError
+
+
+def dashboard(
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. Any but loopback needs an access token.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 7412,
+    config: ConfigOption = None,
+) -> None:
+    """Serve a page that shows spend, savings, misses and sessions as calls arrive."""
+    import socket
+
+    from aiohttp import web
+
+    from keepwarm.dashboard.server import application
+    from keepwarm.runtime.config import data_dir, load_settings
+    from keepwarm.storage.location import locate
+
+    settings, host = load_settings(config), host.strip("[]")
+    ledger = locate(settings.ledger, data_dir())
+    if isinstance(ledger, str):
+        raise KeepwarmError(f'With ledger = "{ledger}", no ledger is kept to show.')
+    app = application(ledger, settings.proxy, host)
+    family, name = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
+    try:
+        listener = socket.create_server((host, port), family=family)
+    except OSError as error:
+        raise KeepwarmError(
+            f"Cannot listen on {name}:{port}: {error.strerror}. Try another --port or --host."
+        ) from None
+    ready = f"The dashboard is at http://{name}:{listener.getsockname()[1]} (Ctrl+C stops it)"
+    web.run_app(
+        app,
+        sock=listener,
+        access_log=None,
+        shutdown_timeout=1,
+        print=lambda _: print(ready, flush=True),
+    )

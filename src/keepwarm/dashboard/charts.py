@@ -1,0 +1,59 @@
+"""The series that the browser draws. Plotly reads markup in labels, so no user's text goes here."""
+
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import Any
+
+from keepwarm.cli.display import dollars, percent
+from keepwarm.dashboard.wording import cause, duration, moment, number
+from keepwarm.storage.totals import Totals
+from keepwarm.storage.views import Call
+
+LONG_PAUSE = 300  # seconds: the shortest lifetime that providers commonly give an entry
+
+
+def over_time(groups: Sequence[tuple[str, Totals]], step: str) -> dict[str, Any]:
+    return {
+        "seconds": 3600 if step == "hour" else 86_400,
+        "at": [name for name, _ in groups],
+        "paid": [_height(sums.cost) for _, sums in groups],
+        "uncached": [_height(sums.uncached_cost) for _, sums in groups],
+        "hit_rate": [sums.hit_rate for _, sums in groups],
+        "tips": [
+            f"<b>{name}</b><br>Paid {dollars(sums.cost)}<br>"
+            f"With no caching {dollars(sums.uncached_cost)}<br>Hit rate {percent(sums.hit_rate)}"
+            for name, sums in groups
+        ],
+    }
+
+
+def session(rows: Sequence[tuple[Call, float | None]]) -> dict[str, Any]:
+    """Bars are numbered from 1, as the table's rows are."""
+    calls = dict(enumerate((call for call, _ in rows), 1))
+    pauses = {n: pause for n, (_, pause) in enumerate(rows, 1) if pause and pause >= LONG_PAUSE}
+    return {
+        "read": [call.cache_read for call in calls.values()],
+        "written": [call.cache_write for call in calls.values()],
+        "uncached": [call.uncached for call in calls.values()],
+        "misses": [n for n, call in calls.items() if call.miss_cause],
+        "pings": [n for n, call in calls.items() if call.kind != "call"],
+        "pauses": [(n, duration(pause)) for n, pause in pauses.items()],
+        "tips": [_tip(n, call, pauses.get(n)) for n, call in calls.items()],
+    }
+
+
+def _tip(n: int, call: Call, pause: float | None) -> str:
+    lines = [
+        f"<b>{n}. {'Call' if call.kind == 'call' else 'Ping'} at {moment(call.at, '%H:%M:%S')}</b>",
+        f"{number(call.cache_read)} read, {number(call.cache_write)} written",
+        f"{number(call.uncached)} uncached, paid {dollars(call.cost)}",
+    ]
+    if pause:
+        lines.append(f"After a pause of {duration(pause)}")
+    if call.miss_cause:
+        lines.append(f"{cause(call.miss_cause)}: lost {dollars(call.miss_cost)}")
+    return "<br>".join(lines)
+
+
+def _height(amount: Decimal | None) -> float | None:
+    return None if amount is None else float(amount)

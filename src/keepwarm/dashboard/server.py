@@ -1,0 +1,111 @@
+"""The dashboard's web application."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from keepwarm.access import Access
+from keepwarm.cli.common import WRAP_LINE
+from keepwarm.dashboard.filters import BadFilter, read_filters
+from keepwarm.dashboard.views import VIEWS, Query
+from keepwarm.dashboard.wording import FILTERS
+from keepwarm.errors import KeepwarmError
+from keepwarm.settings import ProxySettings
+from keepwarm.storage.views import version
+
+_STATIC = Path(__file__).parent / "static"
+_NEEDS_EXTRA = 'The dashboard needs its extra: pip install "keepwarm[dashboard]"'
+# Plotly adds its rules to an empty <style> element, and this is the hash of no text.
+_EMPTY_STYLE = "'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='"
+_HEADERS = {
+    "Content-Security-Policy": (
+        f"default-src 'none'; script-src 'self'; style-src 'self' {_EMPTY_STYLE}; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    ),
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+def application(
+    ledger: Path, rules: ProxySettings, host: str, clock: Callable[[], float] = time.time
+) -> web.Application:
+    """`host` is the address that it will be served on."""
+    files = {"": _STATIC / "index.html", "plotly.js": _plotly_bundle()}
+    files |= {name: _STATIC / name for name in ("page.js", "charts.js", "page.css", "icon.svg")}
+    access = Access(
+        host, "proxy", token=rules.token, hosts=rules.allowed_hosts, origins=rules.allowed_origins
+    )
+    render = _renderer()
+
+    async def file(request: web.Request) -> web.StreamResponse:
+        return web.FileResponse(files[request.path[1:]], headers={"Cache-Control": "no-cache"})
+
+    async def stamp(_: web.Request) -> web.Response:
+        return web.Response(text=await asyncio.to_thread(version, [ledger]))
+
+    async def view(request: web.Request) -> web.Response:
+        now = clock()
+        query = Query(ledger, read_filters(request.query, now), now)
+        html = await asyncio.to_thread(render, request.match_info["name"], query)
+        return web.Response(text=html, content_type="text/html")
+
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        denial = access.denial(request.headers)
+        # A browser cannot send the token as it navigates. So the page's own files, which hold no
+        # data, need none; the page asks for it, and sends it with each request for data.
+        if denial and not (denial.status == 401 and request.match_info.handler is file):
+            return web.Response(status=denial.status, text=denial.reason)
+        try:
+            return await handler(request)
+        except KeepwarmError as error:
+            return web.Response(status=400 if type(error) is BadFilter else 503, text=str(error))
+
+    app = web.Application(middlewares=[guard])
+    app.add_routes(web.get(f"/{name}", file) for name in files)
+    app.router.add_get("/version", stamp)
+    app.router.add_get(f"/views/{{name:{'|'.join(VIEWS)}}}", view)
+    app.on_response_prepare.append(_protect)
+    return app
+
+
+async def _protect(_: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update(_HEADERS)
+    response.headers.setdefault("Cache-Control", "no-store")
+
+
+def _plotly_bundle() -> Path:
+    """Found without importing plotly, none of whose Python is used."""
+    plotly = find_spec("plotly")
+    if plotly is None or plotly.origin is None or find_spec("jinja2") is None:
+        raise KeepwarmError(_NEEDS_EXTRA)
+    return Path(plotly.origin).parent / "package_data" / "plotly.min.js"
+
+
+def _renderer() -> Callable[[str, Query], str]:
+    from jinja2 import Environment, PackageLoader, StrictUndefined
+
+    templates = Environment(
+        loader=PackageLoader("keepwarm.dashboard"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(FILTERS)
+    templates.globals["wrap_line"] = WRAP_LINE
+
+    def render(name: str, query: Query) -> str:
+        template, gather = VIEWS[name]
+        if (facts := gather(query)) is None:
+            return ""
+        return templates.get_template(template).render(facts, filters=query.filters)
+
+    return render

@@ -1,0 +1,122 @@
+// Each chart is a function from the server's series to Plotly's traces and layout.
+let library;
+
+// It is large, so the figures and tables do not wait for it.
+function plotly() {
+  library ??= new Promise((onload, onerror) => {
+    document.head.append(Object.assign(document.createElement("script"), { src: "plotly.js", onload, onerror }));
+  }).catch((error) => {
+    library = null;
+    throw error;
+  });
+  return library;
+}
+
+const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
+const tips = (hovertext) => ({ hovertext, hoverinfo: "text" });
+
+function timeAxis({ at, seconds }, width) {
+  const time = (name) => Date.parse(`${name.length > 10 ? name.replace(" ", "T") : `${name}T00:00`}Z`);
+  const [first, last, step] = [time(at[0]), time(at.at(-1)), seconds * 1000];
+  const steps = (last - first) / step + 1;
+  const margin = step * Math.max(0.7, (7 - steps) / 2, steps / 40);
+  const every = Math.ceil((steps + 2 * margin / step) / Math.max(2, width / 90));
+  return {
+    type: "date",
+    range: [first - margin, last + margin].map((ms) => new Date(ms).toISOString().slice(0, -1)),
+    tick0: at[0],
+    dtick: step * every,
+    tickformat: seconds < 86_400 ? "%H:%M\n%b %-d" : "%b %-d\n%Y",
+  };
+}
+
+const CHARTS = {
+  cost(series, width) {
+    const bar = (y, name, side) => ({
+      type: "bar", x: series.at, y, width: series.seconds * 400, offset: series.seconds * 400 * side,
+      marker: { color: colour(name), line: { color: colour(name), width: 1 } }, ...tips(series.tips),
+    });
+    return [
+      [bar(series.paid, "read", -1), bar(series.uncached, "uncached", 0)],
+      { barmode: "overlay", xaxis: timeAxis(series, width), yaxis: { tickformat: "$,~r" } },
+    ];
+  },
+
+  hitRate(series, width) {
+    const line = { color: colour("read"), width: 1.5 };
+    return [
+      [{ mode: "lines+markers", x: series.at, y: series.hit_rate, line, cliponaxis: false, ...tips(series.tips) }],
+      { xaxis: timeAxis(series, width), yaxis: { range: [0, 1.04], tickformat: ".0%", dtick: 0.25 } },
+    ];
+  },
+
+  calls(series, width) {
+    const parts = ["read", "written", "uncached"];
+    const count = series.tips.length;
+    const x = series.tips.map((_, index) => index + 1);
+    const heights = x.map((n) => parts.reduce((sum, part) => sum + series[part][n - 1], 0));
+    const tallest = Math.max(1, ...heights);
+    const marks = (numbers, symbol, name) => ({
+      mode: "markers", x: numbers, y: numbers.map((n) => heights[n - 1] + tallest * 0.05),
+      marker: { symbol, size: 9, color: colour(name) }, cliponaxis: false,
+      ...tips(numbers.map((n) => series.tips[n - 1])),
+    });
+    // A label is left out where it would run into the one before. The table has them all.
+    let labelled = -Infinity;
+    const labels = series.pauses.filter(([n]) => (n - labelled) * width / count > 60 && (labelled = n));
+    return [
+      [
+        ...parts.map((part) => ({ type: "bar", x, y: series[part], marker: { color: colour(part) }, ...tips(series.tips) })),
+        marks(series.misses, "triangle-down", "bad"),
+        marks(series.pings, "circle-open", "text"),
+      ],
+      {
+        barmode: "stack",
+        bargap: width / count > 6 ? 0.2 : 0,
+        xaxis: { range: [0.3, Math.max(count, 12) + 0.7], tickformat: "d", nticks: 12 },
+        yaxis: { tickformat: "~s", range: [0, tallest * 1.12] },
+        shapes: series.pauses.map(([n]) => ({
+          type: "line", x0: n - 0.5, x1: n - 0.5, y0: 0, y1: 1, yref: "paper",
+          line: { color: colour("quiet"), width: 1, dash: "dot" },
+        })),
+        annotations: labels.map(([n, text]) => ({
+          x: n - 0.5, y: 1, yref: "paper", yanchor: "bottom", text, showarrow: false,
+        })),
+      },
+    ];
+  },
+};
+
+function draw(element) {
+  const series = JSON.parse(element.closest("[data-series]").dataset.series);
+  const { clientWidth: width, clientHeight: height } = element;
+  const [traces, layout] = CHARTS[element.dataset.chart](series, width);
+  const axis = { fixedrange: true, automargin: true, zeroline: false, gridcolor: colour("line") };
+  return Plotly.react(element, traces, {
+    ...layout,
+    width,
+    height,
+    xaxis: { ...axis, showgrid: false, tickangle: 0, ...layout.xaxis },
+    yaxis: { ...axis, rangemode: "tozero", ticklabelstandoff: 6, ...layout.yaxis },
+    margin: { t: 20, r: 12, b: 24, l: 44 },
+    showlegend: false,
+    paper_bgcolor: "transparent",
+    plot_bgcolor: "transparent",
+    font: { family: getComputedStyle(element).fontFamily, size: 12, color: colour("quiet") },
+    hoverlabel: { bgcolor: colour("card"), bordercolor: colour("quiet"), font: { color: colour("text") }, align: "left" },
+  }, { displayModeBar: false });
+}
+
+export async function drawCharts(within) {
+  const charts = () => [...within.querySelectorAll("[data-chart]")];
+  if (!charts().length) return;
+  await plotly();
+  await Promise.all(charts().map(draw));
+}
+
+export function dropCharts(within) {
+  for (const element of within.querySelectorAll(".js-plotly-plot")) Plotly.purge(element);
+}
+
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => drawCharts(document));
+addEventListener("resize", () => drawCharts(document));
