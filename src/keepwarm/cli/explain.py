@@ -77,13 +77,12 @@ def _of_ledger(
 ) -> "Explanation":
     from keepwarm.explaining.recorded import explain_ledger
     from keepwarm.runtime.config import data_dir
+    from keepwarm.runtime.reading import ledger_to_read
     from keepwarm.storage.captures import capture_folder, prune
-    from keepwarm.storage.location import locate
     from keepwarm.storage.totals import Selection
 
-    ledger, captured = locate(settings.ledger, data_dir()), capture_folder(data_dir())
-    if not isinstance(ledger, Path):
-        raise KeepwarmError(f'With ledger = "{ledger}", no ledger is kept. Give a file.')
+    ledger = ledger_to_read(settings, "no ledger is kept. Give a file.")
+    captured = capture_folder(data_dir())
     now = time.time()
     prune(captured, now)
     selection = Selection(since=since, session=session, model=model)

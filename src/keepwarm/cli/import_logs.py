@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from keepwarm.cli.common import ConfigOption, JsonOption, print_json, printable
-from keepwarm.errors import KeepwarmError
 
 if TYPE_CHECKING:
     from keepwarm.accounting.record import Record
@@ -33,12 +32,11 @@ def import_logs(
     from keepwarm.importing.history import History
     from keepwarm.importing.loading import load, losses
     from keepwarm.request_files import BadFile
-    from keepwarm.runtime.config import data_dir, load_settings
-    from keepwarm.storage.location import locate
+    from keepwarm.runtime.config import load_settings
+    from keepwarm.runtime.reading import ledger_to_read
 
     settings, console = load_settings(config), Console(stderr=True)
-    if not isinstance(ledger := locate(settings.ledger, data_dir()), Path):
-        raise KeepwarmError(f'With ledger = "{ledger}", there is no ledger to import into.')
+    ledger = ledger_to_read(settings, "there is no ledger to import into.")
     problems: list[BadFile] = []
     files = find_logs(path, problems.append)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:

@@ -43,8 +43,8 @@ def replay(
 
     from keepwarm.replay import sources
     from keepwarm.replay.compare import compare
-    from keepwarm.runtime.config import data_dir, load_settings
-    from keepwarm.storage.location import locate
+    from keepwarm.runtime.config import load_settings
+    from keepwarm.runtime.reading import ledger_to_read
 
     settings, console = load_settings(config), Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
@@ -56,10 +56,9 @@ def replay(
         tick = stage("Reading", None)
         if files:
             source = sources.from_files(files, model, settings, tick)
-        elif isinstance(ledger := locate(settings.ledger, data_dir()), Path):
-            source = sources.from_ledger(ledger, start, model)
         else:
-            raise KeepwarmError(f'With ledger = "{ledger}", no ledger is kept. Give a file.')
+            ledger = ledger_to_read(settings, "no ledger is kept. Give a file.")
+            source = sources.from_ledger(ledger, start, model)
         progress.remove_task(progress.task_ids[0])
         result = compare(source, settings, stage)
     if as_json:

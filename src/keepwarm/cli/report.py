@@ -4,7 +4,6 @@ import re
 import time
 from datetime import UTC, datetime
 from enum import StrEnum
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -28,8 +27,9 @@ class Grouping(StrEnum):
 
 def report(
     by: Annotated[
-        Grouping, typer.Option(help="What each row stands for.", case_sensitive=False)
-    ] = Grouping.day,
+        Grouping | None,
+        typer.Option(help="What each row stands for.", case_sensitive=False, show_default="day"),
+    ] = None,
     since: Annotated[
         str | None,
         typer.Option(metavar="WHEN", help="7d, 12h, 30m, or an ISO date or time (UTC by default)."),
@@ -42,19 +42,26 @@ def report(
         typer.Option(min=1, metavar="N", help=f"Rows to list: {_TABLE_ROWS}, or all with --json."),
     ] = None,
     as_json: JsonOption = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print every call, as CSV.")] = False,
     config: ConfigOption = None,
 ) -> None:
     """Show what your calls cost, and what caching saved."""
+    if as_csv and (as_json or by or limit):
+        raise KeepwarmError("--csv lists every call, so it takes no --json, --by or --limit.")
+    by = by or Grouping.day
     start = None if since is None else parse_since(since, time.time())
 
-    from keepwarm.runtime.config import data_dir, load_settings
-    from keepwarm.storage.location import locate
+    from keepwarm.runtime.config import load_settings
+    from keepwarm.runtime.reading import ledger_to_read
     from keepwarm.storage.totals import Selection, summarize
 
-    ledger = locate(load_settings(config).ledger, data_dir())
-    if not isinstance(ledger, Path):
-        raise KeepwarmError(f'With ledger = "{ledger}", no ledger is kept to report from.')
+    ledger = ledger_to_read(load_settings(config), "no ledger is kept to report from.")
     selection = Selection(since=start, session=session, model=model, tenant=tenant)
+    if as_csv:
+        from keepwarm.cli.report_csv import export
+
+        export(ledger, selection)
+        return
     rows = limit or (None if as_json else _TABLE_ROWS)
     summary = summarize([ledger], selection, by=by.value, limit=rows)
     if as_json:
@@ -66,7 +73,7 @@ def report(
         point_at_explain(ledger, selection, simulated=summary.totals.simulated)
 
 
-def parse_since(text: str, now: float) -> float:
+def parse_since(text: str, now: float, option: str = "--since") -> float:
     text = text.strip()
     try:
         # A capital M could mean months, so it is refused.
@@ -76,7 +83,7 @@ def parse_since(text: str, now: float) -> float:
         return max(moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC).timestamp(), 0)
     except (ValueError, OverflowError):
         raise KeepwarmError(
-            f"--since {text!r} is not a time. Give a span (30m, 12h, 7d, 2w), "
+            f"{option} {text!r} is not a time. Give a span (30m, 12h, 7d, 2w), "
             "a date (2026-12-01) or a time (2026-12-01T09:30, UTC unless it has an offset)."
         ) from None
 

@@ -11,6 +11,7 @@ from rich.table import Table
 from keepwarm.cli.common import WRAP_LINE, printable
 from keepwarm.cli.display import dollars, figures, percent, plain_console
 from keepwarm.storage.ledger import Ledger
+from keepwarm.storage.location import Database
 from keepwarm.storage.misses import ranked_causes
 from keepwarm.storage.totals import Selection, Summary, Totals
 
@@ -25,14 +26,14 @@ _CAVEATS = {
 }
 
 
-def show(summary: Summary, by: str, selection: Selection, ledger: Path) -> None:
+def show(summary: Summary, by: str, selection: Selection, ledger: Database) -> None:
     console = plain_console()
     if summary.group_count:
         _section(console, summary, by, _scope(selection))
         if summary.simulation:
             console.print()
             _section(console, summary.simulation, by, _scope(selection))
-    elif _scope(selection) and ledger.exists():
+    elif _scope(selection) and (not isinstance(ledger, Path) or ledger.exists()):
         console.print(f"No calls{_scope(selection)}.")
     else:
         console.print(f"No calls are recorded yet in {printable(str(ledger))}", soft_wrap=True)
@@ -40,7 +41,7 @@ def show(summary: Summary, by: str, selection: Selection, ledger: Path) -> None:
         console.print("Or see a simulated run first, with `keepwarm demo`.")
 
 
-def point_at_explain(ledger: Path, selection: Selection, *, simulated: bool) -> None:
+def point_at_explain(ledger: Database, selection: Selection, *, simulated: bool) -> None:
     losses = ranked_causes(Ledger.at(ledger), selection)
     lost = sum((x.lost_usd for x in losses if x.lost_usd and x.simulated == simulated), Decimal(0))
     if lost > 0:

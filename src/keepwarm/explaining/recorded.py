@@ -13,16 +13,17 @@ from keepwarm.request_files import compact
 from keepwarm.settings import Settings
 from keepwarm.storage import captures, misses
 from keepwarm.storage.ledger import Ledger
+from keepwarm.storage.location import Database
 from keepwarm.storage.totals import Selection
 
 _PER_CALL = (Change.CLOCK, Change.UUID, Change.COUNTER)
 
 
 def explain_ledger(
-    path: Path, selection: Selection, *, captured: Path, settings: Settings, now: float
+    location: Database, selection: Selection, *, captured: Path, settings: Settings, now: float
 ) -> Explanation:
     """Of the real calls; or of the simulated ones, if there are no others."""
-    ledger = Ledger.at(path)
+    ledger = Ledger.at(location)
     counts = misses.count_calls(ledger, selection)
     simulated = bool(counts) and False not in counts
     result = Explanation(source="ledger", simulated=simulated, calls=counts.get(simulated, 0))

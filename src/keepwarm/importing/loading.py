@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from decimal import Decimal
-from pathlib import Path
 
 from msgspec import Struct
 
@@ -11,6 +10,7 @@ from keepwarm.errors import KeepwarmError
 from keepwarm.importing import claude_code, codex
 from keepwarm.importing.logged import SUMMARY
 from keepwarm.storage.imports import RevisableLedger, Stored
+from keepwarm.storage.location import Database
 from keepwarm.storage.rows import storable, to_row
 
 _BATCH = 900
@@ -30,8 +30,8 @@ class Loaded(Struct):
     metered: int = 0  # keepwarm recorded them as they were made
 
 
-def load(records: Sequence[Record], path: Path, advance: Callable[[int], object]) -> Loaded:
-    ledger, result = RevisableLedger(path), Loaded()
+def load(records: Sequence[Record], location: Database, advance: Callable[[int], object]) -> Loaded:
+    ledger, result = RevisableLedger(location), Loaded()
     times = [record.at for record in records]
     stored = ledger.between(min(times) - _SAME_MOMENT, max(times) + _SAME_MOMENT)
     for start in range(0, len(records), _BATCH):

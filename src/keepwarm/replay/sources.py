@@ -20,6 +20,7 @@ from keepwarm.request_files import BadFile, Entry, Json, compact, entry_from, re
 from keepwarm.settings import Settings
 from keepwarm.simulator import Simulator
 from keepwarm.simulator.translate import MAX_TOKENS, from_chat
+from keepwarm.storage.location import Database
 
 DAY = 86_400
 LARGEST_PROMPT = 20_000_000  # tokens
@@ -160,7 +161,7 @@ def addressed(path: Path, entry: Entry, dialect: DialectName, model: str) -> tup
     return home_url(dialect, model), compact(request)
 
 
-def from_ledger(path: Path, since: float | None, model: str | None) -> Source:
+def from_ledger(location: Database, since: float | None, model: str | None) -> Source:
     from sqlalchemy import select
 
     from keepwarm.storage.ledger import Ledger
@@ -172,7 +173,7 @@ def from_ledger(path: Path, since: float | None, model: str | None) -> Source:
         *(row.at, row.account, row.conversation, row.model, total),
         *(row.estimated_input, row.shared_tokens, row.cache_read, row.output, row.flags),
     ).where(row.kind == "call", total.between(1, LARGEST_PROMPT), row.at >= (since or 0))
-    counted, imported, rows = [], 0, Ledger.at(path).fetch(query)
+    counted, imported, rows = [], 0, Ledger.at(location).fetch(query.order_by(row.at, row.id))
     for at, account, chat, name, size, estimate, shared, read, output, flags in rows:
         imported += Flag.IMPORTED in flags
         # What was read was shared, even if a restart had made the engine forget it.

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 from weakref import WeakSet
@@ -11,8 +12,9 @@ from weakref import WeakSet
 from keepwarm.errors import KeepwarmError
 from keepwarm.runtime.config import data_dir, load_settings
 from keepwarm.settings import Budgets, Settings
+from keepwarm.storage.courier import writer_for
 from keepwarm.storage.forks import LEDGER_WORK, in_each_child
-from keepwarm.storage.location import locate
+from keepwarm.storage.location import is_database, locate
 from keepwarm.storage.writer import FLUSH_TIMEOUT, LedgerWriter, flush_all
 
 if TYPE_CHECKING:
@@ -34,19 +36,24 @@ class Runtime:
         self.settings = settings
         self.folder = data_dir()
         self.ledger = locate(settings.ledger, self.folder)
-        self._writer = None if self.ledger == "off" else LedgerWriter(self.ledger)
+        self._writer = writer_for(self.ledger, self.folder)
         self._captures: LedgerWriter | None = None
         if settings.capture:
             from keepwarm.storage.captures import CaptureWriter, capture_folder
 
             self._captures = CaptureWriter(capture_folder(self.folder))
         self._counters: SharedCounters | None = None
-        if settings.budgets != Budgets() or settings.keep_alive:
+        archive = Archive(settings, self.folder.absolute(), clock)
+        if archive.link is None and (settings.budgets != Budgets() or settings.keep_alive):
             from keepwarm.storage import counters
 
             self._counters = counters.SharedCounters(self.folder.absolute() / "budgets.db")
-        archive = Archive(settings, self.folder.absolute(), clock)
-        self.engine = SharingEngine(archive, clock, self._counters)
+        if archive.link is None:
+            self.engine = SharingEngine(archive, clock, self._counters)
+        else:
+            from keepwarm.runtime.fleet import FleetEngine
+
+            self.engine = FleetEngine(archive, clock)
         if settings.opentelemetry:
             self.engine.trace_context = telemetry.current_context
             self.engine.subscribe(telemetry.emit_span)
@@ -60,6 +67,11 @@ class Runtime:
         if self._captures is not None:
             self._captures.flush(timeout)
         return self._writer is None or self._writer.flush(timeout)
+
+    def resume(self) -> None:
+        """Start sending the rows that earlier processes left waiting, ahead of any call."""
+        if self._writer is not None:
+            self._writer.resume()
 
     def sync(self) -> None:
         """Exchange what was learned with the other workers now. Never raises; waits briefly."""
@@ -140,17 +152,24 @@ def session_totals(session: str) -> "Totals":
     with _lock:
         ledgers = {runtime.ledger for runtime in _live if runtime.folder == folder}
     ledgers = ledgers or {locate(load_settings().ledger, folder)}
-    files = {ledger.resolve() for ledger in ledgers if isinstance(ledger, Path)}
-    if not files:
+    kept = [each.resolve() if isinstance(each, Path) else each for each in ledgers]
+    databases = {str(each): each for each in kept if is_database(each)}
+    if not databases:
         raise KeepwarmError(
             'Session totals are read from the ledger, and with ledger = "stdout" or "off" there '
             "is none to read. Add up the events from keepwarm.subscribe instead."
         )
     flush()
     with LEDGER_WORK:
+        from keepwarm.storage.ledger import Ledger
         from keepwarm.storage.totals import Selection, summarize
 
-        return summarize(sorted(files), Selection(session=session), by="session").totals
+        for database in databases.values():
+            Ledger.at(database)  # loads its driver
+    # A fork must wait for an open file, and nothing must wait for a server.
+    has_file = any(isinstance(each, Path) for each in kept)
+    with LEDGER_WORK if has_file else nullcontext():
+        return summarize(databases.values(), Selection(session=session), by="session").totals
 
 
 def _in_child() -> None:

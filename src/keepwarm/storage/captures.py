@@ -104,6 +104,16 @@ def load(folder: Path, record_id: str | None) -> dict[str, Any] | None:
         return None
 
 
+def remove(folder: Path, record_ids: Sequence[str]) -> int:
+    """How many of these calls had a capture."""
+    removed = 0
+    for record_id in filter(str.isalnum, record_ids):  # an imported id could spell a path
+        if os.path.lexists(path := folder / f"{record_id}{_SUFFIX}"):
+            path.unlink(missing_ok=True)
+            removed += 1
+    return removed
+
+
 def prune(folder: Path, now: float) -> None:
     files = []
     for path in folder.glob(f"*{_SUFFIX}"):

@@ -133,14 +133,17 @@ class Ledger:
     def _try_insert(self, connection: Connection, rows: list[dict[str, Any]]) -> Exception | None:
         """The error, if a row is at fault. If the database is, it is raised."""
         new = self._database.insert(schema.calls).on_conflict_do_nothing(index_elements=["id"])
+        connection.exec_driver_sql("SAVEPOINT attempt")
+        fault = None
         try:
-            with connection.begin_nested():
-                connection.execute(new, rows)
+            connection.execute(new, rows)
         except (StatementError, OverflowError, UnicodeError) as error:
             if isinstance(error, DBAPIError) and not self._database.blames_row(error.orig):
                 raise
-            return error
-        return None
+            connection.exec_driver_sql("ROLLBACK TO SAVEPOINT attempt")
+            fault = error
+        connection.exec_driver_sql("RELEASE SAVEPOINT attempt")
+        return fault
 
     def _version(self, connection: Connection) -> int:
         if not inspect(connection).has_table(schema.version.name):

@@ -7,7 +7,7 @@ from typing import Literal, TypeGuard
 
 from keepwarm.errors import ConfigError
 
-_SCHEME = re.compile(r"postgres(?:ql)?(?:\+psycopg)?://", re.I)
+_SCHEME = re.compile(r"postgres(?:ql)?(?:\+\w+)?://", re.I)
 # Stricter than libpq, which would take a part of a mistyped password for a host, and quote it.
 _PARTS = re.compile(
     r"(?:(?P<user>[^:@/?]*)(?::[^@/?]*)?@)?"

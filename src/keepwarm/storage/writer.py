@@ -9,12 +9,12 @@ from collections import deque
 from collections.abc import Sequence
 from decimal import Context, localcontext
 from functools import cache
-from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 from weakref import WeakSet
 
 from keepwarm.errors import KeepwarmError
 from keepwarm.storage.forks import LEDGER_WORK, in_each_child
+from keepwarm.storage.location import Database
 
 if TYPE_CHECKING:
     from keepwarm.accounting.record import Record
@@ -35,7 +35,7 @@ class LedgerBusy(KeepwarmError):
 
 
 class LedgerWriter:
-    def __init__(self, location: Path | Literal["stdout"]) -> None:
+    def __init__(self, location: Database | Literal["stdout"]) -> None:
         self._location = location
         self._warned: set[str] = set()
         self._closed = False
@@ -60,13 +60,22 @@ class LedgerWriter:
             _flush_when_this_worker_ends()
         behind = not (self._closed or _exiting) and self._wake_thread()
         if (not behind or _may_be_killed_unwarned(worker)) and not self._in_trouble:
-            self.flush(timeout=RETRY_AFTER)
+            self._write_at_once()
+
+    def _write_at_once(self) -> None:
+        self.flush(timeout=RETRY_AFTER)
+
+    def resume(self) -> None:
+        """Start on what earlier processes left waiting. Only a ledger on a server has any."""
 
     def flush(self, timeout: float = FLUSH_TIMEOUT) -> bool:
         """Write what was put before now, on this thread. True if all of that was written.
 
         `timeout` bounds each wait for a lock, and not the writing of a long backlog.
         """
+        return self._drain(timeout)
+
+    def _drain(self, timeout: float) -> bool:
         due = len(self._waiting) + BATCH  # a batch that is on its way may fail, and come back
         deadline = time.monotonic() + timeout
         while LEDGER_WORK.lock.acquire(timeout=max(deadline - time.monotonic(), 0)):
@@ -111,7 +120,7 @@ class LedgerWriter:
             self._wake.clear()
             if self._closed or _exiting:
                 return
-            if not self.flush():
+            if not self._drain(FLUSH_TIMEOUT):
                 time.sleep(RETRY_AFTER)
                 self._wake.set()
 

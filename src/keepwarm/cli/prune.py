@@ -1,0 +1,65 @@
+"""`keepwarm prune`: delete calls from the ledger, by age or by tenant."""
+
+import sys
+import time
+from datetime import UTC, datetime
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from keepwarm.cli.common import ConfigOption, JsonOption, print_json, printable
+from keepwarm.cli.report import parse_since
+from keepwarm.errors import KeepwarmError
+
+
+def prune(
+    before: Annotated[
+        str | None,
+        typer.Option(metavar="WHEN", help="Calls older than this: 90d, or an ISO date or time."),
+    ] = None,
+    tenant: Annotated[str | None, typer.Option(metavar="NAME", help="This tenant's calls.")] = None,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")] = False,
+    as_json: JsonOption = False,
+    config: ConfigOption = None,
+) -> None:
+    """Delete calls from the ledger, by age, by tenant, or by both at once."""
+    if before is None and tenant is None:
+        raise KeepwarmError("Say which calls to delete: --before 90d, --tenant NAME, or both.")
+    end = None if before is None else parse_since(before, time.time(), option="--before")
+
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from keepwarm.runtime.config import data_dir, load_settings
+    from keepwarm.storage.location import is_database, locate
+    from keepwarm.storage.pruning import Pruning
+
+    if not is_database(ledger := locate(load_settings(config).ledger, data_dir())):
+        raise KeepwarmError(f'With ledger = "{ledger}", no ledger is kept to delete from.')
+    pruning = Pruning(ledger, data_dir(), before=end, tenant=tenant)
+    total = sum(pruning.count())
+    if total and not yes:
+        which = f"{total:,} call{'s' * (total != 1)}"
+        which += "" if tenant is None else f" of tenant {tenant!r}"
+        if end is not None:
+            which += f" made before {datetime.fromtimestamp(end, UTC):%Y-%m-%d %H:%M} UTC"
+        _confirm(printable(f"{which} from {ledger}"))
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        done = pruning.run(partial(progress.advance, progress.add_task("Deleting", total=total)))
+    if as_json:
+        print_json(done)
+    else:
+        print(
+            f"Deleted calls: {done.calls:,}. Rows waiting on disk: {done.waiting:,}. "
+            f"Entry names: {done.entries:,}. Captures: {done.captures:,}."
+        )
+
+
+def _confirm(what: str) -> None:
+    if not sys.stdin.isatty():
+        raise KeepwarmError(f"This would delete {what}. Add --yes to do it.")
+    print(f"Delete {what}? This cannot be undone. [y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise KeepwarmError("Nothing was deleted.")

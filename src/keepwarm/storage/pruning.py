@@ -1,0 +1,82 @@
+"""Deletes calls, with all that is kept about them. An interrupted run can simply be repeated."""
+
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from msgspec import Struct
+from sqlalchemy import Column, ColumnElement, Table, delete, exists, func, select
+
+from keepwarm.storage import captures
+from keepwarm.storage.ledger import Ledger
+from keepwarm.storage.location import Database, PostgresUrl
+from keepwarm.storage.rows import storable
+from keepwarm.storage.schema import calls, reads, writes
+from keepwarm.storage.spool import Spool
+
+BATCH = 1000  # to a transaction, so that no writer waits long
+
+
+class Pruned(Struct):
+    calls: int = 0
+    waiting: int = 0  # on this machine's disk, not yet in the database
+    entries: int = 0
+    captures: int = 0
+
+
+class Pruning(Ledger):
+    """Of the calls that are older than `before` and belong to `tenant`, where each is given."""
+
+    def __init__(
+        self, location: Database, folder: Path, *, before: float | None, tenant: str | None
+    ) -> None:
+        super().__init__(location)
+        self._before, self._tenant = before, None if tenant is None else storable(tenant)
+        self._captured = captures.capture_folder(folder)
+        self._spool = Spool(location, folder) if isinstance(location, PostgresUrl) else None
+
+    def count(self) -> tuple[int, int]:
+        """The calls in the database, and those that wait on disk."""
+        found = self.fetch(select(func.count()).select_from(calls).where(*self._chosen(calls)))
+        waiting = self._spool.count(self._before, self._tenant) if self._spool else 0
+        return found[0][0] if found else 0, waiting
+
+    def run(self, advance: Callable[[int], object]) -> Pruned:
+        # Captures go before their rows, which are all that says whose they are.
+        done = Pruned()
+        for ids in self._spool.discard(self._before, self._tenant) if self._spool else ():
+            done.captures += captures.remove(self._captured, ids)
+            done.waiting += len(ids)
+            advance(len(ids))
+        for ids in self._keys(calls.c.id, self._chosen(calls)):
+            done.captures += captures.remove(self._captured, ids)
+            done.calls += self._delete(calls, calls.c.id.in_(ids))
+            advance(len(ids))
+        # A read names no tenant, and serves only to match a write.
+        unmatched = [~exists().where(writes.c.entry == reads.c.entry), *self._old(reads)]
+        for table, chosen in (writes, self._chosen(writes)), (reads, unmatched):
+            for names in self._keys(table.c.entry, chosen):
+                done.entries += self._delete(table, table.c.entry.in_(names), *chosen)
+        return done
+
+    def _old(self, table: Table) -> list[ColumnElement[bool]]:
+        return [] if self._before is None else [table.c.at < self._before]
+
+    def _chosen(self, table: Table) -> list[ColumnElement[bool]]:
+        owned = [] if self._tenant is None else [table.c.tenant == self._tenant]
+        return self._old(table) + owned
+
+    def _keys(self, key: Column[str], chosen: Sequence[ColumnElement[bool]]) -> Iterator[list[str]]:
+        """Each batch starts where the last one ended, so the table is read once."""
+        query = following = select(key).where(*chosen).order_by(key).limit(BATCH)
+        while keys := [row[0] for row in self.fetch(following)]:
+            yield keys
+            following = query.where(key > keys[-1])
+
+    def _delete(self, table: Table, *chosen: ColumnElement[bool]) -> int:
+        with self._connect() as connection:
+            self._begin_writing(connection)
+            if connection.dialect.name == "sqlite":
+                connection.exec_driver_sql("PRAGMA secure_delete = ON")
+            deleted = connection.execute(delete(table).where(*chosen)).rowcount
+            connection.commit()
+        return deleted
