@@ -18,8 +18,8 @@ FileArgument = Annotated[Path, typer.Argument(metavar="FILE", show_default=False
 
 @app.command()
 def save(file: FileArgument, config: ConfigOption = None, as_json: JsonOption = False) -> None:
-    """Write what this machine has learned to FILE. It holds no prompt, key or secret."""
-    from keepwarm.runtime.archive import Archive
+    """Write what has been learned to FILE. It holds no prompt, key or secret."""
+    from keepwarm.runtime.archive import Archive, lack_for_redis
     from keepwarm.storage.learned import is_learned_file, pack
 
     settings, folder = load_settings(config), data_dir()
@@ -29,6 +29,8 @@ def save(file: FileArgument, config: ConfigOption = None, as_json: JsonOption = 
         raise KeepwarmError(f"Cannot save to {file}: there is no folder {file.parent}.")
     if file.exists() and not is_learned_file(file):
         raise KeepwarmError(f"{file} exists and is not a learned file; choose another name.")
+    if settings.shared_state not in ("auto", "off") and (lack := lack_for_redis(settings)):
+        raise KeepwarmError(lack)
     archive = Archive(settings, folder)
     if archive.store is None:
         why = 'shared_state is "off"' if settings.shared_state == "off" else "it is not writable"
@@ -38,8 +40,9 @@ def save(file: FileArgument, config: ConfigOption = None, as_json: JsonOption = 
     finally:
         archive.store.close()
     if not snapshot.accounts:
+        place = archive.link.name if archive.link else folder
         raise KeepwarmError(
-            f"Nothing has been learned in {folder} under this secret. Run your program first, "
+            f"Nothing has been learned in {place} under this secret. Run your program first, "
             "with the same KEEPWARM_HOME and KEEPWARM_SECRET as this command."
         )
     data = pack(snapshot)

@@ -1,9 +1,11 @@
 """What has been learned under one secret: its store, its shipped file, and folding them."""
 
+import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from hashlib import blake2b
+from importlib.util import find_spec
 from pathlib import Path
 
 from keepwarm.engine.core import Engine
@@ -14,7 +16,11 @@ from keepwarm.settings import Settings
 from keepwarm.storage.learned import Batch, Damaged, Snapshot, pack, secret_id, unpack
 from keepwarm.storage.lesson_file import LessonFile
 from keepwarm.storage.lessons import LessonStore, Newer, News, StoreError
+from keepwarm.storage.redis_lessons import RedisLessons
+from keepwarm.storage.redis_link import RedisLink
 from keepwarm.storage.secret import is_kept, machine_secret
+
+log = logging.getLogger("keepwarm")
 
 MAX_ACCOUNTS = 1024
 MAX_FILE_BYTES = 256 << 20
@@ -30,8 +36,16 @@ class Archive:
         self.key = blake2b(secret, digest_size=32).digest()
         self._secret_id = secret_id(self.key)
         self.store: LessonStore | None = None
+        self.link: RedisLink | None = None
+        in_fleet = settings.shared_state not in ("auto", "off")
+        if in_fleet and (lack := lack_for_redis(settings)):
+            log.warning("%s Until then, only the processes of this machine share state.", lack)
+            in_fleet = False
+        if in_fleet:
+            self.link = RedisLink(settings.shared_state, self._secret_id)
+            self.store = RedisLessons(self.link)
         # Hashes under a secret that ends with this process are of no use to any other.
-        if settings.shared_state != "off" and (given or is_kept(secret, folder)):
+        elif settings.shared_state != "off" and (given or is_kept(secret, folder)):
             self.store = LessonFile(folder / f"learned-{self._secret_id}.db")
 
     @lazy
@@ -101,6 +115,17 @@ class Archive:
     def _snapshot_of(self, engine: Engine, accounts: list[str]) -> Snapshot:
         latest = list(dict.fromkeys(reversed(accounts)))[:MAX_ACCOUNTS]
         return Snapshot(self._secret_id, latest[::-1], engine.snapshot())
+
+
+def lack_for_redis(settings: Settings) -> str | None:
+    if not settings.secret:
+        return (
+            "shared_state names Redis, but no secret is set, and replicas can share only under "
+            "one secret. Give them all the same KEEPWARM_SECRET."
+        )
+    if find_spec("redis") is None:
+        return 'shared_state names Redis, which needs an extra: pip install "keepwarm[redis]".'
+    return None
 
 
 def batches_in(news: News) -> Iterator[Batch]:

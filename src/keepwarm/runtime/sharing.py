@@ -43,7 +43,10 @@ class SharingEngine(Engine):
         self, archive: Archive, clock: Callable[[], float], counters: Counters | None
     ) -> None:
         super().__init__(archive.settings, clock, secret=archive.key, counters=counters)
-        self.exchange = Exchange(self, archive)
+        self.exchange = self._exchange_with(archive)
+
+    def _exchange_with(self, archive: Archive) -> "Exchange":
+        return Exchange(self, archive)
 
     def after_fork(self) -> None:
         super().after_fork()
@@ -112,6 +115,9 @@ class Exchange:
         if record.usage is not None:
             self._accounts.append(record.account)
             self._check_shipped(record.account)
+        self._carry_on()
+
+    def _carry_on(self) -> None:
         self._busy_at = time.monotonic()
         if self._closed:
             self.close()
@@ -137,10 +143,13 @@ class Exchange:
         except StoreBusy:
             pass
         except Exception as error:
-            self._retry_at = time.monotonic() + RETRY_AFTER
+            self._retry_at = time.monotonic() + self._pause()
             self._report(error)
         finally:
             lock.release()
+
+    def _pause(self) -> float:
+        return RETRY_AFTER
 
     def _report(self, error: Exception) -> None:
         if not self._warned:
@@ -157,19 +166,22 @@ class Exchange:
 
     # What follows runs under the lock.
 
+    def _begin(self) -> None:
+        self._begun = True
+        settings = self._archive.settings
+        # The default ledger is in the same folder, and gives that warning itself.
+        if self._archive.store is None and settings.shared_state != "off" and settings.ledger:
+            self._report(StoreUnwritable("no secret can be kept in the data folder"))
+        if name := settings.learned_file:
+            try:
+                self._shipped = self._archive.load(Path(name).expanduser(), self._engine)
+                self._note_accounts(self._shipped.accounts)
+            except KeepwarmError as error:
+                log.warning("%s Calls go on without it.", error)
+
     def _usable_store(self) -> LessonStore | None:
         if not self._begun:
-            self._begun = True
-            settings = self._archive.settings
-            # The default ledger is in the same folder, and gives that warning itself.
-            if self._archive.store is None and settings.shared_state != "off" and settings.ledger:
-                self._report(StoreUnwritable("no secret can be kept in the data folder"))
-            if name := settings.learned_file:
-                try:
-                    self._shipped = self._archive.load(Path(name).expanduser(), self._engine)
-                    self._note_accounts(self._shipped.accounts)
-                except KeepwarmError as error:
-                    log.warning("%s Calls go on without it.", error)
+            self._begin()
         return self._archive.store if time.monotonic() >= self._retry_at else None
 
     def _arrive(self) -> None:
@@ -184,7 +196,7 @@ class Exchange:
         if self._running or self._closed:
             return
         if self._archive.store is not None:
-            _close_when_this_worker_ends()
+            close_when_this_worker_ends()
             with suppress(RuntimeError):  # the interpreter is shutting down, or is out of threads
                 threading.Thread(target=self._run, name="keepwarm-learning", daemon=True).start()
                 self._running = True
@@ -200,21 +212,26 @@ class Exchange:
                 idle = time.monotonic() - self._busy_at > IDLE_AFTER
                 self._running = not idle
                 self.sync()
-                rested = idle or time.monotonic() >= self._rested_at
-                if self._backlog > (SHORT_LOG if rested else LONG_LOG):
-                    self._attempt(self._compact)
+                self._tidy(rested=idle or time.monotonic() >= self._rested_at)
                 if idle:
                     self._attempt(self._let_go)
                     return
+
+    def _tidy(self, rested: bool) -> None:
+        if self._backlog > (SHORT_LOG if rested else LONG_LOG):
+            self._attempt(self._compact)
 
     def _trade(self) -> None:
         if store := self._usable_store():
             # Reading comes first: nothing is added to a store that cannot be understood.
             self._receive(store)
-            if self._unsent is not None:  # left by a failure or a restart
-                self._send(store, self._unsent)
-            if batch := self._collect():
-                self._send(store, batch)
+            self._give(store)
+
+    def _give(self, store: LessonStore) -> None:
+        if self._unsent is not None:  # left by a failure or a restart
+            self._send(store, self._unsent)
+        if batch := self._collect():
+            self._send(store, batch)
 
     def _collect(self) -> Batch | None:
         # A call's account is known when it ends, which may be well after its lesson has left.
@@ -234,6 +251,8 @@ class Exchange:
         if self._inherited and not news.cursor:
             return  # with no log yet, what the parent knew is the best there is
         batches = list(batches_in(news))
+        if news.snapshot is not None or (self._cursor and (news.restart or not news.cursor)):
+            self._missed(emptied=news.snapshot is None)
         if news.restart:
             self._restart(news.snapshot)
         self._cursor = news.cursor
@@ -243,6 +262,11 @@ class Exchange:
                 self._own.remove(batch.name)
             else:
                 self._engine.learn(batch.lessons)
+        # One that was sent and has not come back was lost with the store's data.
+        self._own &= {self._unsent.name} if self._unsent else set()
+
+    def _missed(self, emptied: bool) -> None:
+        """Some of the log will never be read: it was folded away, or the store was emptied."""
 
     def _note_accounts(self, accounts: list[str]) -> None:
         for account in accounts:
@@ -296,11 +320,11 @@ def _close_all() -> None:
 
 
 @cache
-def _close_when_this_worker_ends() -> None:
+def close_when_this_worker_ends() -> None:
     """A multiprocessing child leaves through `os._exit`, which skips atexit."""
     if util := sys.modules.get("multiprocessing.util"):
         util.Finalize(None, _close_all, exitpriority=0)
 
 
 atexit.register(_close_all)
-in_each_child(_close_when_this_worker_ends.cache_clear)
+in_each_child(close_when_this_worker_ends.cache_clear)

@@ -33,6 +33,20 @@ def _mask_password(url: str) -> str:
     return re.sub(r"(://[^:/]*:).*@", rf"\1{MASK}@", url)
 
 
+def _is_shared_state(text: str) -> bool:
+    if text in ("auto", "off"):
+        return True
+    url = urlsplit(text)
+    # A password with a bare "/", "?" or "#" would be read as the host, and shown as that.
+    whole = re.fullmatch(r"rediss?://[^/?#\s]+(/\d*)?(\?[^@#\s]*)?", text)
+    return bool(whole and url.hostname) and url.port != 0
+
+
+def _mask_login(url: str) -> str:
+    """All before the host, because Redis URLs are also written with a password and no colon."""
+    return _mask_password(re.sub(r"(?s)^(\w+://)?.*@", rf"\1{MASK}@", url))
+
+
 def _are_in_order(lifetimes: tuple[Lifetime, ...]) -> bool:
     seconds = [lifetime.seconds for lifetime in lifetimes]
     return bool(seconds) and seconds[0] > 0 and seconds == sorted(set(seconds))
@@ -49,6 +63,14 @@ Ledger = Annotated[
         '"stdout", "off", a file path or a database URL such as "sqlite:///FILE"',
         _is_ledger,
         _mask_password,
+    ),
+]
+SharedState = Annotated[
+    str,
+    Check(
+        '"auto", "off" or a URL such as "redis://:PASSWORD@HOST:6379/0" (percent-encode PASSWORD)',
+        _is_shared_state,
+        _mask_login,
     ),
 ]
 ProfileName = Annotated[str, Check(f"one of {one_of(list(PROFILES))}", NAMED.__contains__)]
@@ -152,7 +174,7 @@ class Settings(Table, frozen=True, kw_only=True):
     scope: str | None = None
     ledger: Ledger | None = None
     secret: Secret | None = None
-    shared_state: Switch = "auto"
+    shared_state: SharedState = "auto"
     learned_file: str | None = None
     budgets: Budgets = Budgets()
     proxy: ProxySettings = ProxySettings()

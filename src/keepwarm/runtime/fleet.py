@@ -1,0 +1,170 @@
+"""Sharing through Redis. Only a background thread waits for it, so no call does."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from keepwarm.engine.call import Call
+from keepwarm.engine.core import Engine
+from keepwarm.runtime.archive import Archive
+from keepwarm.runtime.sharing import (
+    EVERY,
+    PATIENCE,
+    Exchange,
+    SharingEngine,
+    close_when_this_worker_ends,
+)
+from keepwarm.storage.lessons import StoreError
+from keepwarm.storage.redis_counters import RedisCounters
+from keepwarm.storage.redis_lessons import RedisLessons
+
+log = logging.getLogger("keepwarm")
+
+START_WAIT = 0.5  # seconds that a process's first calls may wait for what the fleet knows
+RETRY_AFTER = 1.0
+_SECRETS_EVERY = 10.0
+
+
+class FleetEngine(SharingEngine):
+    exchange: "FleetExchange"
+
+    def __init__(self, archive: Archive, clock: Callable[[], float]) -> None:
+        assert archive.link is not None
+        self.counters = RedisCounters(archive.link, archive.key)
+        super().__init__(archive, clock, self.counters)
+
+    def _exchange_with(self, archive: Archive) -> Exchange:
+        return FleetExchange(self, archive, self.counters)
+
+    def due_pings(self) -> list[Call]:
+        """Only those for which this replica knows that no other has taken the conversation over."""
+        pings = []
+        for ping in super().due_pings():
+            if ping.stream is not None and self.exchange.has_heard_all_since(ping.stream.began):
+                pings.append(ping)
+            else:
+                ping.withdraw()
+        return pings
+
+
+class FleetExchange(Exchange):
+    """Its thread runs from the first call on, so that a call after a lull has nothing to fetch."""
+
+    def __init__(self, engine: Engine, archive: Archive, counters: RedisCounters) -> None:
+        assert archive.link is not None
+        self._link, self._counters = archive.link, counters
+        self._away = False
+        self._gap_at = self._secrets_at = 0.0
+        super().__init__(engine, archive)
+
+    def _start_afresh(self) -> None:
+        super()._start_afresh()
+        self._starting, self._arrived = threading.Lock(), threading.Event()
+        self._wait_until, self._heard_at = 0.0, -math.inf
+        self._unsaved = False
+
+    def before_call(self) -> None:
+        if not self._running:
+            with self._starting:
+                self._start()
+        if not self._arrived.is_set():
+            self._arrived.wait(self._wait_until - time.monotonic())
+
+    def sync(self, timeout: float = PATIENCE) -> None:
+        if not self._away:  # else the thread is trying, and nobody need wait for it
+            super().sync(timeout)
+
+    def flush(self, timeout: float = PATIENCE) -> None:
+        if self._closed and self._away and self._begun:  # the last chance to hand anything over
+            self._retry_at = 0.0
+            super().sync(timeout)
+        elif not self._away:
+            super().flush(timeout)
+
+    def has_heard_all_since(self, at: float) -> bool:
+        return time.monotonic() - self._heard_at < PATIENCE and at >= self._gap_at
+
+    def _carry_on(self) -> None:
+        if self._closed and not self._away:
+            self.close()
+
+    def _start(self) -> None:
+        if self._running or self._closed:
+            return
+        if not self._begun:
+            self._attempt(self._begin)
+        close_when_this_worker_ends()
+        with suppress(RuntimeError):  # the interpreter is shutting down, or is out of threads
+            threading.Thread(target=self._run, name="keepwarm-learning", daemon=True).start()
+            self._wait_until = time.monotonic() + START_WAIT
+            self._running = True
+
+    def _run(self) -> None:
+        while not self._closed:
+            with self._lock:
+                if self._closed:
+                    break
+                self._attempt(self._trade)
+                self._arrived.set()
+                self._tidy(rested=time.monotonic() >= self._rested_at)
+            time.sleep(EVERY)
+        self._arrived.set()
+
+    def _pause(self) -> float:
+        return RETRY_AFTER
+
+    def _report(self, error: Exception) -> None:
+        self._heard_at = -math.inf
+        if not self._away:
+            self._away = True
+            log.warning(
+                "Cannot share state: %s. Meanwhile this process learns and counts by itself%s.",
+                error if isinstance(error, StoreError) else type(error).__name__,
+                ", and sends no pings" if self._engine.settings.keep_alive else "",
+            )
+
+    # What follows runs under the lock.
+
+    def _trade(self) -> None:
+        if (store := self._usable_store()) is None:
+            return
+        # First, so that budgets hold even where lessons cannot be read, as during an upgrade.
+        self._counters.trade(self._engine.clock())
+        self._receive(store)
+        self._give(store)
+        self._check_secrets()
+        if self._away:
+            log.warning("%s is back, and this process shares its state again.", self._link.name)
+        self._away, self._heard_at = False, time.monotonic()
+
+    def _tidy(self, rested: bool) -> None:
+        if self._unsaved and self._cursor and not self._away:
+            self._unsaved = False
+            self._attempt(self._compact)
+        super()._tidy(rested)
+
+    def _missed(self, emptied: bool) -> None:
+        self._gap_at = self._engine.clock()
+        self._unsaved = emptied  # a replica that starts later must find what this one knows
+
+    def _check_secrets(self) -> None:
+        if time.monotonic() < self._secrets_at:
+            return
+        others = self._link.has_other_secrets()
+        self._secrets_at = math.inf if others else time.monotonic() + _SECRETS_EVERY
+        if others:
+            log.warning(
+                "Another keepwarm uses %s with a different secret, so the two share no lessons "
+                "or budgets. Give every replica the same KEEPWARM_SECRET, or give each fleet a "
+                "database number of its own.",
+                self._link.name,
+            )
+
+    def after_fork(self) -> None:
+        super().after_fork()
+        self._counters.after_fork()
+        if isinstance(store := self._archive.store, RedisLessons):
+            store.after_fork()
