@@ -4,13 +4,13 @@ from decimal import Decimal
 from typing import Any, Literal, Protocol
 
 from msgspec import Struct
-from sqlalchemy import BigInteger, ColumnElement, Table, cast, exists, func, select
+from sqlalchemy import exists, func, select
 
 from keepwarm.accounting.miss import Cause, Change
 from keepwarm.storage.ledger import Ledger
-from keepwarm.storage.rows import storable
 from keepwarm.storage.schema import PROBLEM, Trait, calls, reads, to_dollars, writes
-from keepwarm.storage.totals import Selection
+from keepwarm.storage.selection import Selection, hourly, within
+from keepwarm.storage.totals import whole_sum
 
 Waste = Literal["unread_writes", "shorter_lifetime", "uncacheable"]
 # Those that a diff of two requests can show.
@@ -57,10 +57,10 @@ def ranked_causes(ledger: Ledger, selection: Selection) -> list[Loss]:
     """Dearest first. Real and simulated calls are never added together."""
     c = calls.c
     keys = [c[name] for name in PROBLEM]
-    sums = [_sum(c[name]) for name in ("miss_tokens", "miss_cost_micro", "miss_cost_femto")]
+    sums = [whole_sum(c[name]) for name in ("miss_tokens", "miss_cost_micro", "miss_cost_femto")]
     query = (
         select(*keys, func.max(c.at), func.count(), func.count(c.miss_cost_micro), *sums)
-        .where(c.miss_cause.is_not(None), *_within(calls, selection))
+        .where(c.miss_cause.is_not(None), *within(calls, selection))
         .group_by(*keys)
     )
     problems: dict[tuple[Any, ...], list[Any]] = {}
@@ -101,11 +101,12 @@ def dearest_first(loss: _Priced) -> tuple[Decimal, int]:
 
 
 def count_calls(ledger: Ledger, selection: Selection) -> dict[bool, int]:
-    """By whether they were simulated. It goes by the traits, which the indexes hold."""
-    traits, counts = calls.c.traits, dict[bool, int]()
-    query = select(traits, func.count()).where(*_within(calls, selection)).group_by(traits)
-    for held, count in ledger.fetch(query):
-        if not held & Trait.UPKEEP:
+    """By whether they were simulated."""
+    row, counts = hourly(selection).c, dict[bool, int]()
+    for held, count in ledger.fetch(
+        select(row.traits, whole_sum(row["size"])).group_by(row.traits)
+    ):
+        if count and not held & Trait.UPKEEP:
             simulated = bool(held & Trait.SIMULATED)
             counts[simulated] = counts.get(simulated, 0) + count
     return counts
@@ -117,7 +118,7 @@ def latest_example(ledger: Ledger, selection: Selection, loss: Loss) -> Example 
     same = [c[name] == value for name, value in zip(PROBLEM, values, strict=True)]
     names = Example.__struct_fields__
     columns = [c[name if name in c else f"miss_{name}"] for name in names]
-    query = select(*columns).where(*same, c.at == loss.last_at, *_within(calls, selection))
+    query = select(*columns).where(*same, c.at == loss.last_at, *within(calls, selection))
     rows = ledger.fetch(query.limit(1))
     return Example(**dict(zip(names, rows[0], strict=True))) if rows else None
 
@@ -127,8 +128,8 @@ def other_findings(ledger: Ledger, selection: Selection, now: float) -> list[Fin
     w = writes.c
     read = exists().where(reads.c.entry == w.entry, reads.c.at >= w.at)
     unread = (
-        select(w.simulated, func.count(), _sum(w.tokens), func.sum(w.premium_nano))
-        .where(w.expires_at < now, *_within(writes, selection), ~read)
+        select(w.simulated, func.count(), whole_sum(w.tokens), func.sum(w.premium_nano))
+        .where(w.expires_at < now, *within(writes, selection), ~read)
         .group_by(w.simulated)
     )
     found = [
@@ -146,21 +147,9 @@ def other_findings(ledger: Ledger, selection: Selection, now: float) -> list[Fin
         "uncacheable": calls.c.uncacheable_tokens,
     }
     for what, column in noted.items():
-        query = select(calls.c.simulated, func.count(), _sum(column)).group_by(calls.c.simulated)
-        rows = ledger.fetch(query.where(column.is_not(None), *_within(calls, selection)))
+        query = select(calls.c.simulated, func.count(), whole_sum(column)).group_by(
+            calls.c.simulated
+        )
+        rows = ledger.fetch(query.where(column.is_not(None), *within(calls, selection)))
         found += (Finding(what=what, simulated=bool(s), count=n, tokens=t) for s, n, t in rows)
     return found
-
-
-def _sum(column: ColumnElement[int]) -> ColumnElement[int]:
-    return cast(func.coalesce(func.sum(column), 0), BigInteger)  # PostgreSQL sums into decimals
-
-
-def _within(table: Table, selection: Selection) -> list[ColumnElement[bool]]:
-    names = {name: getattr(selection, name) for name in ("session", "model", "tenant")}
-    wanted = [table.c[name] == storable(text) for name, text in names.items() if text is not None]
-    if selection.since is not None:
-        wanted.append(table.c.at >= selection.since)
-    if selection.until is not None:
-        wanted.append(table.c.at < selection.until)
-    return wanted

@@ -1,22 +1,15 @@
 """The pings that no later call of their conversation made use of."""
 
-from sqlalchemy import ColumnElement, func, select
+from sqlalchemy import ColumnElement, func, literal_column, select
 
 from keepwarm.storage.schema import calls
 
 
-def after_last_turn() -> ColumnElement[bool]:
+def after_last_turn() -> list[ColumnElement[bool]]:
     """A conversation that is only pausing counts too, until its next call arrives."""
-    row, ping = calls.alias("turn").c, calls.alias("ping").c
-    last = (
-        select(row.conversation, func.max(row.at).label("at"))
-        .where(row.kind == "call")
-        .group_by(row.conversation)
-        .subquery()
-        .c
+    row, turn = calls.c, calls.alias("turn").c
+    # The kinds are spelled out: a partial index cannot serve a parameter.
+    last = select(func.max(turn.at)).where(
+        turn.kind == literal_column("'call'"), turn.conversation == row.conversation
     )
-    return calls.c.id.in_(
-        select(ping.id).where(
-            ping.kind == "ping", ping.conversation == last.conversation, ping.at > last.at
-        )
-    )
+    return [row.kind == literal_column("'ping'"), row.at > last.scalar_subquery()]

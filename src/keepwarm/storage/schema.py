@@ -22,16 +22,20 @@ from keepwarm.accounting.record import Flag
 from keepwarm.storage.rows import MISS_TEXT, MONEY, NOTED, TOKENS, Row, to_json
 
 VERSION = 1
+HOUR = 3600
 
 # An amount is whole microdollars, and a remainder in femtodollars (1e-15). One column fine enough
 # for a cached token's price would overflow in a large sum.
 _FEMTO_PER_MICRO = 10**9
 MONEY_PARTS = ("micro", "femto")
 SUMMED = (*TOKENS, *(f"{name}_{part}" for name in MONEY for part in MONEY_PARTS))
+SUM_KEYS = ("session", "hour", "day", "model", "tenant", "traits")
 _MAX_SECONDS = 6e10
 _JSON = ("flags", "markers", "raw_usage", "cache_write_by_ttl")
 PROBLEM = ("miss_cause", "miss_place", "miss_kind", "model", "simulated")
 _LOST = ("miss_tokens", "miss_cost_micro", "miss_cost_femto")
+_PING = ("hour", "day", "model", "tenant", "traits", "cost_micro", "cost_femto")
+_FILTERS = ("model", "simulated", "at", "tenant")
 
 
 class Trait(IntFlag):
@@ -53,10 +57,10 @@ class Trait(IntFlag):
     NO_OUTPUT_COST = auto()
 
 
-def _index_where_set(name: str, *columns: str, column: str) -> Index:
-    """Most calls have no finding, and cost such an index nothing."""
-    where = text(f"{column} IS NOT NULL")
-    return Index(f"keepwarm_calls_{name}", *columns, sqlite_where=where, postgresql_where=where)
+def _partial_index(name: str, *columns: str, where: str) -> Index:
+    """Other rows cost such an index nothing."""
+    only = text(where)
+    return Index(f"keepwarm_calls_{name}", *columns, sqlite_where=only, postgresql_where=only)
 
 
 metadata = MetaData()
@@ -67,6 +71,7 @@ calls = Table(
     Column("id", Text, primary_key=True),
     Column("at", Double, nullable=False),
     Column("day", Integer, nullable=False),  # UTC days since 1970
+    Column("hour", Integer, nullable=False),
     Column("traits", Integer, nullable=False),
     *(Column(name, Text) for name in ("kind", "provider", "profile", "dialect", "model")),
     *(Column(name, Text) for name in ("served_model", "served_by", "service_tier", "account")),
@@ -80,14 +85,24 @@ calls = Table(
     *(Column(name, Text) for name in MISS_TEXT),
     *(Column(name, BigInteger) for name in ("miss_offset", *_LOST, *NOTED)),
     Column("miss_gap", Double),
-    # Both hold all that a report reads, in the order that it groups by: no sort and no row visit.
-    Index("keepwarm_calls_by_day", "day", "model", "tenant", "traits", "at", *SUMMED),
-    Index("keepwarm_calls_by_session", "session", "traits", "at", *SUMMED),
-    _index_where_set("by_miss", *PROBLEM, "at", "tenant", *_LOST, column="miss_cause"),
-    *(
-        _index_where_set(f"by_{name}", "model", "simulated", "at", "tenant", name, column=name)
-        for name in NOTED
-    ),
+    Index("keepwarm_calls_by_time", "at"),
+    Index("keepwarm_calls_by_session", "session", "at"),
+    _partial_index("by_turn", "conversation", "at", where="kind = 'call'"),
+    _partial_index("by_ping", "at", "conversation", *_PING, where="kind = 'ping'"),
+    _partial_index("by_miss", *PROBLEM, "at", "tenant", *_LOST, where="miss_cause IS NOT NULL"),
+    *(_partial_index(f"by_{name}", *_FILTERS, name, where=f"{name} IS NOT NULL") for name in NOTED),
+)
+# The calls, added up by SUM_KEYS, with 0 for NULL. Triggers keep it: see migrations/v1_sums.py.
+# A key can have several rows, so readers always add them up.
+sums = Table(
+    "keepwarm_sums",
+    metadata,
+    Column("session", Text, nullable=False),
+    *(Column(name, Integer, nullable=False) for name in ("hour", "day")),
+    *(Column(name, Text) for name in ("model", "tenant")),
+    Column("traits", Integer, nullable=False),
+    *(Column(name, BigInteger, nullable=False) for name in ("size", *SUMMED)),
+    Index("keepwarm_sums_by_session", "session", "hour", "traits"),
 )
 # Both are in the order of the entries' names, so that one pass finds the writes with no read.
 writes = Table(
@@ -115,7 +130,8 @@ reads = Table(
 def to_columns(row: Row) -> dict[str, Any]:
     if not abs(row["at"]) < _MAX_SECONDS:
         raise ValueError("the time has no date")
-    columns = row | {"day": int(row["at"] // DAY), "traits": _traits(row)}
+    times = {"day": int(row["at"] // DAY), "hour": int(row["at"] // HOUR)}
+    columns = row | times | {"traits": _traits(row)}
     for name in _JSON:
         columns[name] = None if row[name] is None else to_json(row[name])
     del columns["wrote"], columns["reused"], columns["write_premium"]  # see entries.py

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 from decimal import Decimal
-from pathlib import Path
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -12,12 +11,13 @@ from sqlalchemy import BigInteger, ColumnElement, Executable, cast, func, select
 
 from keepwarm.accounting.budgets import DAY
 from keepwarm.storage.ledger import Ledger
+from keepwarm.storage.location import Database
 from keepwarm.storage.pings import after_last_turn
-from keepwarm.storage.rows import storable
-from keepwarm.storage.schema import SUMMED, Trait, calls, to_dollars
+from keepwarm.storage.schema import HOUR, SUMMED, Trait, calls, to_dollars
+from keepwarm.storage.selection import Selection as Selection
+from keepwarm.storage.selection import hourly, within
 
 By = Literal["hour", "day", "model", "tenant", "session"]
-HOUR = 3600
 _STEPS = {"hour": (HOUR, "%Y-%m-%dT%H:00Z"), "day": (DAY, "%Y-%m-%d")}
 # For one combination of traits: the traits, the number of rows, then SUMMED, with 0 for NULL.
 _Part = Sequence[int]
@@ -32,14 +32,7 @@ _NO_UNCACHED, _NO_BASELINE = Trait.NO_UNCACHED_COST.value, Trait.NO_BASELINE_COS
 _NO_OUTPUT, _CACHE_UNREPORTED = Trait.NO_OUTPUT_COST.value, Trait.CACHE_UNREPORTED.value
 _PARTIAL, _CLAMPED = Trait.PARTIAL.value, Trait.CLAMPED.value
 _WASTED = 1 << len(Trait)  # never stored: it marks a part that repeats some of the pings
-
-
-class Selection(Struct, frozen=True, kw_only=True):
-    since: float | None = None
-    until: float | None = None  # up to this moment, but without it
-    session: str | None = None
-    model: str | None = None
-    tenant: str | None = None
+_FEW = 500  # sessions that one query can name
 
 
 class Totals(Struct, frozen=True, kw_only=True):
@@ -83,69 +76,102 @@ class Summary(Struct, frozen=True, kw_only=True):
 
 
 def summarize(
-    ledgers: Iterable[Path], selection: Selection, *, by: By, limit: int | None = None
+    ledgers: Iterable[Database], selection: Selection, *, by: By, limit: int | None = None
 ) -> Summary:
     """`limit` keeps the latest days or the dearest groups. The totals always cover all."""
-    real: dict[Any, list[_Part]] = defaultdict(list)
-    simulated: dict[Any, list[_Part]] = defaultdict(list)
-    for path in ledgers:
-        ledger = Ledger.at(path)
-        rows: list[Sequence[Any]] = list(ledger.fetch(_query(selection, by)))
-        if any(row[1] & _UPKEEP for row in rows):  # no index serves this, so ask only if need be
-            wasted = ledger.fetch(_query(selection, by, after_last_turn()))
-            rows += ((name, traits | _WASTED, *sums) for name, traits, *sums in wasted)
+    opened = [Ledger.at(ledger) for ledger in ledgers]
+    ranked: dict[bool, list[str]] = {}
+    if by == "session" and selection.session is None and limit and limit <= _FEW:
+        ranked = _ranked_sessions(opened, selection)
+    # Of very many sessions, only those that are shown are read in full.
+    named = [name for names in ranked.values() for name in names[:limit]]
+    some = sum(map(len, ranked.values())) > len(named)
+    groups = _parts(opened, selection, by, named if some else None)
+    wholes = _parts(opened, selection, None) if some else groups
+    summary = None
+    for simulated in sorted(wholes, reverse=True) or [False]:
+        shown = _shown(groups.get(simulated, {}), by, limit)
+        count = len(ranked.get(simulated, ()) if some else groups.get(simulated, ()))
+        summary = Summary(
+            totals=_totals(_merged(wholes.get(simulated, {}).values())),
+            groups=[(name, _totals(parts)) for name, parts in shown],
+            group_count=count,
+            simulation=summary,
+        )
+    assert summary is not None
+    return summary
+
+
+def whole_sum(column: ColumnElement[int]) -> ColumnElement[int]:
+    return cast(func.coalesce(func.sum(column), 0), BigInteger)  # PostgreSQL sums into decimals
+
+
+def _ranked_sessions(ledgers: list[Ledger], selection: Selection) -> dict[bool, list[str]]:
+    """Dearest first, by whether they were simulated."""
+    row = hourly(selection).c
+    kind = row.traits.bitwise_and(_SIMULATED).label("kind")
+    query = select(row.session, kind, whole_sum(row.cost_micro)).group_by(row.session, "kind")
+    costs: dict[bool, dict[str, int]] = defaultdict(lambda: defaultdict(int))
+    for ledger in ledgers:
+        for session, simulated, micro in ledger.fetch(query):
+            costs[bool(simulated)][session] -= micro
+    return {kind: sorted(sorted(cost), key=cost.__getitem__) for kind, cost in costs.items()}
+
+
+def _parts(
+    ledgers: list[Ledger], selection: Selection, by: By | None, sessions: list[str] | None = None
+) -> dict[bool, dict[Any, list[_Part]]]:
+    """By whether they were simulated, then by group."""
+    found: dict[bool, dict[Any, list[_Part]]] = defaultdict(lambda: defaultdict(list))
+    for ledger in ledgers:
+        rows: list[Sequence[Any]] = list(ledger.fetch(_sums(selection, by, sessions)))
+        if any(row[0] & _UPKEEP for row in rows):
+            for traits, size, micro, femto, *name in ledger.fetch(_wasted(selection, by, sessions)):
+                part = [traits | _WASTED, size, *(0 for _ in SUMMED), *name]
+                part[_COST : _COST + 2] = micro, femto
+                rows.append(part)
         for row in rows:
-            (simulated if row[1] & _SIMULATED else real)[row[0]].append(row[1:])
-    apart = _summary(simulated, by, limit, None) if real and simulated else None
-    return _summary(real or simulated, by, limit, apart)
+            found[bool(row[0] & _SIMULATED)][by and row[-1]].append(row[: 2 + len(SUMMED)])
+    return found
 
 
-def _query(selection: Selection, by: By, *only: ColumnElement[bool]) -> Executable:
-    names = {name: getattr(selection, name) for name in ("session", "model", "tenant")}
-    wanted = [calls.c[name] == storable(text) for name, text in names.items() if text is not None]
-    wanted += only
-    if selection.since is not None:
-        wanted.append(calls.c.at >= selection.since)
-        if by != "session":  # the index by session has no day
-            wanted.append(calls.c.day >= int(selection.since // DAY))
-    if selection.until is not None:
-        wanted.append(calls.c.at < selection.until)
-    # First group as an index is ordered, which needs no sort, and leaves few rows to group again.
-    indexed = ("session",) if by == "session" else ("day", "model", "tenant")
-    keys = [calls.c[name] for name in (*indexed, "traits")]
-    if by == "hour":
-        keys.append(func.floor(calls.c.at / HOUR).label("hour"))
-    sums = [func.coalesce(func.sum(calls.c[name]), 0).label(name) for name in SUMMED]
-    fine = select(*keys, func.count().label("size"), *sums).where(*wanted).group_by(*keys)
-    if by == "session":
-        return fine
-    parts = fine.subquery().c
-    totals = [cast(func.sum(parts[name]), BigInteger) for name in ("size", *SUMMED)]
-    return select(parts[by], parts.traits, *totals).group_by(parts[by], parts.traits)
+def _sums(selection: Selection, by: By | None, sessions: list[str] | None) -> Executable:
+    row = hourly(selection).c
+    name = [row[by]] if by else []
+    query = select(row.traits, *(whole_sum(row[each]) for each in ("size", *SUMMED)), *name)
+    if sessions is not None:
+        query = query.where(row.session.in_(sessions))
+    return query.group_by(*name, row.traits).having(func.sum(row["size"]) != 0)
 
 
-def _summary(
-    groups: dict[Any, list[_Part]], by: By, limit: int | None, simulation: Summary | None
-) -> Summary:
-    if by in _STEPS:
-        seconds, form = _STEPS[by]
-        shown = [
-            (f"{datetime(1970, 1, 1) + timedelta(seconds=step * seconds):{form}}", groups[step])
-            for step in sorted(groups)[-limit if limit else 0 :]
-        ]
-    else:
-        shown = sorted(groups.items(), key=_dearest_first)[:limit]
+def _wasted(selection: Selection, by: By | None, sessions: list[str] | None) -> Executable:
+    row = calls.c
+    name = [row[by]] if by else []
+    cost = whole_sum(row.cost_micro), whole_sum(row.cost_femto)
+    query = select(row.traits, func.count(), *cost, *name)
+    if sessions is not None:
+        query = query.where(row.session.in_(sessions))
+    return query.where(*within(calls, selection), *after_last_turn()).group_by(*name, row.traits)
+
+
+def _shown(
+    groups: dict[Any, list[_Part]], by: By, limit: int | None
+) -> list[tuple[str | None, list[_Part]]]:
+    if by not in _STEPS:
+        return sorted(groups.items(), key=_dearest_first)[:limit]
+    seconds, form = _STEPS[by]
+    return [
+        (f"{datetime(1970, 1, 1) + timedelta(seconds=step * seconds):{form}}", groups[step])
+        for step in sorted(groups)[-limit if limit else 0 :]
+    ]
+
+
+def _merged(groups: Iterable[list[_Part]]) -> list[_Part]:
     alike = defaultdict(list)
-    for parts in groups.values():
+    for parts in groups:
         for part in parts:
             alike[part[0]].append(part[1:])
-    whole = [(traits, *map(sum, zip(*rest, strict=True))) for traits, rest in alike.items()]
-    return Summary(
-        totals=_totals(whole),
-        groups=[(name, _totals(parts)) for name, parts in shown],
-        group_count=len(groups),
-        simulation=simulation,
-    )
+    return [(traits, *map(sum, zip(*rest, strict=True))) for traits, rest in alike.items()]
 
 
 def _dearest_first(group: tuple[str | None, list[_Part]]) -> tuple[int, str]:

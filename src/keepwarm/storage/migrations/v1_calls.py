@@ -3,6 +3,8 @@
 from alembic.operations import Operations
 from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, Text, text
 
+from keepwarm.storage.migrations import v1_sums
+
 _NAMES = (
     *("kind", "provider", "profile", "dialect", "model", "served_model", "served_by"),
     *("service_tier", "account", "conversation", "session", "tenant"),
@@ -25,6 +27,7 @@ def upgrade(op: Operations) -> None:
         Column("id", Text, primary_key=True),
         Column("at", Double, nullable=False),
         Column("day", Integer, nullable=False),
+        Column("hour", Integer, nullable=False),
         Column("traits", Integer, nullable=False),
         *(Column(name, Text) for name in _NAMES),
         Column("status", Integer),
@@ -38,18 +41,33 @@ def upgrade(op: Operations) -> None:
         *(Column(name, BigInteger) for name in ("miss_offset", *_LOST, *_NOTED)),
         Column("miss_gap", Double),
     ).name
-    covered = ["traits", "at", *_SUMMED]
-    op.create_index("keepwarm_calls_by_day", table, ["day", "model", "tenant", *covered])
-    op.create_index("keepwarm_calls_by_session", table, ["session", *covered])
+    op.create_index("keepwarm_calls_by_time", table, ["at"])
+    op.create_index("keepwarm_calls_by_session", table, ["session", "at"])
     filters = ["model", "simulated", "at", "tenant"]
-    for name, column, columns in (
-        ("miss", "miss_cause", ["miss_cause", "miss_place", "miss_kind", *filters, *_LOST]),
-        *((name, name, [*filters, name]) for name in _NOTED),
+    problem = ["miss_cause", "miss_place", "miss_kind"]
+    ping = ["hour", "day", "model", "tenant", "traits", "cost_micro", "cost_femto"]
+    for name, condition, columns in (
+        ("turn", "kind = 'call'", ["conversation", "at"]),
+        ("ping", "kind = 'ping'", ["at", "conversation", *ping]),
+        ("miss", "miss_cause IS NOT NULL", [*problem, *filters, *_LOST]),
+        *((name, f"{name} IS NOT NULL", [*filters, name]) for name in _NOTED),
     ):
-        where = text(f"{column} IS NOT NULL")
+        where = text(condition)
         op.create_index(
             f"keepwarm_calls_by_{name}", table, columns, sqlite_where=where, postgresql_where=where
         )
+    op.create_table(
+        "keepwarm_sums",
+        Column("session", Text, nullable=False),
+        *(Column(name, Integer, nullable=False) for name in ("hour", "day")),
+        *(Column(name, Text) for name in ("model", "tenant")),
+        Column("traits", Integer, nullable=False),
+        *(Column(name, BigInteger, nullable=False) for name in ("size", *_SUMMED)),
+    )
+    op.create_index("keepwarm_sums_by_session", "keepwarm_sums", ["session", "hour", "traits"])
+    triggers = {"sqlite": v1_sums.sqlite, "postgresql": v1_sums.postgresql}
+    for statement in triggers[op.get_bind().dialect.name](_SUMMED):
+        op.execute(statement)
     op.create_table(
         "keepwarm_writes",
         Column("entry", Text, primary_key=True),

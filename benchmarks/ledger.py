@@ -1,0 +1,137 @@
+"""How long the report and the dashboard take on a large ledger, on SQLite and on PostgreSQL.
+
+Run with `python -m benchmarks.ledger FOLDER [ROWS]`. The ledgers are kept in FOLDER for the next
+run. PostgreSQL is measured if TEST_POSTGRES_BIN is set, with its default settings but no fsync.
+Each time is the median of three. `report` runs as a process, so its time includes starting Python.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+
+from sqlalchemy import func, select
+
+from benchmarks.ledger_rows import MODELS, load
+from keepwarm.storage import misses, views
+from keepwarm.storage.ledger import Ledger
+from keepwarm.storage.location import PostgresUrl
+from keepwarm.storage.schema import calls, sums
+from keepwarm.storage.totals import Selection, summarize
+from tests.storage.records import NOON
+from tests.support.postgres import PASSWORD, Cluster
+
+MONTH_AGO = NOON - 30 * 86_400 + 1234  # not on the hour
+MODEL = next(iter(MODELS))  # the commonest
+
+
+class KeptCluster(Cluster):
+    def __init__(self, folder):
+        super().__init__()
+        self._folder.rmdir()
+        self._folder = folder
+        folder.mkdir(exist_ok=True)
+
+    def __enter__(self):
+        if not (self._folder / "data").exists():
+            return super().__enter__()
+        with (self._folder / "data/postgresql.conf").open("a") as settings:
+            settings.write(f"port={self.port}\n")
+        self.start()
+        self.url = f"postgresql://keepwarm:{PASSWORD}@127.0.0.1:{self.port}/ledger0"
+        return self
+
+    def __exit__(self, *error):
+        self.stop()
+
+
+@contextmanager
+def filled(folder, kind, rows):
+    """A ledger's setting and location. It is loaded afresh unless a whole one was kept."""
+    folder, done = folder / f"{kind}-{rows}", folder / f"{kind}-{rows}.loaded"
+    if not done.exists():
+        shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True, exist_ok=True)
+
+    def ready(location):
+        if not done.exists():
+            print(f"Loading {rows:,} rows into {kind}...", file=sys.stderr)
+            load(location, rows)
+            done.touch()
+        return location
+
+    if kind == "sqlite":
+        yield str(folder / "ledger.db"), ready(folder / "ledger.db")
+    else:
+        with KeptCluster(folder) as cluster:
+            yield cluster.url, ready(PostgresUrl(cluster.url))
+
+
+def seconds(job):
+    times = []
+    for _ in range(3):
+        start = time.perf_counter()
+        job()
+        times.append(time.perf_counter() - start)
+    return median(times)
+
+
+def reports(setting, home, session):
+    def run(*options):
+        environment = {"PATH": os.defpath, "KEEPWARM_HOME": home, "KEEPWARM_LEDGER": setting}
+        command = [sys.executable, "-m", "keepwarm", "report", *options]
+        subprocess.run(command, env=environment, cwd=home, check=True, stdout=subprocess.DEVNULL)
+
+    since = f"{datetime.fromtimestamp(MONTH_AGO, UTC):%Y-%m-%dT%H:%M:%S}"
+    yield "report that finds nothing (start-up)", partial(run, "--session", "none")
+    for by in ("day", "model", "tenant", "session"):
+        yield f"report --by {by}", partial(run, "--by", by)
+        yield f"report --by {by} --since (30 days)", partial(run, "--by", by, "--since", since)
+    yield "report --model", partial(run, "--model", MODEL)
+    yield "report --session", partial(run, "--session", session)
+
+
+def dashboard(location, session):
+    ledgers = [location]
+    filters = {"all": {}, "30 days": {"since": MONTH_AGO}, "model": {"model": MODEL}}
+    for label, only in (filters | {"session": {"session": session}}).items():
+        selection = Selection(**only)
+        for step in ("day", "hour"):
+            yield f"{step}s, {label}", partial(views.over_time, ledgers, selection, step)
+        for by in ("model", "tenant", "session"):
+            yield f"{by}s, {label}", partial(summarize, ledgers, selection, by=by, limit=20)
+        yield f"causes, {label}", partial(misses.ranked_causes, Ledger.at(location), selection)
+    yield "calls", partial(views.session_calls, ledgers, session, 500)
+    yield "version", partial(views.version, ledgers)
+
+
+def measure(kind, setting, location):
+    fetch, size = Ledger.at(location).fetch, func.sum(sums.c["size"])
+    sessions = fetch(select(sums.c.session, size).group_by(sums.c.session).order_by(size.desc()))
+    [(hourly, rows)] = fetch(select(func.count(), size))
+    longest = sessions[0][0]
+    scan = seconds(partial(fetch, select(func.sum(calls.c.cost_micro), func.sum(calls.c.output))))
+    print(f"\n{kind}: {rows:,} rows, {len(sessions):,} sessions, {hourly:,} hourly sums")
+    print(f"{'bare SELECT sum(...) of the table':<44}{scan:6.2f} s")
+    with TemporaryDirectory() as home:
+        for jobs in (reports(setting, home, longest), dashboard(location, longest)):
+            for label, job in jobs:
+                took = seconds(job)
+                print(f"{label:<44}{took:6.2f} s {took / scan:6.1f} x the scan", flush=True)
+
+
+def main(folder, rows=1_000_000):
+    for kind in ("sqlite", "postgresql")[: 1 + bool(os.environ.get("TEST_POSTGRES_BIN"))]:
+        with filled(Path(folder).absolute(), kind, int(rows)) as (setting, location):
+            measure(kind, setting, location)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

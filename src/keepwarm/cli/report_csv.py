@@ -1,0 +1,49 @@
+"""The ledger's rows as a spreadsheet opens them."""
+
+import codecs
+import csv
+import re
+import sys
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+
+from msgspec.structs import astuple
+from rich.console import Console
+from rich.progress import Progress
+
+from keepwarm.cli.common import printable
+from keepwarm.storage.location import Database
+from keepwarm.storage.selection import Selection
+from keepwarm.storage.views import Call, count_rows, each_call
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+
+
+def export(ledger: Database, selection: Selection) -> None:
+    """To standard output. Excel takes a file for UTF-8 only if it starts with a byte order mark."""
+    total = count_rows(ledger, selection)  # first, so that a bad ledger prints nothing
+    terminal = sys.stdout.isatty()
+    writer = csv.writer(codecs.getwriter("utf-8" if terminal else "utf-8-sig")(sys.stdout.buffer))
+    writer.writerow(Call.__struct_fields__)
+    at = Call.__struct_fields__.index("at")
+    quiet = terminal or not sys.stderr.isatty()
+    progress = Progress(
+        console=Console(stderr=True), transient=True, redirect_stdout=False, disable=quiet
+    )
+    with progress:
+        for call in progress.track(each_call(ledger, selection), total, description="Exporting"):
+            cells = [_cell(value) for value in astuple(call)]
+            cells[at] = (_EPOCH + timedelta(seconds=call.at)).isoformat(timespec="microseconds")
+            writer.writerow([printable(str(cell)) for cell in cells] if terminal else cells)
+    sys.stdout.buffer.flush()
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, str):
+        return f"'{value}" if _FORMULA.match(value) else value
+    if isinstance(value, Decimal):
+        return format(value, "f")
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "" if value is None else value

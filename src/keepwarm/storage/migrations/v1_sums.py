@@ -1,0 +1,83 @@
+"""Part of the first schema: the triggers that keep `keepwarm_sums` equal to the calls.
+
+They run in the transaction that changes a call, whoever makes it, and not at all for a row that
+is refused as a repeat.
+"""
+
+from collections.abc import Iterator, Sequence
+
+_KEYS = ("session", "hour", "day", "model", "tenant", "traits")
+
+
+def sqlite(summed: Sequence[str]) -> Iterator[str]:
+    def same(row: str) -> str:
+        rest = (f"{name} IS {row}.{name}" for name in ("hour", "model", "tenant", "traits"))
+        return f"session = coalesce({row}.session, '') AND {' AND '.join(rest)}"
+
+    def change(row: str, sign: str) -> str:
+        each = ", ".join(f"{name} = {name} {sign} coalesce({row}.{name}, 0)" for name in summed)
+        return f"UPDATE keepwarm_sums SET size = size {sign} 1, {each} WHERE {same(row)};"
+
+    add = f"""
+        {change("new", "+")}
+        INSERT INTO keepwarm_sums ({", ".join((*_KEYS, "size", *summed))})
+        SELECT coalesce(new.session, ''), new.hour, new.day, new.model, new.tenant, new.traits, 1,
+            {", ".join(f"coalesce(new.{name}, 0)" for name in summed)}
+        WHERE changes() = 0;"""
+    take = f"{change('old', '-')} DELETE FROM keepwarm_sums WHERE {same('old')} AND size = 0;"
+    for event, body in (("insert", add), ("update", add + take), ("delete", take)):
+        yield f"""
+            CREATE TRIGGER keepwarm_sum_{event} AFTER {event} ON keepwarm_calls
+            BEGIN {body} END"""
+
+
+def postgresql(summed: Sequence[str]) -> Iterator[str]:
+    figures = ("size", *summed)
+    columns = ", ".join((*_KEYS, *figures))
+    key, amounts = (", ".join(f"part.{name}" for name in names) for names in (_KEYS, figures))
+    changed = f"""
+        SELECT coalesce(session, '') AS session, hour, day, model, tenant, traits, count(*) AS size,
+            {", ".join(f"coalesce(sum({name}), 0)::bigint AS {name}" for name in summed)}
+        FROM changed GROUP BY 1, 2, 3, 4, 5, 6"""
+    same = """
+        session = part.session AND hour = part.hour AND traits = part.traits
+        AND model IS NOT DISTINCT FROM part.model AND tenant IS NOT DISTINCT FROM part.tenant"""
+    # A writer that finds the sum locked starts another beside it, so replicas neither wait for
+    # each other nor deadlock.
+    add = f"""
+        FOR part IN {changed} LOOP
+            UPDATE keepwarm_sums SET {", ".join(f"{n} = {n} + part.{n}" for n in figures)}
+            WHERE ctid = (
+                SELECT ctid FROM keepwarm_sums WHERE {same} LIMIT 1 FOR UPDATE SKIP LOCKED
+            );
+            IF NOT FOUND THEN
+                INSERT INTO keepwarm_sums ({columns}) VALUES ({key}, {amounts});
+            END IF;
+        END LOOP;"""
+    # All of a key's sums are merged, so that its names go with its last call.
+    take = f"""
+        FOR part IN {changed} ORDER BY 1, 2, 4, 5, 6 LOOP
+            WITH held AS (DELETE FROM keepwarm_sums WHERE {same} RETURNING *)
+            INSERT INTO keepwarm_sums ({columns}) SELECT {key}, rest.*
+            FROM (
+                SELECT {", ".join(f"coalesce(sum({n}), 0) - part.{n} AS {n}" for n in figures)}
+                FROM held
+            ) rest
+            WHERE {" OR ".join(f"rest.{name} <> 0" for name in figures)};
+        END LOOP;"""
+    for name, body in (("add", add), ("take", take), ("clear", "TRUNCATE keepwarm_sums;")):
+        # A plan is kept for the whole connection, so one made for an empty table must not scan.
+        yield f"""
+            CREATE OR REPLACE FUNCTION keepwarm_sum_{name}() RETURNS trigger LANGUAGE plpgsql
+            SET search_path FROM CURRENT SET enable_seqscan = off SET jit = off
+            AS $$ DECLARE part record; BEGIN {body} RETURN NULL; END $$"""
+    for name, event, rows in (
+        ("add", "insert", "REFERENCING NEW TABLE AS changed"),
+        ("add", "update", "REFERENCING NEW TABLE AS changed"),
+        ("take", "update", "REFERENCING OLD TABLE AS changed"),
+        ("take", "delete", "REFERENCING OLD TABLE AS changed"),
+        ("clear", "truncate", ""),
+    ):
+        yield f"""
+            CREATE TRIGGER keepwarm_sum_{name}_{event} AFTER {event} ON keepwarm_calls {rows}
+            FOR EACH STATEMENT EXECUTE FUNCTION keepwarm_sum_{name}()"""
