@@ -308,6 +308,19 @@ def test_the_stream_follows_the_conversation_to_another_engine(world, learned_fi
     assert len(other.idle()) == 3
 
 
+@pytest.mark.parametrize(("side_by_side", "streams"), [(False, 1), (True, 3)])
+def test_a_summary_ends_the_pings_of_the_history_that_it_replaces(world, side_by_side, streams):
+    requests = [
+        claude(FIRST),
+        claude(user(text(1600, "other"))),
+        claude(FIRST, assistant("Yes"), user("So")),
+    ]
+    for request in [*requests[:: 2 - side_by_side], claude(user(text(300, "summary")))]:
+        world.call(request)
+        world.clock.advance(1)
+    assert len({record.conversation for record in world.idle()}) == streams
+
+
 def test_no_ping_while_the_next_turn_is_in_flight(world):
     world.call()
     world.clock.advance(200)

@@ -127,6 +127,7 @@ class Memory:
                 sighting.tail = layout.blocks[-1].chain ^ draft.account
                 sighting.found_at = draft.found_at
             if survey is not None:
+                sighting.seat, sighting.replaces = survey.seat, survey.replaces
                 sighting.known = layout.history(survey.known)
                 sighting.passed, sighting.fresh = survey.passed, survey.fresh
                 sighting.trials, sighting.fork = survey.trials, survey.fork

@@ -162,6 +162,8 @@ class Preparation:
             layout=layout,
             now=draft.at,
             conversation=draft.conversation.id,
+            is_new=draft.before is None and draft.found_at is None,
+            session=draft.hints.session,
             theirs=draft.theirs,
             held=draft.held,
             lifetime=self._lifetime(layout),

@@ -85,12 +85,14 @@ class Streams:
             return
         self._recent.append(sighting)
         covered = map(self._by_entry.get, (*sighting.passed, *sighting.fresh))
-        for stream in (self._by_conversation.get(sighting.conversation), *covered):
+        own = map(self._by_conversation.get, (sighting.conversation, sighting.replaces or ""))
+        for stream in (*own, *covered):
             if stream is not None and sighting.at > stream.began:
                 self.drop(stream)
 
 
 def _overtakes(sighting: Sighting, stream: Stream) -> bool:
     return sighting.at > stream.began and (
-        sighting.conversation == stream.conversation or sighting.covers(stream.entry)
+        stream.conversation in (sighting.conversation, sighting.replaces)
+        or sighting.covers(stream.entry)
     )

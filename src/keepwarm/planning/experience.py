@@ -12,6 +12,7 @@ from keepwarm.bounded import Bounded
 from keepwarm.planning.classes import any_system, kinship, toolset_of, whole_family
 from keepwarm.planning.estimates import PRIOR_CURVE, Curve, Gaps, Odds, share_within
 from keepwarm.planning.sighting import Sighting, Trial
+from keepwarm.planning.succession import Seat, Succession
 
 _MAX_TRIALS = 20_000
 # An unanswered trial counts against its class bit by bit, at these ages, each time by the share
@@ -43,6 +44,7 @@ class Saved(Struct, array_like=True):
     odds: dict[int, Odds]
     gaps: dict[int, Gaps]
     trials: list[_Open]
+    seats: dict[int, Seat | None]
 
 
 class Experience:
@@ -55,7 +57,9 @@ class Experience:
         self._trials: dict[int, _Open] = {}
         self._stages: list[OrderedDict[int, _Open]] = [OrderedDict() for _ in (0, *_AGES)]
         self._curves: Bounded[int, Curve] = Bounded(256)  # until the next gap is seen
+        self.succession = Succession()
         if saved is not None:
+            self.succession.seats.update(saved.seats)
             self._apps.update(dict.fromkeys(saved.apps))
             self.toolsets.update(saved.toolsets)
             self.points.update(saved.points)
@@ -67,7 +71,13 @@ class Experience:
     def save(self) -> Saved:
         tables = dict(self.points.items()), dict(self._odds.items()), dict(self._gaps.items())
         trials = [each for stage in self._stages for each in stage.values()]
-        return Saved(list(self._apps), dict(self.toolsets.items()), *tables, trials)
+        return Saved(
+            list(self._apps),
+            dict(self.toolsets.items()),
+            *tables,
+            trials,
+            dict(self.succession.seats.items()),
+        )
 
     def odds(self, kind: int, prior: float) -> tuple[float, float]:
         """The chance that a prefix of this class is ever sent again, and the trials behind it."""
@@ -112,6 +122,8 @@ class Experience:
         toolset = toolset_of(sighting.app)
         self.toolsets.put(toolset, self.toolsets.get(toolset, 0) + (sighting.app not in self._apps))
         self._apps.put(sighting.app, None)
+        if sighting.seat is not None:
+            self.succession.take(sighting.seat)
         asked = {trial.prefix: trial for trial in sighting.trials}
         gaps: dict[int, tuple[int, float]] = {}
         for prefix in (*sighting.passed, *sighting.fresh):

@@ -11,6 +11,8 @@ class Situation(Struct, kw_only=True):
     layout: Layout
     now: float
     conversation: str
+    is_new: bool = False  # it continues no request seen
+    session: str | None = None
     theirs: list[Mark]  # the caller's markers, in order
     held: dict[int, Held] = {}  # by block index, in order: entries believed to be live
     lifetime: Lifetime | None = None  # fixed by the user or the caller; None leaves it open

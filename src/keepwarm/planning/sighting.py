@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from keepwarm.planning.succession import Seat
+
 
 class Trial(Struct, frozen=True, array_like=True, gc=False):
     """A question put to the future: will another request have this prefix, and how soon?"""
@@ -25,6 +27,8 @@ class Sighting(Struct, kw_only=True, omit_defaults=True):
     holds: list[tuple[int, int]] = []  # entries read or written, with their lifetimes in seconds
     holds_without_us: list[tuple[int, int]] = []
     marked: bool = False  # its entries are paid ones
+    seat: Seat | None = None
+    replaces: str | None = None  # a conversation that has ended with this one's start
     tail: int | None = None  # where the conversation now ends
     found_at: int | None = None  # where it ended before
     opening: int = 0

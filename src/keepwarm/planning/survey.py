@@ -17,6 +17,7 @@ from keepwarm.planning.experience import Experience
 from keepwarm.planning.layout import Layout
 from keepwarm.planning.plan import Situation
 from keepwarm.planning.sighting import Trial
+from keepwarm.planning.succession import Seat
 
 _INDEXED = 48  # new prefixes kept from each end of a request
 _FROM_END, _FROM_START, _SYSTEM_BLOCKS, _FORKS = 10, 3, 8, 3
@@ -83,6 +84,8 @@ class Survey(Struct):
     passed: list[int]
     fresh: list[int]
     fork: int | None
+    seat: Seat | None
+    replaces: str | None
 
 
 def survey(situation: Situation, experience: Experience, keyed: Keyed) -> Survey:
@@ -139,8 +142,14 @@ def survey(situation: Situation, experience: Experience, keyed: Keyed) -> Survey
         own.append(name := keyed(layout.cache, situation.conversation) ^ family)
         kind, pool = class_of(learner, family, phase), class_of(app, True)
         trials.append(Trial(name, kind, pool, layout.history(last), family is _Family.HISTORY))
+    seat = replaces = None
+    if situation.ping_for:
+        name = keyed(app, situation.session)
+        seat = Seat(name, situation.conversation, situation.is_new, layout.history(last))
+        if replaces := experience.succession.replaced_by(seat):
+            own.append(keyed(layout.cache, replaces) ^ _Family.CONVERSATION)
     _foresee_conversation(places, layout, experience, learner, phase)
-    return Survey(app, places, trials, known, [*sorted(others), *own], fresh, fork)
+    return Survey(app, places, trials, known, [*sorted(others), *own], fresh, fork, seat, replaces)
 
 
 def _foresee_conversation(
