@@ -177,3 +177,33 @@ def test_images_through_parallel_calls_saving_and_a_compaction(name):
     assert [sum(map(body.count, spellings)) for body in seen] == [1, 3, 3, 1]
     with pytest.raises(KeepwarmError, match="list of the dialect's content blocks"):
         chat.say("Look.", attachments="photo.png")
+
+
+def test_geminis_own_schema_becomes_json_schema():
+    schema = {
+        "type": "object",
+        "properties": {"a_b": {"type": "array", "items": {"type": "string"}}},
+    }
+    chat = converse_with("claude", Prompt([types.FunctionDeclaration(name="a", parameters=schema)]))
+    assert chat.request()["tools"][0]["input_schema"] == schema
+
+
+def test_geminis_own_tools_are_sent():
+    for shape in {"google_search": {}}, types.Tool(google_search={}):
+        config = converse_with("gemini", Prompt([shape])).request()["config"]
+        assert types.GenerateContentConfig(**config).tools == [types.Tool(google_search={})]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda chat: chat.add(reply("Fine.")), "added already"),
+        (lambda chat: Conversation("Be brief.", "gpt-5"), "must be a Prompt"),
+        (lambda chat: Conversation(Prompt(), None), "model's name"),
+        (lambda chat: converse_with("chat", timezone=8), "time zone"),
+    ],
+)
+def test_misuse_is_named(mistake, message):
+    turn(chat := converse_with("claude"), "Hi.")
+    with pytest.raises(KeepwarmError, match=message):
+        mistake(chat)

@@ -39,7 +39,7 @@ class Context:
                 text = framing.definitions(listed, framing.CALL_IN_TEXT)
                 sections.append(Section("instructions", "Tools", text))
             listed, deferred = [], []
-        elif (listed or CALL in state.head.tools) and not self.wire.adds_tools:
+        elif any(t.schema for t in listed + state.head.tools) and not self.wire.adds_tools:
             listed.append(CALL)  # adding it along with the first late tool would lose the cache
         for name, text in sorted(standing["skill"].items()):
             sections.append(Section("project", f"Skill: {name}", text))
@@ -116,7 +116,9 @@ class Context:
     def calls_in_text(self) -> bool:
         """Whether tools are called in text, since the request can carry no others."""
         state = self.state
-        return not state.options.native_tools or not (state.head.tools or self.wire.adds_tools)
+        return not state.options.native_tools or not (
+            CALL in state.head.tools or self.wire.adds_tools
+        )
 
     def _search(self, call: Call, query: str) -> None:
         call.found = self._best_tools(query, SEARCH_RESULTS)

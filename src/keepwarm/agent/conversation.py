@@ -63,7 +63,7 @@ class Conversation:
         cold_after: float | None = None,
         native_tools: bool | None = None,
     ) -> None:
-        profile, dialect = _place(model, profile, dialect)
+        profile, dialect = _place(_text(model, "The model's name"), profile, dialect)
         rules = rules_for(model, profile=profile, dialect=dialect)
         if volatile == "system" and rules.binds_thinking:
             raise ConversationError(
@@ -97,6 +97,8 @@ class Conversation:
         ranker: Ranker | None = None,
         summarize: Summarizer | None = None,
     ) -> None:
+        if not isinstance(prompt, Prompt):
+            raise ConversationError('The prompt must be a Prompt: try Prompt().add("rules", text).')
         options = state.options
         self.prompt, self.model, self.dialect = prompt, options.model, options.dialect
         self.rules = rules_for(self.model, profile=options.profile, dialect=self.dialect)
@@ -133,6 +135,8 @@ class Conversation:
         self._require_results()
         answer, fields = self._read(reply)
         state = self._state
+        if state.history and not (state.draft or self.needs_reply):
+            raise ConversationError("Nothing awaits a reply. Was this one added already?")
         draft = state.draft or self._draft()
         if self._context.calls_in_text and (draft.told.tools or self.prompt.on_demand):
             answer.calls += framing.calls_in(answer.text)
@@ -352,8 +356,8 @@ def _place(model: str, profile: str | None, dialect: DialectName | None) -> tupl
 
 def _zone(zone: str | tzinfo) -> tzinfo:
     try:
-        return UTC if zone == "UTC" else ZoneInfo(zone) if isinstance(zone, str) else zone
-    except (LookupError, OSError, ValueError) as error:
+        return UTC if zone == "UTC" else zone if isinstance(zone, tzinfo) else ZoneInfo(zone)
+    except (LookupError, OSError, TypeError, ValueError) as error:
         raise ConversationError(f"Unknown time zone {zone!r}; try 'Europe/Paris'.") from error
 
 

@@ -20,8 +20,8 @@ class Section(NamedTuple):
 class Prompt:
     """Sections and tools. Many conversations can share one, and none of them changes it.
 
-    Tools may be in Anthropic's, OpenAI's, Converse's or MCP's shape, and are kept in order of
-    name. Those in `on_demand` reach the model only when they are needed.
+    Tools may be in Anthropic's, OpenAI's, Converse's, Gemini's or MCP's shape, and are kept in
+    order of name. Those in `on_demand` reach the model only when they are needed.
     """
 
     def __init__(

@@ -15,13 +15,33 @@ from keepwarm.agent.framing import NO_REPLY
 from keepwarm.agent.state import Call, Head, Input
 from keepwarm.agent.tools import ConversationError, Json, Tool, as_arguments
 
+_OWN_TOOLS = (
+    "codeExecution",
+    "computerUse",
+    "enterpriseWebSearch",
+    "exaAiSearch",
+    "fileSearch",
+    "googleMaps",
+    "googleSearch",
+    "googleSearchRetrieval",
+    "mcpServers",
+    "parallelAiSearch",
+    "retrieval",
+    "urlContext",
+)
+
 
 class Gemini(Format):
     name = "gemini"
 
     @staticmethod
     def read_tool(given: Json) -> Tool | None:
-        schema = _camel(given).get("parametersJsonSchema")
+        fields = _camel(given)
+        if own := next((name for name in _OWN_TOOLS if name in fields), None):
+            return Tool(own, extras=fields)
+        schema = fields.get("parametersJsonSchema")
+        if fields.get("parameters", {}).get("type") == "OBJECT":
+            schema = _json_schema(fields["parameters"])
         return tool_from(given, schema, "gemini") if schema else None
 
     def request(self, head: Head, messages: list[Json]) -> Json:
@@ -30,9 +50,10 @@ class Gemini(Format):
             for tool in head.tools
             if tool.schema
         ]
+        own = [tool.extras for tool in head.tools if tool.schema is None]
         config = {
             "system_instruction": present({"parts": [{"text": text} for text in head.system]}),
-            "tools": [{"functionDeclarations": functions}] if functions else [],
+            "tools": [{"functionDeclarations": functions}] * bool(functions) + own,
         }
         return {"model": self.model, "config": present(config), "contents": messages}
 
@@ -72,6 +93,22 @@ class Gemini(Format):
 
     def metered(self, reply: Json) -> Json:
         return {"usageMetadata": _camel(_camel(reply).get("usageMetadata", {}))}
+
+
+def _json_schema(schema: Json) -> Json:
+    """From Gemini's own kind of schema, whose types are in capitals."""
+    fields = _camel(schema)
+    if "type" in fields:
+        fields["type"] = fields["type"].lower()
+        if fields.pop("nullable", False):
+            fields["type"] = [fields["type"], "null"]
+    if "items" in fields:
+        fields["items"] = _json_schema(fields["items"])
+    if "anyOf" in fields:
+        fields["anyOf"] = [_json_schema(inner) for inner in fields["anyOf"]]
+    if "properties" in fields:
+        fields["properties"] = {k: _json_schema(v) for k, v in fields["properties"].items()}
+    return fields
 
 
 def _camel(fields: Json) -> Json:
