@@ -6,29 +6,30 @@ Each time is the median of three. `report` runs as a process, so its time includ
 """
 
 import os
+import re
 import shutil
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
+from urllib.parse import urlencode
+from urllib.request import ProxyHandler, build_opener
 
 from sqlalchemy import func, select
 
 from benchmarks.ledger_rows import MODELS, load
-from keepwarm.storage import misses, views
+from keepwarm.dashboard.views import VIEWS
 from keepwarm.storage.ledger import Ledger
 from keepwarm.storage.location import PostgresUrl
 from keepwarm.storage.schema import calls, sums
-from keepwarm.storage.totals import Selection, summarize
-from tests.storage.records import NOON
 from tests.support.postgres import PASSWORD, Cluster
 
-MONTH_AGO = NOON - 30 * 86_400 + 1234  # not on the hour
+MONTH_AGO = "2026-12-01T12:20"  # before the last row, and not on the hour
+KEEPWARM = [sys.executable, "-m", "keepwarm"]
 MODEL = next(iter(MODELS))  # the commonest
 
 
@@ -83,33 +84,38 @@ def seconds(job):
     return median(times)
 
 
-def reports(setting, home, session):
+def reports(where, session):
     def run(*options):
-        environment = {"PATH": os.defpath, "KEEPWARM_HOME": home, "KEEPWARM_LEDGER": setting}
-        command = [sys.executable, "-m", "keepwarm", "report", *options]
-        subprocess.run(command, env=environment, cwd=home, check=True, stdout=subprocess.DEVNULL)
+        command = [*KEEPWARM, "report", *options]
+        subprocess.run(command, **where, check=True, stdout=subprocess.DEVNULL)
 
-    since = f"{datetime.fromtimestamp(MONTH_AGO, UTC):%Y-%m-%dT%H:%M:%S}"
     yield "report that finds nothing (start-up)", partial(run, "--session", "none")
     for by in ("day", "model", "tenant", "session"):
         yield f"report --by {by}", partial(run, "--by", by)
-        yield f"report --by {by} --since (30 days)", partial(run, "--by", by, "--since", since)
+        yield f"report --by {by} --since (30 days)", partial(run, "--by", by, "--since", MONTH_AGO)
     yield "report --model", partial(run, "--model", MODEL)
     yield "report --session", partial(run, "--session", session)
+    yield "report --by session --json (every session)", partial(run, "--by", "session", "--json")
 
 
-def dashboard(location, session):
-    ledgers = [location]
-    filters = {"all": {}, "30 days": {"since": MONTH_AGO}, "model": {"model": MODEL}}
-    for label, only in (filters | {"session": {"session": session}}).items():
-        selection = Selection(**only)
-        for step in ("day", "hour"):
-            yield f"{step}s, {label}", partial(views.over_time, ledgers, selection, step)
-        for by in ("model", "tenant", "session"):
-            yield f"{by}s, {label}", partial(summarize, ledgers, selection, by=by, limit=20)
-        yield f"causes, {label}", partial(misses.ranked_causes, Ledger.at(location), selection)
-    yield "calls", partial(views.session_calls, ledgers, session, 500)
-    yield "version", partial(views.version, ledgers)
+def dashboard(where, session):
+    command = [*KEEPWARM, "dashboard", "--port", "0"]
+    with subprocess.Popen(command, **where, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            [url] = re.findall(r"http://127\.0\.0\.1:\d+", server.stdout.readline())
+
+            def get(path):
+                with build_opener(ProxyHandler({})).open(url + path, timeout=120) as reply:
+                    assert reply.read(), f"{path} shows nothing"
+
+            yield "dashboard version", partial(get, "/version")
+            for only in ({}, {"since": MONTH_AGO}, {"model": MODEL}, {"session": session}):
+                for view in VIEWS:
+                    if view != "calls" or "session" in only:
+                        label = f"dashboard {view}, {next(iter(only), 'unfiltered')}"
+                        yield label, partial(get, f"/views/{view}?{urlencode(only)}")
+        finally:
+            server.terminate()
 
 
 def measure(kind, setting, location):
@@ -121,7 +127,9 @@ def measure(kind, setting, location):
     print(f"\n{kind}: {rows:,} rows, {len(sessions):,} sessions, {hourly:,} hourly sums")
     print(f"{'bare SELECT sum(...) of the table':<44}{scan:6.2f} s")
     with TemporaryDirectory() as home:
-        for jobs in (reports(setting, home, longest), dashboard(location, longest)):
+        environment = {"PATH": os.defpath, "KEEPWARM_HOME": home, "KEEPWARM_LEDGER": setting}
+        where = {"env": environment, "cwd": home}
+        for jobs in (reports(where, longest), dashboard(where, longest)):
             for label, job in jobs:
                 took = seconds(job)
                 print(f"{label:<44}{took:6.2f} s {took / scan:6.1f} x the scan", flush=True)

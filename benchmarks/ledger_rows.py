@@ -31,6 +31,15 @@ _USAGE = (
     '{"input_tokens":%d,"cache_read_input_tokens":%d,"cache_creation_input_tokens":%d,'
     '"output_tokens":%d,"service_tier":"standard"}'
 )
+# Each call that wrote to the cache made one entry, and seven in eight are read later.
+ENTRIES = (
+    """INSERT INTO keepwarm_writes
+    (entry, call, at, expires_at, model, session, tenant, simulated, tokens, premium_nano)
+    SELECT id, id, at, at + 300, model, session, tenant, simulated, cache_write, cache_write * 750
+    FROM keepwarm_calls WHERE cache_write > 0""",
+    """INSERT INTO keepwarm_reads (entry, at)
+    SELECT entry, at + 25 FROM keepwarm_writes WHERE entry >= '2'""",
+)
 
 
 def generate(total, seed=0):
@@ -127,6 +136,8 @@ def load(location, total):
             database.executemany(
                 f"INSERT INTO {target} VALUES ({','.join('?' * len(names))})", rows
             )
+            for statement in ENTRIES:
+                database.execute(statement)
         return
     import psycopg
 
@@ -134,4 +145,6 @@ def load(location, total):
         with database.cursor().copy(f"COPY {target} FROM STDIN") as copy:
             for row in rows:
                 copy.write_row(row)
+        for statement in ENTRIES:
+            database.execute(statement)
         database.execute("VACUUM ANALYZE")  # as autovacuum would have, over 90 days

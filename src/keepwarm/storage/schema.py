@@ -35,7 +35,7 @@ _JSON = ("flags", "markers", "raw_usage", "cache_write_by_ttl")
 PROBLEM = ("miss_cause", "miss_place", "miss_kind", "model", "simulated")
 _LOST = ("miss_tokens", "miss_cost_micro", "miss_cost_femto")
 _PING = ("hour", "day", "model", "tenant", "traits", "cost_micro", "cost_femto")
-_FILTERS = ("model", "simulated", "at", "tenant")
+_FILTERS = ("at", "model", "simulated", "tenant")
 
 
 class Trait(IntFlag):

@@ -43,13 +43,13 @@ def upgrade(op: Operations) -> None:
     ).name
     op.create_index("keepwarm_calls_by_time", table, ["at"])
     op.create_index("keepwarm_calls_by_session", table, ["session", "at"])
-    filters = ["model", "simulated", "at", "tenant"]
-    problem = ["miss_cause", "miss_place", "miss_kind"]
+    filters = ["at", "model", "simulated", "tenant"]
+    problem = ["miss_cause", "miss_place", "miss_kind", "model", "simulated"]
     ping = ["hour", "day", "model", "tenant", "traits", "cost_micro", "cost_femto"]
     for name, condition, columns in (
         ("turn", "kind = 'call'", ["conversation", "at"]),
         ("ping", "kind = 'ping'", ["at", "conversation", *ping]),
-        ("miss", "miss_cause IS NOT NULL", [*problem, *filters, *_LOST]),
+        ("miss", "miss_cause IS NOT NULL", [*problem, "at", "tenant", *_LOST]),
         *((name, f"{name} IS NOT NULL", [*filters, name]) for name in _NOTED),
     ):
         where = text(condition)
