@@ -3,6 +3,6 @@ for service in .ci/services/*.sh; do
     source "$service"
 done
 
-# The frameworks stage runs the file that is left out here.
-PYTEST_ADDOPTS='--ignore=tests/clients/test_frameworks.py' readme_command \
-    'python3 -m venv .venv && .venv/bin/pip install -q -e ".[test]" && .venv/bin/pytest'
+# The frameworks and dashboard stages run the files that are left out here.
+PYTEST_ADDOPTS='--ignore=tests/clients/test_frameworks.py --ignore=tests/dashboard/test_browser.py' \
+    readme_command 'python3 -m venv .venv && .venv/bin/pip install -q -e ".[test]" && .venv/bin/pytest'

@@ -22,11 +22,11 @@ def dashboard(
 
     from keepwarm.dashboard.server import application
     from keepwarm.runtime.config import data_dir, load_settings
-    from keepwarm.storage.location import locate
+    from keepwarm.storage.location import is_database, locate
 
     settings, host = load_settings(config), host.strip("[]")
     ledger = locate(settings.ledger, data_dir())
-    if isinstance(ledger, str):
+    if not is_database(ledger):
         raise KeepwarmError(f'With ledger = "{ledger}", no ledger is kept to show.')
     app = application(ledger, settings.proxy, host)
     family, name = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)

@@ -1,6 +1,7 @@
 """The series that the browser draws. Plotly reads markup in labels, so no user's text goes here."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
@@ -10,11 +11,17 @@ from keepwarm.storage.totals import Totals
 from keepwarm.storage.views import Call
 
 LONG_PAUSE = 300  # seconds: the shortest lifetime that providers commonly give an entry
+_ROOMY_STEPS = 40
 
 
 def over_time(groups: Sequence[tuple[str, Totals]], step: str) -> dict[str, Any]:
+    seconds = 3600 if step == "hour" else 86_400
+    first, last = (datetime.fromisoformat(groups[end][0]) for end in (0, -1))
+    steps = (last - first).total_seconds() / seconds + 1
     return {
-        "seconds": 3600 if step == "hour" else 86_400,
+        "seconds": seconds,
+        # On a true time axis, a few busy days in half a year would be hairlines.
+        "packed": steps > max(_ROOMY_STEPS, 3 * len(groups)),
         "at": [name for name, _ in groups],
         "paid": [_height(sums.cost) for _, sums in groups],
         "uncached": [_height(sums.uncached_cost) for _, sums in groups],

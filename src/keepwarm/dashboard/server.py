@@ -16,11 +16,13 @@ from keepwarm.dashboard.views import VIEWS, Query
 from keepwarm.dashboard.wording import FILTERS
 from keepwarm.errors import KeepwarmError
 from keepwarm.settings import ProxySettings
+from keepwarm.storage.location import Database
 from keepwarm.storage.views import version
 
 _STATIC = Path(__file__).parent / "static"
 _NEEDS_EXTRA = 'The dashboard needs its extra: pip install "keepwarm[dashboard]"'
-# Plotly adds its rules to an empty <style> element, and this is the hash of no text.
+# Plotly adds its rules to an empty <style> element, and this is the hash of no text. Its one
+# other style sheet is for maps, and stays blocked.
 _EMPTY_STYLE = "'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='"
 _HEADERS = {
     "Content-Security-Policy": (
@@ -34,7 +36,7 @@ _HEADERS = {
 
 
 def application(
-    ledger: Path, rules: ProxySettings, host: str, clock: Callable[[], float] = time.time
+    ledger: Database, rules: ProxySettings, host: str, clock: Callable[[], float] = time.time
 ) -> web.Application:
     """`host` is the address that it will be served on."""
     files = {"": _STATIC / "index.html", "plotly.js": _plotly_bundle()}

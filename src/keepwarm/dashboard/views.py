@@ -4,8 +4,7 @@ from collections.abc import Callable
 from datetime import date
 from decimal import Decimal
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -13,7 +12,8 @@ from keepwarm.dashboard import charts
 from keepwarm.dashboard.filters import Filters
 from keepwarm.storage import misses
 from keepwarm.storage.ledger import Ledger
-from keepwarm.storage.totals import By, summarize
+from keepwarm.storage.location import Database
+from keepwarm.storage.totals import By, Summary, summarize
 from keepwarm.storage.views import Call, over_time, session_calls
 
 TABLE_ROWS = 12
@@ -25,7 +25,7 @@ Facts = dict[str, Any]
 
 
 class Query(Struct, frozen=True):
-    ledger: Path
+    ledger: Database
     filters: Filters
     now: float
 
@@ -42,16 +42,16 @@ def totals(query: Query) -> Facts:
 
 
 def trend(query: Query) -> Facts | None:
-    def by(step: Any) -> Any:
+    def by(step: Literal["hour", "day"]) -> Summary | None:
         return query.filters.wanted(over_time([query.ledger], query.filters.selection, step))
 
-    step = "day"
-    if (shown := by(step)) is None:
+    if (shown := by("day")) is None:
         return None
-    first, last = (date.fromisoformat(shown.groups[end][0]) for end in (0, -1))
+    step = "day"
+    first, last = (date.fromisoformat(str(shown.groups[end][0])) for end in (0, -1))
     if (last - first).days < _HOURLY_DAYS and (hourly := by("hour")):
         step, shown = "hour", hourly
-    groups = [(name.replace("T", " ").removesuffix("Z"), sums) for name, sums in shown.groups]
+    groups = [(str(name).replace("T", " ").removesuffix("Z"), sums) for name, sums in shown.groups]
     return {
         "simulated": shown.totals.simulated,
         "step": step,
@@ -84,6 +84,8 @@ def table(by: By, query: Query) -> Facts | None:
     both = summarize([query.ledger], query.filters.selection, by=by, limit=TABLE_ROWS)
     if (shown := query.filters.wanted(both)) is None:
         return None
+    if by == "tenant" and shown.group_count == 1 and shown.groups[0][0] is None:
+        return None  # no call names a tenant
     return {"simulated": shown.totals.simulated, "by": by, "summary": shown}
 
 

@@ -15,8 +15,10 @@ function plotly() {
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 const tips = (hovertext) => ({ hovertext, hoverinfo: "text" });
 
-function timeAxis({ at, seconds }, width) {
-  const time = (name) => Date.parse(`${name.length > 10 ? name.replace(" ", "T") : `${name}T00:00`}Z`);
+const time = (name) => Date.parse(`${name.length > 10 ? name.replace(" ", "T") : `${name}T00:00`}Z`);
+
+function timeAxis({ at, seconds, packed }, width) {
+  if (packed) return { type: "category", dtick: Math.ceil(at.length / Math.max(2, width / (12 * at[0].length))) };
   const [first, last, step] = [time(at[0]), time(at.at(-1)), seconds * 1000];
   const steps = (last - first) / step + 1;
   const margin = step * Math.max(0.7, (7 - steps) / 2, steps / 40);
@@ -32,20 +34,29 @@ function timeAxis({ at, seconds }, width) {
 
 const CHARTS = {
   cost(series, width) {
+    const thickness = 0.4 * (series.packed ? 1 : series.seconds * 1000);
+    const most = Math.max(...series.paid, ...series.uncached);
+    const tickformat = most >= 10 ? "$,.0f" : most >= 0.1 ? "$.2f" : "$~r";
     const bar = (y, name, side) => ({
-      type: "bar", x: series.at, y, width: series.seconds * 400, offset: series.seconds * 400 * side,
+      type: "bar", x: series.at, y, width: thickness, offset: thickness * side,
       marker: { color: colour(name), line: { color: colour(name), width: 1 } }, ...tips(series.tips),
     });
     return [
       [bar(series.paid, "read", -1), bar(series.uncached, "uncached", 0)],
-      { barmode: "overlay", xaxis: timeAxis(series, width), yaxis: { tickformat: "$,~r" } },
+      { barmode: "overlay", xaxis: timeAxis(series, width), yaxis: { tickformat } },
     ];
   },
 
   hitRate(series, width) {
+    // The line breaks where there were no calls, and so no rate.
+    const points = series.at.flatMap((at, n) => {
+      const follows = n === 0 || time(at) - time(series.at[n - 1]) === series.seconds * 1000;
+      return [...(follows ? [] : [[at, null, ""]]), [at, series.hit_rate[n], series.tips[n]]];
+    });
+    const [x, y, texts] = [0, 1, 2].map((part) => points.map((point) => point[part]));
     const line = { color: colour("read"), width: 1.5 };
     return [
-      [{ mode: "lines+markers", x: series.at, y: series.hit_rate, line, cliponaxis: false, ...tips(series.tips) }],
+      [{ mode: "lines+markers", x, y, line, cliponaxis: false, ...tips(texts) }],
       { xaxis: timeAxis(series, width), yaxis: { range: [0, 1.04], tickformat: ".0%", dtick: 0.25 } },
     ];
   },
@@ -58,7 +69,7 @@ const CHARTS = {
     const tallest = Math.max(1, ...heights);
     const marks = (numbers, symbol, name) => ({
       mode: "markers", x: numbers, y: numbers.map((n) => heights[n - 1] + tallest * 0.05),
-      marker: { symbol, size: 9, color: colour(name) }, cliponaxis: false,
+      marker: { symbol, size: width / count > 12 ? 9 : 6, color: colour(name) }, cliponaxis: false,
       ...tips(numbers.map((n) => series.tips[n - 1])),
     });
     // A label is left out where it would run into the one before. The table has them all.
@@ -96,7 +107,7 @@ function draw(element) {
     ...layout,
     width,
     height,
-    xaxis: { ...axis, showgrid: false, tickangle: 0, ...layout.xaxis },
+    xaxis: { ...axis, showgrid: false, tickangle: 0, ticklabelstandoff: 4, ...layout.xaxis },
     yaxis: { ...axis, rangemode: "tozero", ticklabelstandoff: 6, ...layout.yaxis },
     margin: { t: 20, r: 12, b: 24, l: 44 },
     showlegend: false,

@@ -124,12 +124,12 @@ function followUrl() {
   for (const view of views.children) view.ariaBusy = "true";
   delete views.dataset.loaded;
   seen = null;
-  refresh();
+  return refresh();
 }
 
 function go(search) {
   history.pushState(null, "", location.pathname + search.replace(/^\?$/, ""));
-  followUrl();
+  return followUrl();
 }
 
 filters.addEventListener("change", ({ target: { name, value } }) => {
@@ -148,13 +148,17 @@ unlock.addEventListener("submit", (event) => {
   unlock.reset();
   followUrl();
 });
-document.addEventListener("click", (event) => {
+document.addEventListener("click", async (event) => {
   const link = event.target.closest('a[href^="?"]');
   if (!link || event.ctrlKey || event.metaKey || event.shiftKey || event.altKey) return;
   event.preventDefault();
-  go(link.getAttribute("href"));
+  const before = filters.elements.session.value;
+  const loading = go(link.getAttribute("href"));
+  const opensSession = ![before, ""].includes(filters.elements.session.value);
   views.focus({ preventScroll: true });
   scrollTo(0, 0);
+  await loading;
+  if (opensSession && document.activeElement === views) document.getElementById("calls").focus();
 });
 live.addEventListener("change", poll);
 document.addEventListener("visibilitychange", poll);

@@ -1,0 +1,253 @@
+"""`keepwarm dashboard` in real Chromium."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from contextlib import contextmanager
+from decimal import Decimal
+from urllib.parse import urlencode
+
+import psutil
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from typer.testing import CliRunner
+
+from keepwarm.accounting.miss import Cause, Miss
+from keepwarm.cli import app
+from keepwarm.cli.common import printable
+from keepwarm.cli.display import dollars, percent
+from tests.dashboard.sample import fill
+from tests.storage.records import record, store
+
+SERIES = "chart => chart.data.map(trace => ({x: trace.x, y: trace.y}))"
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    if not (program := os.environ.get("TEST_CHROMIUM")):
+        pytest.skip("needs Chromium at TEST_CHROMIUM: see `bash .ci/run dashboard`")
+    if [name for name, link in psutil.net_if_stats().items() if link.isup] != ["lo"]:
+        pytest.skip("a browser can call its maker, so it runs only with no network but loopback")
+    home = {"HOME": str(tmp_path_factory.mktemp("browser")), "PATH": os.defpath}
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, env=home)
+
+
+@contextmanager
+def serving(home, **settings):
+    command = [sys.executable, "-m", "keepwarm", "dashboard", "--port", "0"]
+    env = {"KEEPWARM_HOME": str(home), "XDG_CONFIG_HOME": str(home), **settings}
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield re.search(r"http://127\.0\.0\.1:\d+", process.stdout.readline())[0]
+        finally:
+            process.terminate()
+    assert process.returncode == 0
+
+
+@pytest.fixture(scope="module")
+def sample(browser, tmp_path_factory):
+    fill(home := tmp_path_factory.mktemp("sample"))
+    with serving(home) as url:
+        yield home, url
+
+
+@pytest.fixture
+def page(browser):
+    """It fails the test on a script's error, a breach of the policy, or a request elsewhere."""
+    page, faults, urls = browser.new_page(), [], []
+    page.on("pageerror", lambda error: faults.append(str(error)))
+    page.on("request", lambda request: urls.append(request.url))
+    page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
+    yield page
+    page.close()
+    assert len({url.split("/")[2] for url in urls}) == 1
+    # Each time that Plotly loads, its style sheet for maps is blocked.
+    assert len(faults) <= sum(url.endswith("plotly.js") for url in urls), faults
+    assert all(fault.startswith("Applying inline style") for fault in faults), faults
+
+
+@pytest.fixture
+def ask(sample):
+    def run(*args):
+        done = CliRunner().invoke(app, [*args, "--json"], env={"KEEPWARM_HOME": str(sample[0])})
+        assert done.exit_code == 0, done.output
+        return json.loads(done.stdout)
+
+    return run
+
+
+def loaded(page, url=None):
+    if url:
+        page.goto(url)
+    page.wait_for_function("() => views.dataset.loaded === location.search")
+
+
+def follow(page, url, **filters):
+    """As the back button does, which spares loading the chart library again."""
+    if page.url == "about:blank":
+        return loaded(page, f"{url}/?{urlencode(filters)}")
+    go = "to => { history.pushState(null, '', to); dispatchEvent(new Event('popstate')) }"
+    page.evaluate(go, f"/?{urlencode(filters)}")
+    return loaded(page)
+
+
+def rows(page, view):
+    cells = "rows => rows.map(row => [...row.cells].map(cell => cell.textContent.trim()))"
+    return page.locator(f"#{view} tbody tr").evaluate_all(cells)
+
+
+def written(value):
+    if isinstance(value, int):
+        return f"{value:,}"
+    return percent(value) if isinstance(value, float) else dollars(value and Decimal(value))
+
+
+def as_row(group):
+    return [
+        written(group[name]) for name in ("cost", "saved", "hit_rate", "uncached_cost", "calls")
+    ]
+
+
+@pytest.mark.parametrize("kind", ["real", "simulated"])
+def test_the_figures_equal_the_report(page, sample, ask, kind):
+    narrowed = {
+        "real": [{"model": "gpt-5.4"}, {"since": "2026-02-01"}],
+        "simulated": [{"tenant": "aider"}, {"since": "2026-12-30T12:10"}],
+    }
+    for filters in {}, *narrowed[kind]:
+        follow(page, sample[1], calls=kind, **filters)
+        options = [f"--{name}={value}" for name, value in filters.items()]
+        for by in "model", "session", "tenant":
+            report = ask("report", "--by", by, "--limit", "12", *options)
+            if report["simulated"] != (kind == "simulated"):
+                report = report["simulation"]
+            groups = [[group[by], *as_row(group)] for group in report["groups"] if group[by]]
+            assert rows(page, f"{by}s") == groups
+        read = "all => Object.fromEntries(all.map(x => [x.dataset.figure, x.textContent]))"
+        figures = page.locator("[data-figure]").evaluate_all(read)
+        assert len(figures) >= 11
+        assert figures == {name: written(report[name]) for name in figures}
+        bars = page.locator("[data-chart=cost]").evaluate(SERIES)
+        for series, name in zip(bars, ("cost", "uncached_cost"), strict=True):
+            assert sum(series["y"]) == pytest.approx(float(report[name]))
+        assert bool(page.locator(".badge").count()) == (kind == "simulated")
+
+
+def test_each_day_equals_the_report(page, sample, ask):
+    follow(page, sample[1])
+    days = ask("report")["groups"]
+    assert rows(page, "trend") == [[day["day"], *as_row(day)] for day in days]
+    rates = page.locator("[data-chart=hitRate]").evaluate(SERIES)[0]["y"]
+    assert [rate for rate in rates if rate is not None] == [day["hit_rate"] for day in days]
+
+
+def test_a_session_shows_its_causes_calls_pings_and_pauses(page, sample, ask):
+    follow(page, sample[1], session="aider-1")
+    report = ask("report", "--session", "aider-1")
+    problems = ask("explain", "--session", "aider-1")["problems"]
+    assert len(problems) > 1
+    assert page.locator(".lost strong").all_text_contents() == [
+        written(problem["lost_usd"]) for problem in problems
+    ]
+    expect(page.locator(".problems li").first).to_contain_text(problems[0]["fix"].replace("`", ""))
+    chart = page.locator("[data-chart=calls]")
+    *bars, misses, pings = chart.evaluate(SERIES)
+    assert [sum(bar["y"]) for bar in bars] == [
+        report[name] for name in ("cache_read", "cache_write", "uncached")
+    ]
+    assert len(misses["x"]) == sum(problem["calls"] for problem in problems)
+    assert len(pings["x"]) == report["pings"] > 0
+    listed = rows(page, "calls")
+    assert len(listed) == report["calls"] + report["pings"]
+    pauses = sum("After a pause" in row[6] for row in listed)
+    assert chart.locator(".shapelayer path").count() == pauses > 0
+
+
+def test_filters_work_by_keyboard_and_live_in_the_url(page, sample):
+    loaded(page, sample[1])
+    everything = rows(page, "sessions")
+    for _ in range(4):
+        page.keyboard.press("Tab")
+    page.keyboard.type("gpt-5.4\n")
+    expect(page).to_have_url(re.compile(r"\?model=gpt-5.4$"))
+    loaded(page)
+    [[session, *_]] = rows(page, "sessions")
+    for _ in range(20):
+        page.keyboard.press("Tab")
+        if page.locator("#sessions a:focus").count():
+            break
+    page.keyboard.press("Enter")
+    expect(page.locator("#calls")).to_be_focused()
+    page.reload()
+    expect(page.locator("#calls")).to_contain_text(session)
+    expect(page.get_by_label("Model", exact=True)).to_have_value("gpt-5.4")
+    page.get_by_role("link", name="Clear filters").press("Enter")
+    loaded(page)
+    assert rows(page, "sessions") == everything
+    page.locator("select").select_option("custom")
+    page.get_by_label("Before").fill("2020-01-01")
+    expect(page.locator("#totals")).to_contain_text("No calls match")
+    page.go_back()
+    expect(page.locator("#sessions tbody tr")).to_have_count(len(everything))
+
+
+def test_it_fits_a_phone_and_follows_the_colour_scheme(page, sample):
+    page.set_viewport_size({"width": 375, "height": 700})
+    too_wide = "all => all.filter(box => box.scrollWidth > box.clientWidth).length"
+    for filters in {}, {"session": "aider-1"}:
+        follow(page, sample[1], **filters)
+        assert page.locator("html, .scroll").evaluate_all(too_wide) == 0
+    label = page.locator(".ytick text").first
+    expect(label).to_have_css("fill", "rgb(88, 97, 112)")
+    page.emulate_media(color_scheme="dark")
+    expect(label).to_have_css("fill", "rgb(160, 169, 182)")
+
+
+def test_a_token_an_empty_ledger_live_traffic_and_a_lost_server(page, tmp_path):
+    token, asked = "a-dummy-token-for-tests", []
+    with serving(tmp_path, KEEPWARM_PROXY__TOKEN=token) as url:
+        loaded(page, url)
+        page.keyboard.type("wrong\n")
+        expect(page.get_by_role("alert")).to_have_text("That token is wrong.")
+        page.keyboard.type(f"{token}\n")
+        expect(page.locator("#totals")).to_contain_text("No calls are recorded yet")
+        assert token not in page.url
+        assert not page.context.cookies()
+
+        store(tmp_path / "ledger.db", record())
+        page.get_by_text("Show as a table").press("Enter")
+        store(tmp_path / "ledger.db", record())
+        expect(page.locator("#trend tbody")).to_contain_text("$0.0168")
+        expect(page.locator("#trend details[open] summary")).to_be_focused()
+
+        page.get_by_label("Live updates").uncheck()
+        follow(page, url)
+        page.on("request", lambda request: asked.append(request.url.split("/")[-1]))
+        page.evaluate("delete views.dataset.loaded")
+        page.get_by_label("Live updates").check()  # which polls at once
+        loaded(page)
+        assert set(asked) == {"version"}
+    expect(page.get_by_role("alert")).to_contain_text("does not answer")
+    expect(page.locator("[data-figure=cost]")).to_have_text("$0.0168")
+
+
+def test_names_stay_text(page, tmp_path):
+    name = "<b id=odd>'R&D' \"%{y}\" {{ 1 }}</b> #1+2=3\u202e\n"
+    miss = Miss(cause=Cause.SYSTEM_CHANGED, path=name, lost_tokens=9, fix=f"Mend `{name}`.")
+    store(tmp_path / "ledger.db", record(session=name, model=name, tenant=name, miss=miss))
+    with serving(tmp_path) as url:
+        loaded(page, url)
+        for view in "sessions", "models", "tenants":
+            assert rows(page, view)[0][0] == printable(name)
+        assert not page.locator("#odd").count()
+        page.locator("#sessions a").click()
+        loaded(page)
+        assert rows(page, "calls")[0][-1] == printable(name)
+        assert not page.locator("#odd").count()
+        page.locator("[data-chart=calls] .bars .point").first.hover(force=True)
+        expect(page.locator(".hovertext")).to_contain_text("The system prompt changed")
+        assert "odd" not in page.locator("[data-series]").get_attribute("data-series")

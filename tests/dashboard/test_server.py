@@ -1,0 +1,178 @@
+"""The dashboard's server and command, with no browser."""
+
+import asyncio
+import socket
+import threading
+
+import pytest
+
+from keepwarm.cli.dashboard import dashboard
+from keepwarm.dashboard import server, views
+from keepwarm.errors import KeepwarmError
+from keepwarm.settings import ProxySettings
+from keepwarm.storage.location import locate
+from tests.storage.records import NOON, record, store
+
+TOKEN = "a-dummy-token-for-tests"
+DATA = ["/version", *(f"/views/{name}?session=s" for name in views.VIEWS)]
+
+
+@pytest.fixture
+def ledger(tmp_path):
+    return tmp_path / "ledger.db"
+
+
+@pytest.fixture
+async def serve(ledger):
+    from aiohttp.test_utils import TestClient, TestServer
+
+    clients = []
+
+    async def start(database=ledger, **rules):
+        app = server.application(database, ProxySettings(**rules), "127.0.0.1", lambda: NOON + 60)
+        clients.append(client := TestClient(TestServer(app, host="127.0.0.1")))
+        await client.start_server()
+
+        async def get(path, **headers):
+            async with client.get(path, headers=headers) as reply:
+                assert "default-src 'none'" in reply.headers["Content-Security-Policy"]
+                return reply.status, await reply.text()
+
+        return get
+
+    yield start
+    for client in clients:
+        await client.close()
+
+
+async def test_all_data_needs_the_token_and_the_page_holds_none(serve, ledger):
+    store(ledger, record())
+    get = await serve(token=TOKEN)
+    for path in DATA:
+        assert (await get(path))[0] == 401
+        assert (await get(path, **{"x-keepwarm-token": "wrong"}))[0] == 401
+        assert (await get(path, **{"x-keepwarm-token": TOKEN}))[0] == 200
+    status, page = await get("/")
+    assert status == 200
+    assert "$0.0084" not in page
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        {"Host": "other.example"},
+        {"Origin": "http://other.example"},
+        {"Sec-Fetch-Site": "same-site"},
+    ],
+)
+async def test_other_sites_are_refused(serve, header):
+    get = await serve()
+    assert {(await get(path, **header))[0] for path in ["/", *DATA]} == {403}
+
+
+async def test_an_allowed_host_is_served(serve):
+    get = await serve(allowed_hosts=("costs.example",))
+    assert (await get("/version", Host="costs.example"))[0] == 200
+
+
+@pytest.mark.parametrize(
+    ("query", "words"),
+    [
+        ("since=soon", "since 'soon' is not a time"),
+        ("since=2026-12-02&until=2026-12-01", "must end after it starts"),
+        ("calls=all", '"real" or "simulated"'),
+    ],
+)
+async def test_a_bad_filter_is_named(serve, query, words):
+    status, text = await (await serve())(f"/views/totals?{query}")
+    assert status == 400
+    assert words in text
+
+
+async def test_an_absent_ledger_is_not_created_and_a_broken_one_is_named(serve, ledger):
+    get = await serve()
+    assert {(await get(path))[0] for path in DATA} == {200}
+    assert not ledger.exists()
+    ledger.write_text("This is no database. " * 99)
+    status, text = await get("/views/totals")
+    assert status == 503
+    assert "Cannot use the ledger" in text
+
+
+@pytest.mark.parametrize("view", views.VIEWS)
+async def test_real_and_simulated_calls_stay_apart(serve, ledger, view):
+    store(ledger, record(tenant="t"), *(record(tenant="t", simulated=True) for _ in range(2)))
+    get = await serve()
+    _, real = await get(f"/views/{view}?session=s")
+    _, simulated = await get(f"/views/{view}?session=s&calls=simulated")
+    assert real
+    assert "Simulated" not in real
+    assert "Simulated" in simulated
+    assert "$0.0252" not in real + simulated  # the three together
+    if view == "calls":
+        assert (real.count("<td>$0.0084"), simulated.count("<td>$0.0084")) == (1, 2)
+    elif view != "causes":
+        assert "$0.0084" in real
+        assert "$0.0168" in simulated
+
+
+async def test_postgresql_gives_the_same_views(serve, ledger, postgres, tmp_path):
+    records = [record(tenant="t", at=NOON - 4000 * n, simulated=n == 3) for n in range(5)]
+    pages = []
+    for database in ledger, locate(postgres.url, tmp_path):
+        store(database, *records)
+        get = await serve(database)
+        pages.append([await get(path) for path in DATA[1:]])
+    assert pages[0] == pages[1]
+    assert all(status == 200 and text for status, text in pages[1])
+
+
+async def test_an_unpriced_call_is_not_shown_as_free(serve, ledger):
+    store(ledger, record(model="nobody-knows"), record(usage=None))
+    get = await serve()
+    assert {(await get(path))[0] for path in DATA} == {200}
+    _, text = await get("/views/totals")
+    assert 'data-figure="cost">n/a' in text
+    assert "1 unpriced" in text
+    assert "1 unreported" in text
+
+
+async def test_a_slow_view_holds_up_no_other(serve, monkeypatch):
+    started, done = threading.Event(), threading.Event()
+
+    def slow(_):
+        started.set()
+        assert done.wait(20)
+
+    monkeypatch.setitem(views.VIEWS, "trend", ("trend.html", slow))
+    get = await serve()
+    waiting = asyncio.create_task(get("/views/trend"))
+    await asyncio.to_thread(started.wait, 20)
+    assert (await get("/views/totals"))[0] == 200
+    done.set()
+    assert await waiting == (200, "")
+
+
+def test_another_address_needs_a_token(ledger):
+    with pytest.raises(KeepwarmError, match="KEEPWARM_PROXY__TOKEN"):
+        server.application(ledger, ProxySettings(), "0.0.0.0")
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    monkeypatch.setattr(server, "find_spec", lambda _: None)
+    with pytest.raises(KeepwarmError, match=r"pip install .keepwarm\[dashboard\]"):
+        dashboard(port=0)
+
+
+def test_it_needs_a_ledger(monkeypatch):
+    monkeypatch.setenv("KEEPWARM_LEDGER", "off")
+    with pytest.raises(KeepwarmError, match="no ledger is kept"):
+        dashboard(port=0)
+
+
+def test_a_port_in_use_is_named():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as ours,
+        pytest.raises(KeepwarmError, match="--port"),
+    ):
+        dashboard(port=ours.getsockname()[1])
