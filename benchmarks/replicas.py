@@ -13,14 +13,20 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from benchmarks import workloads
 from benchmarks.costs import BASELINE_SESSIONS, CLAUDE, GPT, STABILIZED_TARGETS, TIMING, row
-from keepwarm import Settings
+from keepwarm import Engine, Settings
+from keepwarm.accounting.budgets import SESSION_IDLE, Spent
 from keepwarm.replay.play import HEADERS, Outcome, changed, play, send
 from keepwarm.runtime.archive import Archive
 from keepwarm.runtime.fleet import FleetEngine
 from keepwarm.runtime.sharing import EVERY, REST
 from keepwarm.simulator import Simulator, VirtualClock
+from keepwarm.storage.location import locate
+from keepwarm.storage.writer import LedgerWriter
+from tests.support.postgres import Cluster
 from tests.support.redis import redis_running
 
 REPLICAS, TOLERANCE = 3, 0.02
@@ -126,18 +132,20 @@ def cost_table(names, model, url):
 def capacity_table(names, server):
     """What one replica's call costs Redis and each other replica, at 100 calls a second."""
     print()
-    row("For each call", "Log, bytes", "Learning, us", "Serving, us", "Snapshot, KB", "Folding, ms")
+    row(
+        "For each call", "Log, bytes", "Learning, us", "Planning, us", "Snapshot, KB", "Folding, ms"
+    )
     for name in names:
         traffic, clock = workloads.traffic(name, CLAUDE)[0], VirtualClock()
         simulator, start = Simulator(clock, bytes_per_token=traffic.bytes_per_token), clock()
-        serving = learning = logged = 0
+        planning = learning = logged = 0
         with closing(Fleet(server.url, Settings(), clock, size=2)) as fleet:
             (busy, other), store = fleet.engines, fleet.archives[0].store
             for index, request in enumerate(traffic, 1):
                 clock.set(start + request.at)
                 began = time.thread_time()
                 call = busy.prepare(request.url, HEADERS, request.body)
-                serving += time.thread_time() - began
+                planning += time.thread_time() - began
                 send(call, simulator)
                 if index % round(100 * EVERY) == 0 or index == len(traffic.requests):
                     busy.exchange.sync()
@@ -148,8 +156,48 @@ def capacity_table(names, server):
             began = time.thread_time()
             other.exchange._compact()
             folding, snapshot = time.thread_time() - began, store.read(None).snapshot
-        each = [round(total / index) for total in (logged, learning * 1e6, serving * 1e6)]
+        each = [round(total / index) for total in (logged, learning * 1e6, planning * 1e6)]
         row(f"{name}, {index} calls", *each, len(snapshot) // 1000, round(folding * 1000))
+
+
+def stored_table(server, folder, count=5000):
+    """Bytes that stay: for each session's budget in Redis, and for each call in the ledger."""
+    print()
+    row("Stored", "Bytes")
+    clock, redis = VirtualClock(), server.client()
+    with closing(Fleet(server.url, Settings(), clock)) as fleet:
+        before = redis.info("memory")["used_memory"]
+        for engine in fleet.engines:
+            sessions = {f"session:{n}": clock() + SESSION_IDLE for n in range(count)}
+            engine.counters.add(sessions, Spent(10**6, 10**12), clock())
+            engine.counters.trade(clock())
+    row("A session's budget, Redis", (redis.info("memory")["used_memory"] - before) // count)
+
+    simulator, engine, records = Simulator(clock), Engine(Settings(), clock), []
+    for request in workloads.traffic("tau-airline", CLAUDE)[0]:
+        records.append(send(engine.prepare(request.url, HEADERS, request.body), simulator)[1])
+
+    def fill(setting):
+        writer = LedgerWriter(locate(setting, folder))
+        for n in range(count):
+            record = records[n % len(records)]
+            session = f"{record.session}-{n // len(records)}"
+            writer.put(replace(record, id=os.urandom(16).hex(), at=record.at + n, session=session))
+        assert writer.flush(120)
+        writer.close()
+
+    fill("ledger.db")
+    row("A call, SQLite", sum(file.stat().st_size for file in folder.glob("ledger.db*")) // count)
+    if os.environ.get("TEST_POSTGRES_BIN"):
+        import psycopg
+
+        with Cluster() as cluster:
+            fill(cluster.url)
+            with psycopg.connect(cluster.url) as database:
+                size = (
+                    "SELECT pg_total_relation_size('keepwarm_calls') / count(*) FROM keepwarm_calls"
+                )
+                row("A call, PostgreSQL", *database.execute(size).fetchone())
 
 
 def main(arguments=None):
@@ -164,7 +212,8 @@ def main(arguments=None):
         parser.error("install redis-server, or name it in TEST_REDIS_SERVER")
     with tempfile.TemporaryDirectory() as folder, redis_running(folder, program) as server:
         if options.capacity:
-            return capacity_table([name for name in options.only if name != TIMING], server)
+            capacity_table([name for name in options.only if name != TIMING], server)
+            return stored_table(server, Path(folder))
         print("Simulated input cost, pings included, as a share of the uncached cost.")
         models = [options.model] if options.model else [CLAUDE, GPT]
         worse = [case for model in models for case in cost_table(options.only, model, server.url)]

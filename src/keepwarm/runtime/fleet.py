@@ -78,18 +78,23 @@ class FleetExchange(Exchange):
             super().sync(timeout)
 
     def flush(self, timeout: float = PATIENCE) -> None:
-        if self._closed and self._away and self._begun:  # the last chance to hand anything over
-            self._retry_at = 0.0
-            super().sync(timeout)
-        elif not self._away:
+        if not self._away:
             super().flush(timeout)
+
+    def close(self) -> None:
+        if self._closed:
+            return  # else the exit would call on a Redis that this process has done with
+        if self._away:  # the last chance to hand anything over
+            self._retry_at = 0.0
+            super().sync()
+        super().close()
 
     def has_heard_all_since(self, at: float) -> bool:
         return time.monotonic() - self._heard_at < PATIENCE and at >= self._gap_at
 
     def _carry_on(self) -> None:
         if self._closed and not self._away:
-            self.close()
+            super().close()
 
     def _start(self) -> None:
         if self._running or self._closed:
