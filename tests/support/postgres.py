@@ -49,12 +49,14 @@ class Cluster:
         self.stop(abruptly=True)
         shutil.rmtree(self._folder)
 
-    def new_database(self):
+    def new_database(self, drop_last=False):
         """Point `url` at an empty database."""
         import psycopg
 
         server, name = f"postgresql://keepwarm:{PASSWORD}@127.0.0.1:{self.port}", next(self._names)
         with psycopg.connect(f"{server}/postgres", autocommit=True) as connection:
+            if drop_last:
+                connection.execute(f"DROP DATABASE ledger{name - 1} WITH (FORCE)")
             connection.execute(f"CREATE DATABASE ledger{name}")
         self.url = f"{server}/ledger{name}"
         return self.url
@@ -115,5 +117,5 @@ def postgres_cluster():
 def postgres(postgres_cluster):
     """A running cluster, whose `url` is a fresh database."""
     postgres_cluster.start()
-    postgres_cluster.new_database()
+    postgres_cluster.new_database(drop_last=True)
     return postgres_cluster

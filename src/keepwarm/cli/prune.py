@@ -33,7 +33,7 @@ def prune(
 
     from keepwarm.runtime.config import data_dir, load_settings
     from keepwarm.storage.location import is_database, locate
-    from keepwarm.storage.pruning import Pruning
+    from keepwarm.storage.pruning import Pruned, Pruning
 
     if not is_database(ledger := locate(load_settings(config).ledger, data_dir())):
         raise KeepwarmError(f'With ledger = "{ledger}", no ledger is kept to delete from.')
@@ -47,7 +47,8 @@ def prune(
         _confirm(printable(f"{which} from {ledger}"))
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        done = pruning.run(partial(progress.advance, progress.add_task("Deleting", total=total)))
+        advance = partial(progress.advance, progress.add_task("Deleting", total=total))
+        done = pruning.run(advance) if total else Pruned()
     if as_json:
         print_json(done)
     else:

@@ -41,8 +41,13 @@ class Pruning(Ledger):
         return found[0][0] if found else 0, waiting
 
     def run(self, advance: Callable[[int], object]) -> Pruned:
-        # Captures go before their rows, which are all that says whose they are.
+        # Calls go last: they say whose a capture is, and that there is work left to do.
         done = Pruned()
+        # A read names no tenant, and serves only to match a write.
+        unmatched = [~exists().where(writes.c.entry == reads.c.entry), *self._old(reads)]
+        for table, chosen in (writes, self._chosen(writes)), (reads, unmatched):
+            for names in self._keys(table.c.entry, chosen):
+                done.entries += self._delete(table, table.c.entry.in_(names), *chosen)
         for ids in self._spool.discard(self._before, self._tenant) if self._spool else ():
             done.captures += captures.remove(self._captured, ids)
             done.waiting += len(ids)
@@ -51,11 +56,6 @@ class Pruning(Ledger):
             done.captures += captures.remove(self._captured, ids)
             done.calls += self._delete(calls, calls.c.id.in_(ids))
             advance(len(ids))
-        # A read names no tenant, and serves only to match a write.
-        unmatched = [~exists().where(writes.c.entry == reads.c.entry), *self._old(reads)]
-        for table, chosen in (writes, self._chosen(writes)), (reads, unmatched):
-            for names in self._keys(table.c.entry, chosen):
-                done.entries += self._delete(table, table.c.entry.in_(names), *chosen)
         return done
 
     def _old(self, table: Table) -> list[ColumnElement[bool]]:
