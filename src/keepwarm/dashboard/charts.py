@@ -27,7 +27,7 @@ def over_time(groups: Sequence[tuple[str, Totals]], step: str) -> dict[str, Any]
         "uncached": [_height(sums.uncached_cost) for _, sums in groups],
         "hit_rate": [sums.hit_rate for _, sums in groups],
         "tips": [
-            f"<b>{name}</b><br>Paid {dollars(sums.cost)}<br>"
+            f"{name}<br>Paid {dollars(sums.cost)}<br>"
             f"With no caching {dollars(sums.uncached_cost)}<br>Hit rate {percent(sums.hit_rate)}"
             for name, sums in groups
         ],
@@ -51,7 +51,7 @@ def session(rows: Sequence[tuple[Call, float | None]]) -> dict[str, Any]:
 
 def _tip(n: int, call: Call, pause: float | None) -> str:
     lines = [
-        f"<b>{n}. {'Call' if call.kind == 'call' else 'Ping'} at {moment(call.at, '%H:%M:%S')}</b>",
+        f"{n}. {'Call' if call.kind == 'call' else 'Ping'} at {moment(call.at, '%H:%M:%S')}",
         f"{number(call.cache_read)} read, {number(call.cache_write)} written",
         f"{number(call.uncached)} uncached, paid {dollars(call.cost)}",
     ]
