@@ -72,7 +72,9 @@ def test_settings_examples_load(page, tmp_path):
 def test_commands_and_their_options_exist(page):
     text = page.read_text(encoding="utf-8")
     lines = re.findall(r"`(keepwarm [^`]+)`", text)
-    lines += re.findall(r"(?m)(?:^|[ /])(keepwarm [^|#&\n]+)", re.sub("#.*", "", "".join(blocks(page, "sh"))))
+    lines += re.findall(
+        r"(?m)(?:^|[ /])(keepwarm [^|#&\n]+)", re.sub("#.*", "", "".join(blocks(page, "sh")))
+    )
     for line in lines:
         command, words = get_command(cli.app), shlex.split(line.split(" -- ")[0])[1:]
         while words and not words[0].startswith("-") and hasattr(command, "commands"):

@@ -333,7 +333,8 @@ def rotation_over_one(server, name, **settings):
 
 
 @pytest.mark.parametrize(
-    ("name", "stabilize"), [("documents", False), ("clock", True), ("shuffled-tools", True)]
+    ("name", "stabilize"),
+    [("documents", False), ("aider", False), ("clock", True), ("per-customer", True)],
 )
 def test_three_replicas_in_rotation_cost_what_one_does(server, name, stabilize):
     assert rotation_over_one(server, name, stabilize=stabilize) <= 1 + replicas.TOLERANCE

@@ -119,7 +119,7 @@ class Spending:
             who = {"session": f"Session {session!r}", "tenant": f"Tenant {tenant!r}"}
             renewal = "" if limit.scope == "session" else " The budget renews at 00:00 UTC."
             raise BudgetExceeded(
-                f"{who.get(limit.scope, 'This machine')} has used {used} "
+                f"{who.get(limit.scope, 'Today, keepwarm')} has used {used} "
                 f"(budgets.{limit.scope}_{unit}), so keepwarm did not send the call.{renewal}"
             )
 

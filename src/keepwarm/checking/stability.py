@@ -12,6 +12,7 @@ from keepwarm.diagnosis.fixes import fix_for
 from keepwarm.diagnosis.trails import Trail, Trails
 from keepwarm.engine.draft import Draft
 from keepwarm.planning.layout import Layout
+from keepwarm.settings import Settings
 
 _CONVERSATIONS, _OPENINGS = 512, 16  # the latest, which a request may be compared with
 _ALIKE = 0.5
@@ -163,7 +164,7 @@ def _finding(found: Divergence, sent: _Sent, earlier: _Sent, layout: Layout) -> 
         was=was,
         now=now,
         # The check judges requests as they were built, so `stabilize` would not satisfy it.
-        fix=fix_for(miss, layout.rules, editing=True, theirs=False).replace(
+        fix=fix_for(miss, layout.rules, Settings(), editing=True, theirs=False).replace(
             ", or set stabilize = true", ""
         ),
     )

@@ -21,13 +21,11 @@ def dashboard(
     from aiohttp import web
 
     from keepwarm.dashboard.server import application
-    from keepwarm.runtime.config import data_dir, load_settings
-    from keepwarm.storage.location import is_database, locate
+    from keepwarm.runtime.config import load_settings
+    from keepwarm.runtime.reading import ledger_to_read
 
     settings, host = load_settings(config), host.strip("[]")
-    ledger = locate(settings.ledger, data_dir())
-    if not is_database(ledger):
-        raise KeepwarmError(f'With ledger = "{ledger}", no ledger is kept to show.')
+    ledger = ledger_to_read(settings, "no ledger is kept to show.")
     app = application(ledger, settings.proxy, host)
     family, name = (socket.AF_INET6, f"[{host}]") if ":" in host else (socket.AF_INET, host)
     try:

@@ -11,7 +11,7 @@ from keepwarm.cli.display import dollars, percent, plain_console
 from keepwarm.explaining.findings import Excerpt, Explanation, Problem, Template
 from keepwarm.storage.misses import Finding
 
-_CAUSES = {
+CAUSES = {
     Cause.EXPIRED: "The cache expired",
     Cause.BELOW_MINIMUM: "Too short to cache",
     Cause.MODEL_CHANGED: "The model changed",
@@ -25,7 +25,7 @@ _CAUSES = {
     Cause.CONCURRENT: "Parallel calls raced",
     Cause.PROVIDER: "The provider missed",
 }
-_KINDS = {
+KINDS = {
     Change.CLOCK: "a clock",
     Change.UUID: "an id",
     Change.COUNTER: "a counter",
@@ -55,7 +55,7 @@ def show(result: Explanation, limit: int) -> None:
     if result.difference:
         page.say(f"\nThey first differ at {_spot(result.difference)}:")
         page.diff(result.difference)
-    closing = [*map(_finding, result.findings), *_advice(result), *result.notes]
+    closing = [*map(finding_line, result.findings), *_advice(result), *result.notes]
     if closing:
         page.say("")
     for line in closing:
@@ -78,8 +78,8 @@ class _Page:
         missed = sum(problem.calls for problem in result.problems)
         prices = [p.lost_usd for p in result.problems if p.lost_usd is not None]
         lost = f", which lost {dollars(sum(prices, Decimal(0)))}" if prices else ""
-        misses = f"{_count(missed, 'miss', 'misses')}{lost}" if missed else "no misses"
-        self.say(f"{_count(result.calls, 'call')}: {misses}.", "bold")
+        misses = f"{counted(missed, 'miss', 'misses')}{lost}" if missed else "no misses"
+        self.say(f"{counted(result.calls, 'call')}: {misses}.", "bold")
         if result.simulated:
             on = f" on {', '.join(result.models)}" if result.models else ""
             self.say(f"Simulated{on}. This is not a bill.")
@@ -92,13 +92,13 @@ class _Page:
                 )
 
     def problem(self, rank: int, problem: Problem) -> None:
-        title = _CAUSES[problem.cause] + (f" in {problem.place}" if problem.place else "")
-        if problem.kind in _KINDS and problem.cause is not Cause.TOOLS_REORDERED:
-            title += f" ({_KINDS[problem.kind]})"
+        title = CAUSES[problem.cause] + (f" in {problem.place}" if problem.place else "")
+        if problem.kind in KINDS and problem.cause is not Cause.TOOLS_REORDERED:
+            title += f" ({KINDS[problem.kind]})"
         price = "" if problem.lost_usd is None else f"{dollars(problem.lost_usd)}  "
         self.say(f"\n{rank}. {price}{title}", "bold")
         unpriced = f" ({problem.unpriced:,} unpriced)" if problem.unpriced else ""
-        size = f"{_count(problem.calls, 'call')}{unpriced}, {problem.lost_tokens:,} tokens."
+        size = f"{counted(problem.calls, 'call')}{unpriced}, {problem.lost_tokens:,} tokens."
         self.say(f"{size} See {problem.example}{_detail(problem)}", indent=_INDENT)
         if problem.excerpt:
             self.diff(problem.excerpt)
@@ -161,7 +161,7 @@ class _Page:
             self.say("This looks volatile, inside the cached part:", "bold")
         for each in result.suspects[:_SUSPECTS]:
             self.say(
-                f"\n{each.path}, character {each.offset:,}: {_KINDS[each.kind]}, with about "
+                f"\n{each.path}, character {each.offset:,}: {KINDS[each.kind]}, with about "
                 f"{each.tokens_after:,} tokens after it"
             )
             self.say(each.text, "yellow", _INDENT)
@@ -193,11 +193,11 @@ def _detail(problem: Problem) -> str:
     return f", at {_spot(excerpt or problem)}." if excerpt or problem.path else "."
 
 
-def _finding(finding: Finding) -> str:
-    tokens, calls = f"{finding.tokens:,} tokens", _count(finding.count, "call")
+def finding_line(finding: Finding) -> str:
+    tokens, calls = f"{finding.tokens:,} tokens", counted(finding.count, "call")
     if finding.what == "unread_writes":
         paid = f" Their premium, {dollars(finding.usd)}, overlaps with any misses."
-        unread = f"{_count(finding.count, 'write')} ({tokens}) expired unread."
+        unread = f"{counted(finding.count, 'write')} ({tokens}) expired unread."
         return unread + (paid if finding.usd else "")
     if finding.what == "shorter_lifetime":
         return (
@@ -224,5 +224,5 @@ def _advice(result: Explanation) -> list[str]:
     return [f"Set stabilize = true: simulated, it cuts the input by {percent(advice.share)}{usd}."]
 
 
-def _count(number: int, one: str, many: str | None = None) -> str:
+def counted(number: int, one: str, many: str | None = None) -> str:
     return f"{number:,} {one if number == 1 else many or one + 's'}"

@@ -15,7 +15,7 @@ from keepwarm.storage.location import Database
 from keepwarm.storage.misses import ranked_causes
 from keepwarm.storage.totals import Selection, Summary, Totals
 
-_CAVEATS = {
+CAVEATS = {
     "unpriced": "unpriced: the model has no price, so only their tokens are counted.",
     "uncompared": "priced by the provider alone: in what was paid, but not in the savings.",
     "unreported": "unreported: the provider sent no usage, so tokens and cost are unknown.",
@@ -80,7 +80,7 @@ def _section(console: Console, summary: Summary, by: str, scope: str) -> None:
         console.print(
             f"The {which} {len(summary.groups):,} of {summary.group_count:,}; --limit shows more."
         )
-    counts = {text: getattr(totals, name) for name, text in _CAVEATS.items()}
+    counts = {text: getattr(totals, name) for name, text in CAVEATS.items()}
     if caveats := [f"{count:,} {text}" for text, count in counts.items() if count]:
         console.print("\n" + "\n".join(caveats))
 

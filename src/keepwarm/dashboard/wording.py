@@ -5,25 +5,25 @@ from datetime import UTC, datetime
 from keepwarm.accounting.miss import Cause
 from keepwarm.cli.common import printable
 from keepwarm.cli.display import dollars, percent
-from keepwarm.cli.explain_view import _CAUSES, _KINDS, _count, _finding
-from keepwarm.cli.report_view import _CAVEATS
+from keepwarm.cli.explain_view import CAUSES, KINDS, counted, finding_line
+from keepwarm.cli.report_view import CAVEATS
 from keepwarm.storage.misses import Loss
 from keepwarm.storage.totals import Totals
 
 
 def cause(name: str) -> str:
-    return _CAUSES[Cause(name)]
+    return CAUSES[Cause(name)]
 
 
 def problem(loss: Loss) -> str:
     title = cause(loss.cause) + (f" in {printable(loss.place)}" if loss.place else "")
-    if loss.kind in _KINDS and loss.cause is not Cause.TOOLS_REORDERED:
-        title += f" ({_KINDS[loss.kind]})"
+    if loss.kind in KINDS and loss.cause is not Cause.TOOLS_REORDERED:
+        title += f" ({KINDS[loss.kind]})"
     return title
 
 
 def caveats(totals: Totals) -> list[str]:
-    return [f"{n:,} {text}" for name, text in _CAVEATS.items() if (n := getattr(totals, name))]
+    return [f"{n:,} {text}" for name, text in CAVEATS.items() if (n := getattr(totals, name))]
 
 
 def number(value: int | None) -> str:
@@ -42,8 +42,8 @@ def duration(seconds: float) -> str:
 
 
 FILTERS = {
-    "count": _count,
-    "finding": _finding,
+    "count": counted,
+    "finding": finding_line,
     **{each.__name__: each for each in (cause, caveats, duration, moment, number, problem)},
     **{each.__name__: each for each in (dollars, percent, printable)},
 }

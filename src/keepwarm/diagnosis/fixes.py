@@ -2,6 +2,7 @@
 
 from keepwarm.accounting.miss import Cause, Change, Miss
 from keepwarm.providers.rules import Rules
+from keepwarm.settings import Settings
 
 _STABILIZE = ", or set stabilize = true"
 KEY_MOVED = (
@@ -70,12 +71,10 @@ _BY_CAUSE = {
 }
 
 
-def fix_for(
-    miss: Miss, rules: Rules, *, editing: bool, theirs: bool, stabilizing: bool = False
-) -> str:
+def fix_for(miss: Miss, rules: Rules, settings: Settings, *, editing: bool, theirs: bool) -> str:
     """`editing`: keepwarm may add to this request. `theirs`: the caller placed markers."""
     if miss.cause is Cause.EXPIRED:
-        return _for_expiry(miss.gap or 0.0, rules, theirs)
+        return _for_expiry(miss.gap or 0.0, rules, theirs, settings.keep_alive)
     if miss.cause is Cause.BELOW_MINIMUM:
         return (
             f"This model caches nothing under {rules.minimum:,} tokens. "
@@ -89,7 +88,7 @@ def fix_for(
             "slot; hints(cache=True) tells it at once."
         )
     fix = _BY_KIND.get((miss.cause, miss.kind or Change.OTHER)) or _BY_CAUSE[miss.cause]
-    return without_stabilize(fix) if stabilizing else fix
+    return without_stabilize(fix) if settings.stabilize else fix
 
 
 def without_stabilize(fix: str) -> str:
@@ -108,14 +107,14 @@ def fix_for_agent(miss: Miss, rules: Rules, lasted: int) -> str:
     return f"{fix} The {longer.name} lifetime would have lasted; `keepwarm replay` says if it pays."
 
 
-def _for_expiry(gap: float, rules: Rules, theirs: bool) -> str:
+def _for_expiry(gap: float, rules: Rules, theirs: bool, pinging: bool) -> str:
     longer = next((each for each in rules.lifetimes[1:] if each.seconds > gap), None)
     if longer is not None:
         retime = " with retime_markers = true" if theirs else ""
         return (
             f"The {longer.name} lifetime would have lasted. Where such pauses are common enough to "
-            f'pay, prompt_cache_ttl = "auto"{retime} buys it; or set keep_alive = true.'
-        )
-    if gap < 4 * rules.lifetimes[-1].seconds:
+            f'pay, prompt_cache_ttl = "auto"{retime} buys it'
+        ) + ("." if pinging else "; or set keep_alive = true.")
+    if not pinging and gap < 4 * rules.lifetimes[-1].seconds:
         return "The pause outlasted every lifetime. keep_alive = true bridges it where that pays."
     return "The pause was too long for any cache. Send such calls closer together, if you can."

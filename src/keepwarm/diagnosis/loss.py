@@ -13,7 +13,7 @@ from keepwarm.dialects.usage import Usage
 
 def pricer(record: Record, usage: Usage, tokens: int) -> Callable[[], Decimal | None]:
     """For `Miss.price`. It holds a copy of the record, so that the two form no cycle."""
-    return partial(_loss, replace(record, miss=None, request=None), usage, tokens)
+    return partial(_loss, replace(record, miss=None, request=None, trace=None), usage, tokens)
 
 
 def _loss(record: Record, usage: Usage, tokens: int) -> Decimal | None:

@@ -1,6 +1,7 @@
 """What `stabilize` learns of system prompts: which lines change, and where sharing ends.
 
-Each worker compares the prompts that it sees. Only its findings, as keyed hashes, are passed on.
+Each worker compares the prompts that it sees. It passes on keyed hashes alone: its findings, and
+the outline of the first text with each opening, for the next worker to compare with.
 """
 
 from array import array
@@ -73,6 +74,16 @@ class Drift:
     def learn(self, findings: Iterable[int]) -> None:
         for name in findings:
             self.found.put(name, None)
+
+    def firsts(self, seen: Seen) -> list[tuple[list[int], int]]:
+        """Ask before `compare`: the outlines whose opening is new."""
+        new = (text for text in seen.outlines if text.names and text.names[0] not in self._recent)
+        return [(text.names.tolist(), text.whole) for text in new]
+
+    def hear_of(self, firsts: list[tuple[list[int], int]]) -> None:
+        for names, whole in firsts:
+            if names and names[0] not in self._recent:
+                self._recent.put(names[0], [Outline(array("q", names), array("q"), whole)])
 
     def compare(self, seen: Seen, conversation: str) -> list[int]:
         """The findings that this request adds."""

@@ -14,6 +14,7 @@ from keepwarm.dialects.usage import Usage
 from keepwarm.engine.draft import Draft
 from keepwarm.planning.holdings import Holdings
 from keepwarm.planning.layout import Layout
+from keepwarm.settings import Settings
 
 _REUSED = 8  # earlier turns have named the entries before these
 
@@ -45,7 +46,7 @@ def leave_trail(draft: Draft, layout: Layout, trails: Trails, holdings: Holdings
 
 
 def explain(
-    record: Record, draft: Draft, layout: Layout, reply: Reply, trails: Trails, *, stabilizing: bool
+    record: Record, draft: Draft, layout: Layout, reply: Reply, trails: Trails, settings: Settings
 ) -> None:
     usage, trail = record.usage, draft.trail
     if trail is not None:
@@ -80,9 +81,9 @@ def explain(
         miss.fix = fix_for(
             miss,
             draft.rules,
+            settings,
             editing=draft.endpoint.edits,
             theirs=bool(draft.theirs),
-            stabilizing=stabilizing,
         )
         if miss.path == KEY_FIELD and draft.key:
             miss.fix = KEY_MOVED

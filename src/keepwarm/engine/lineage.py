@@ -8,6 +8,7 @@ from keepwarm.bounded import Bounded
 from keepwarm.planning.layout import Layout
 
 _MAX_TWINS = 64
+_SKETCHED = 4  # blocks from each end of the messages
 
 
 class Conversation(Struct, array_like=True, gc=False):
@@ -28,6 +29,7 @@ class Lineage:
         # Several chats can begin with the same words. They wait at one tail, and each next
         # turn that arrives takes one of them away.
         self.tails: Bounded[int, tuple[Conversation, ...]] = Bounded(capacity)
+        self._sketches: Bounded[int, tuple[str, list[int]]] = Bounded(capacity // 4)
 
     def find(self, layout: Layout, account: int) -> tuple[Conversation, int | None, int]:
         """The request's conversation, the tail at which it was found, and that block's index."""
@@ -40,6 +42,23 @@ class Lineage:
                 return found, tail, index
         return Conversation.new(opening), None, -1
 
+    def hear_of(self, conversation: str, sketched: list[int]) -> None:
+        if sketched:
+            self._sketches.put(sketched[-1], (conversation, sketched))
+
+    def resembling(self, layout: Layout, account: int) -> str | None:
+        """A conversation that another worker served last, and whose history was edited since.
+
+        That request's last message is among the last ones answered, and most of the rest is there.
+        """
+        turn = layout.previous_turn
+        answered = [] if turn is None else layout.blocks[layout.messages.start : turn + 1]
+        present = [block.digest ^ account for block in answered]
+        for conversation, sketched in filter(None, map(self._sketches.get, present[:-9:-1])):
+            if 2 * len(set(sketched).intersection(present)) > len(set(sketched)):
+                return conversation
+        return None
+
     def at(self, tail: int) -> Conversation | None:
         waiting = self.tails.get(tail)
         return waiting[0] if waiting else None
@@ -49,3 +68,8 @@ class Lineage:
             self.tails[found_at] = tuple(c for c in waiting if c.id != conversation.id)
         twins = [c for c in self.tails.get(tail, ()) if c.id != conversation.id]
         self.tails.put(tail, (*twins[-_MAX_TWINS:], conversation))
+
+
+def sketch(layout: Layout, account: int) -> list[int]:
+    places = sorted({*layout.messages[:_SKETCHED], *layout.messages[-_SKETCHED:]})
+    return [layout.blocks[at].digest ^ account for at in places]

@@ -18,7 +18,7 @@ from keepwarm.dialects.reply import Reply
 from keepwarm.engine.draft import Draft
 from keepwarm.engine.drift import Drift
 from keepwarm.engine.explaining import explain, leave_trail
-from keepwarm.engine.lineage import Conversation, Lineage
+from keepwarm.engine.lineage import Conversation, Lineage, sketch
 from keepwarm.engine.routing import Shards
 from keepwarm.engine.trust import PAUSE_SECONDS, Trust
 from keepwarm.errors import KeepwarmError
@@ -88,6 +88,8 @@ class Memory:
                 draft.before, draft.rewritten = edited, True
                 draft.conversation = replace(draft.conversation, id=edited.conversation)
                 return
+            if elsewhere := self.lineage.resembling(layout, draft.account):
+                draft.conversation = replace(draft.conversation, id=elsewhere)
         draft.before = self.trails.of(draft.conversation.id)
 
     def expect(self, draft: Draft, layout: Layout) -> None:
@@ -119,13 +121,15 @@ class Memory:
         )
         if draft.kind == "call":
             leave_trail(draft, layout, self.trails, self.holdings)
-            sighting.drift = self.drift.compare(draft.seen, conversation.id) if draft.seen else []
+            if draft.seen is not None:
+                sighting.outlines = self.drift.firsts(draft.seen)
+                sighting.drift = self.drift.compare(draft.seen, conversation.id)
             sighting.app = survey.app if survey else _UNSURVEYED
             sighting.holds_without_us = _holds(layout, draft.expected_without_us)
             sighting.opening, sighting.key = conversation.opening, draft.key or conversation.key
             if layout.messages and not draft.stateful:
                 sighting.tail = layout.blocks[-1].chain ^ draft.account
-                sighting.found_at = draft.found_at
+                sighting.found_at, sighting.sketch = draft.found_at, sketch(layout, draft.account)
             if survey is not None:
                 sighting.seat, sighting.replaces = survey.seat, survey.replaces
                 sighting.known = layout.history(survey.known)
@@ -160,7 +164,7 @@ class Memory:
             self._calibrate(draft, layout, record.usage.total_input)
             if Flag.TTL_ASSUMED not in record.flags:
                 self._believe_billed_lifetime(draft, layout, record)
-        explain(record, draft, layout, reply, self.trails, stabilizing=self.settings.stabilize)
+        explain(record, draft, layout, reply, self.trails, self.settings)
 
     # Passing it on
 
@@ -178,6 +182,9 @@ class Memory:
             return None
         if sighting is not None:
             self._absorb(sighting)
+            # Its own requests, an engine has in full.
+            self.drift.hear_of(sighting.outlines)
+            self.lineage.hear_of(sighting.conversation, sighting.sketch)
         return sighting
 
     def snapshot(self) -> bytes:

@@ -35,6 +35,8 @@ class Sighting(Struct, kw_only=True, omit_defaults=True):
     key: str | None = None
     scale: tuple[int, float] | None = None  # a cache, and its reported tokens over estimated ones
     stored: list[int] = []  # prefixes that the provider keeps under `tail`
+    outlines: list[tuple[list[int], int]] = []  # see `Drift.firsts`
+    sketch: list[int] = []  # see `Lineage.resembling`
     drift: list[int] = []  # system lines found to change, and prefixes to cut at
 
     def covers(self, prefix: int) -> bool:
