@@ -26,7 +26,6 @@ class Point(Struct, array_like=True, gc=False):
 
     at: float
     visits: int = 1
-    gap: float | None = None  # before its latest visit
     fork: bool = False  # requests have gone on from here in different ways
 
 
@@ -161,7 +160,7 @@ class Experience:
             point = Point(now)
         else:
             point.visits += 1
-            point.gap, point.at = abs(now - point.at), max(now, point.at)
+            point.at = max(now, point.at)
         self.points.put(prefix, point)
 
     def _score(self, trial: Trial, returned: float, chance: float) -> None:

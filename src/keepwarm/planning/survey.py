@@ -84,85 +84,113 @@ class Survey(Struct):
     passed: list[int]
     fresh: list[int]
     fork: int | None
-    seat: Seat | None
-    replaces: str | None
+    seat: Seat | None = None
+    replaces: str | None = None
 
 
 def survey(situation: Situation, experience: Experience, keyed: Keyed) -> Survey:
-    layout, points = situation.layout, experience.points
-    ids, last = layout.ids, len(layout.ids) - 1
-    known = next((at for at in range(last, -1, -1) if ids[at] in points), -1)
-    app = _application(layout, keyed)
-    # Toolsets on first sight are learned about together, in case none ever comes twice.
-    is_new = toolset_of(app) not in experience.toolsets
-    learner = application(layout.cache, 0, has_tools=False) if is_new else app
-    turn = layout.previous_turn
-    if turn is None:
-        phase = _Phase.FIRST_TURN
-    else:
-        phase = _Phase.APPENDED if known >= turn else _Phase.REWRITTEN
-
-    places = []
-    before_document = None if phase is _Phase.APPENDED else _before_document(layout, known)
-    candidates = {*_candidates(situation, experience, known), before_document}
-    for index in sorted(at for at in candidates if at is not None):
-        pool = class_of(app, index in layout.messages)
-        if index > known:
-            family, position = _position(situation, index, known)
-            if index == before_document:
-                family, position = _Family.BEFORE_DOCUMENT, 0
-            variant = phase + (known >= layout.messages.start - 1)
-        else:
-            family, position = _Family.KNOWN_MESSAGE, 0
-            point = points.get(ids[index])
-            variant = 1 + bisect_left(_VISITS, point.visits if point else 1)
-            if index < layout.messages.start:
-                family = _Family.KNOWN_OPENING
-                # One customer's prompt can be hot while another's is cold.
-                if point is not None and phase is _Phase.FIRST_TURN:
-                    pool += 1 + bisect_left(_LAST_GAPS, situation.now - point.at)
-            elif index == turn:
-                family = _Family.PREVIOUS_TURN
-        kind = class_of(learner, family + position, variant)
-        trial = Trial(ids[index], kind, pool, layout.tokens(index))
-        odds, evidence = experience.odds(kind, _PRIORS[family])
-        curves = experience.curve(pool), experience.curve(whole_family(pool))
-        places.append(Place(index, trial, odds, evidence, *curves))
-    _make_consistent(places, known, before_document if known >= 0 else None)
-
-    new = range(known + 1, last + 1)
+    surveyor = _Surveyor(situation, experience, keyed)
+    layout, known = situation.layout, surveyor.known
+    ids, places = layout.ids, surveyor.places()
+    new = range(known + 1, len(ids))
     indexed = {*new[:_INDEXED], *new[-_INDEXED:], *(p.index for p in places if p.index > known)}
-    fresh = [ids[at] for at in sorted(indexed) if at >= layout.tools.stop - 1]
     own = [ids[place.index] for place in places if place.index <= known]
     others = experience.on_trial(ids[: known + 1]).difference(own)
-    fork = ids[known] if 0 <= known < last and known != turn else None
-    trials = [place.trial for place in places]
-    for family in (_Family.HISTORY, _Family.CONVERSATION)[: 1 + bool(situation.ping_for)]:
-        # The conversation's next turn answers these, whatever its prefix.
-        own.append(name := keyed(layout.cache, situation.conversation) ^ family)
-        kind, pool = class_of(learner, family, phase), class_of(app, True)
-        trials.append(Trial(name, kind, pool, layout.history(last), family is _Family.HISTORY))
-    seat = replaces = None
-    if situation.ping_for:
-        name = keyed(app, situation.session)
-        seat = Seat(name, situation.conversation, situation.is_new, layout.history(last))
-        if replaces := experience.succession.replaced_by(seat):
-            own.append(keyed(layout.cache, replaces) ^ _Family.CONVERSATION)
-    _foresee_conversation(places, layout, experience, learner, phase)
-    return Survey(app, places, trials, known, [*sorted(others), *own], fresh, fork, seat, replaces)
+    found = Survey(
+        app=surveyor.app,
+        places=places,
+        trials=[place.trial for place in places],
+        known=known,
+        passed=[*sorted(others), *own],
+        fresh=[ids[at] for at in sorted(indexed) if at >= layout.tools.stop - 1],
+        fork=ids[known] if new and known >= 0 and known != layout.previous_turn else None,
+    )
+    surveyor.add_conversation(found)
+    return found
 
 
-def _foresee_conversation(
-    places: list[Place], layout: Layout, experience: Experience, app: int, phase: _Phase
-) -> None:
-    history = class_of(app, _Family.HISTORY, _Phase.APPENDED)
-    lasts = experience.odds(history, 0.0)
-    goes_on, _ = experience.odds(class_of(app, _Family.CONVERSATION, phase), 0.0)
-    for place in places:
-        if place.index in layout.messages:
-            place.lasts, place.goes_on = lasts, goes_on
-            # In the long run, as many tokens join a conversation as leave it.
-            place.growth = (1 - lasts[0]) * experience.usual_size(history)
+class _Surveyor:
+    def __init__(self, situation: Situation, experience: Experience, keyed: Keyed) -> None:
+        self._situation, self._experience, self._keyed = situation, experience, keyed
+        self._layout = layout = situation.layout
+        ids, points, turn = layout.ids, experience.points, layout.previous_turn
+        self.known = next((at for at in reversed(range(len(ids))) if ids[at] in points), -1)
+        self.app = _application(layout, keyed)
+        # Toolsets on first sight are learned about together, in case none ever comes twice.
+        is_new = toolset_of(self.app) not in experience.toolsets
+        self._learner = application(layout.cache, 0, has_tools=False) if is_new else self.app
+        if turn is None:
+            self._phase = _Phase.FIRST_TURN
+        else:
+            self._phase = _Phase.APPENDED if self.known >= turn else _Phase.REWRITTEN
+
+    def places(self) -> list[Place]:
+        known, appended = self.known, self._phase is _Phase.APPENDED
+        before_document = None if appended else _before_document(self._layout, known)
+        candidates = {*_candidates(self._situation, self._experience, known), before_document}
+        places = [
+            self._new_place(index, before_document) if index > known else self._known_place(index)
+            for index in sorted(at for at in candidates if at is not None)
+        ]
+        _make_consistent(places, known, before_document if known >= 0 else None)
+        return places
+
+    def add_conversation(self, found: Survey) -> None:
+        """Trials that the conversation's next turn answers, whatever its prefix."""
+        situation, layout, experience = self._situation, self._layout, self._experience
+        tokens, pool = layout.history(len(layout.ids) - 1), class_of(self.app, True)
+        for family in (_Family.HISTORY, _Family.CONVERSATION)[: 1 + bool(situation.ping_for)]:
+            found.passed.append(name := self._name(situation.conversation, family))
+            kind = class_of(self._learner, family, self._phase)
+            found.trials.append(Trial(name, kind, pool, tokens, family is _Family.HISTORY))
+        if situation.ping_for:
+            name = self._keyed(self.app, situation.session)
+            found.seat = Seat(name, situation.conversation, situation.is_new, tokens)
+            found.replaces = experience.succession.replaced_by(found.seat)
+            if found.replaces:
+                found.passed.append(self._name(found.replaces, _Family.CONVERSATION))
+
+        history = class_of(self._learner, _Family.HISTORY, _Phase.APPENDED)
+        lasts = experience.odds(history, 0.0)
+        goes_on, _ = experience.odds(class_of(self._learner, _Family.CONVERSATION, self._phase), 0)
+        # In the long run, as many tokens join a conversation as leave it.
+        growth = (1 - lasts[0]) * experience.usual_size(history)
+        for place in found.places:
+            if place.index in layout.messages:
+                place.lasts, place.goes_on, place.growth = lasts, goes_on, growth
+
+    def _name(self, conversation: str, family: _Family) -> int:
+        return self._keyed(self._layout.cache, conversation) ^ family
+
+    def _new_place(self, index: int, before_document: int | None) -> Place:
+        family, position = _position(self._situation, index, self.known)
+        if index == before_document:
+            family, position = _Family.BEFORE_DOCUMENT, 0
+        opening_is_known = self.known >= self._layout.messages.start - 1
+        return self._place(index, family, position, self._phase + opening_is_known)
+
+    def _known_place(self, index: int) -> Place:
+        layout = self._layout
+        point = self._experience.points.get(layout.ids[index])
+        variant, pace = 1 + bisect_left(_VISITS, point.visits if point else 1), 0
+        if index >= layout.messages.start:
+            is_turn = index == layout.previous_turn
+            family = _Family.PREVIOUS_TURN if is_turn else _Family.KNOWN_MESSAGE
+            return self._place(index, family, 0, variant)
+        # One customer's prompt can be hot while another's is cold.
+        if point is not None and self._phase is _Phase.FIRST_TURN:
+            pace = 1 + bisect_left(_LAST_GAPS, self._situation.now - point.at)
+        return self._place(index, _Family.KNOWN_OPENING, 0, variant, pace)
+
+    def _place(
+        self, index: int, family: _Family, position: int, variant: int, pace: int = 0
+    ) -> Place:
+        layout, experience = self._layout, self._experience
+        kind = class_of(self._learner, family + position, variant)
+        pool = class_of(self.app, index in layout.messages, pace)
+        trial = Trial(layout.ids[index], kind, pool, layout.tokens(index))
+        curves = experience.curve(pool), experience.curve(whole_family(pool))
+        return Place(index, trial, *experience.odds(kind, _PRIORS[family]), *curves)
 
 
 def _application(layout: Layout, keyed: Keyed) -> int:
