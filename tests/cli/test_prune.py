@@ -10,7 +10,9 @@ from keepwarm.storage import pruning, schema
 from keepwarm.storage.captures import CaptureWriter, capture_folder
 from keepwarm.storage.ledger import Ledger
 from keepwarm.storage.location import PostgresUrl, locate
+from keepwarm.storage.misses import other_findings
 from keepwarm.storage.rows import to_row
+from keepwarm.storage.selection import Selection
 from keepwarm.storage.spool import Spool
 from tests.storage.records import NOON, record, store
 
@@ -89,3 +91,28 @@ def test_rows_that_wait_on_disk_are_deleted_and_never_arrive(command, postgres, 
     assert b"acme" not in spool.path.read_bytes()
     groups = json.loads(command("report", "--by", "session", "--json")[1])["groups"]
     assert [group["session"] for group in groups] == ["c", "d"]
+
+
+def test_a_read_whose_write_is_still_on_its_way_outlasts_another_tenant(command, ledger):
+    store(ledger.location, record(tenant="zed", at=NOON + 9, reused=("late",)))
+    assert command("prune", "--tenant", "acme", "--yes")[0] == 0
+    usage = Usage(cache_write_by_ttl={"5m": 4000})
+    store(ledger.location, record(tenant="zed", usage=usage, wrote={"late": 4000}))
+    assert other_findings(ledger, Selection(), NOON + 3600) == []
+
+
+def test_an_entry_that_two_tenants_wrote_stays_read(command, ledger):
+    usage = Usage(cache_write_by_ttl={"5m": 4000})
+    store(ledger.location, record(tenant="zed", usage=usage, wrote={"b": 4000}))
+    assert command("prune", "--tenant", "acme", "--yes")[0] == 0
+    assert other_findings(ledger, Selection(), NOON + 3600) == []
+
+
+def test_old_reads_with_no_write_go_by_age(command, ledger):
+    store(ledger.location, record(at=OLD, reused=("old",)), record(reused=("new",)))
+    assert command("prune", "--before", "2026-12-01", "--yes")[0] == 0
+    assert sorted(name for (name,) in ledger.fetch(select(schema.reads.c.entry))) == [
+        "b",
+        "d",
+        "new",
+    ]

@@ -46,6 +46,12 @@ def test_names_stay_text(export):
         assert [row[column] for row in rows] == [f"'{name}" for name in formulas] + plain
 
 
+def test_no_formula_starts_after_a_semicolon(export):
+    names = ["a;=1+1;", 'a;"=1', "a; b"]
+    rows = export(*(record(at=NOON + n, session=name) for n, name in enumerate(names)))
+    assert [row["session"] for row in rows] == ["a;'=1+1;", "a;'\"=1", "a; b"]
+
+
 def test_the_file_is_utf8_whatever_the_locale():
     store(data_dir() / "ledger.db", record(session="会话"))
     out = subprocess.check_output(

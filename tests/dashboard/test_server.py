@@ -176,3 +176,13 @@ def test_a_port_in_use_is_named():
         pytest.raises(KeepwarmError, match="--port"),
     ):
         dashboard(port=ours.getsockname()[1])
+
+
+@pytest.mark.parametrize("only", ["tenant=acme", "model=claude-haiku-4-5", "until=2026-12-31"])
+async def test_call_by_call_shows_the_calls_that_the_totals_count(serve, ledger, monkeypatch, only):
+    monkeypatch.setattr(views, "SESSION_ROWS", 3)
+    wanted = record(at=NOON - 86_400, tenant="acme", model="claude-haiku-4-5")
+    store(ledger, wanted, *(record(tenant="zed") for _ in range(4)))
+    _, page = await (await serve())(f"/views/calls?session=s&{only}")
+    assert (page.count('<th scope="row">'), "claude-haiku-4-5" in page) == (1, True)
+    assert "Only its latest" not in page

@@ -279,3 +279,28 @@ def test_gunicorn_preload_records_the_master_and_each_worker_once(postgres, url,
         for _ in range(20):
             urlopen(app.url, timeout=60).close()
     assert (stored(url), waiting(url)) == (21, 0)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "host=127.0.0.1 password=hunter2 dbname=books",
+        "dbname = books host = 127.0.0.1 password = hunter2",
+        "Host=127.0.0.1;Password=hunter2;Database=books",
+        "postgresql:/me:hunter2@127.0.0.1/books",
+        "postgres//me:hunter2@127.0.0.1/books",
+        "postgresql:127.0.0.1/books",
+        "me:hunter2@127.0.0.1/books",
+    ],
+)
+def test_a_mistyped_database_is_not_taken_for_a_file(setting, tmp_path):
+    with pytest.raises(ConfigError, match="postgresql://") as refusal:
+        locate(setting, tmp_path)
+    assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "name", ["postgres/l.db", "me@work/l.db", r"C:\me@work\l.db", "C:/me@work/l.db", "day=1/l.db"]
+)
+def test_a_file_may_look_a_little_like_a_database(name, tmp_path):
+    assert locate(name, tmp_path) == tmp_path / name

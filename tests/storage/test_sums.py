@@ -176,4 +176,4 @@ def test_calls_come_in_order_and_once_across_pages(place, monkeypatch):
     found = views.each_call(place, Selection(since=NOON))
     assert [(c.id, c.cost) for c in found] == [(r.id, r.cost) for r in records if r.at >= NOON]
     latest = [r.id for r in records if r.session == "a"][-5:]
-    assert [call.id for call in views.session_calls([place], "a", 5)] == latest
+    assert [c.id for c in views.latest_calls([place], Selection(session="a"), 5)] == latest

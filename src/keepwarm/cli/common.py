@@ -28,10 +28,16 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 def print_json(value: object) -> None:
     """Print plain data or msgspec structs. A Decimal becomes an exact string."""
-    from msgspec import to_builtins
+    from msgspec import DecodeError, to_builtins
+    from msgspec.json import format as indented
 
     plain = to_builtins(value, builtin_types=[Decimal], enc_hook=str)
-    print(json.dumps(plain, indent=2, default=lambda amount: format(amount, "f")))
+    compact = json.dumps(plain, default=lambda amount: format(amount, "f"))
+    try:
+        text = indented(compact, indent=2)  # with `indent`, json.dumps is several times slower
+    except DecodeError:  # msgspec refuses a file name that is not valid text, and infinity
+        text = json.dumps(json.loads(compact), indent=2)
+    print(text)
 
 
 def printable(text: str) -> str:

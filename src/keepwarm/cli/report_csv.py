@@ -17,7 +17,9 @@ from keepwarm.storage.selection import Selection
 from keepwarm.storage.views import Call, count_rows, each_call
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_SIGN = r"[=+\-@\uff1d\uff0b\uff0d\uff20]"
+# In many countries a spreadsheet splits a line at semicolons, so a cell can also start after one.
+_FORMULA = re.compile(rf'^(?=[\t\r\n]|\s*{_SIGN})|(?<=;)(?=[\s"]*{_SIGN})')
 
 
 def export(ledger: Database, selection: Selection) -> None:
@@ -41,7 +43,7 @@ def export(ledger: Database, selection: Selection) -> None:
 
 def _cell(value: object) -> object:
     if isinstance(value, str):
-        return f"'{value}" if _FORMULA.match(value) else value
+        return _FORMULA.sub("'", value)
     if isinstance(value, Decimal):
         return format(value, "f")
     if isinstance(value, bool):

@@ -14,7 +14,7 @@ from keepwarm.storage import misses
 from keepwarm.storage.ledger import Ledger
 from keepwarm.storage.location import Database
 from keepwarm.storage.totals import By, Summary, summarize
-from keepwarm.storage.views import Call, over_time, session_calls
+from keepwarm.storage.views import Call, latest_calls, over_time
 
 TABLE_ROWS = 12
 PROBLEMS = 10
@@ -93,14 +93,8 @@ def session(query: Query) -> Facts | None:
     selection, simulated = query.filters.selection, query.filters.simulated
     if selection.session is None:
         return None
-    latest = session_calls([query.ledger], selection.session, SESSION_ROWS + 1)
-    calls = [
-        call
-        for call in latest[-SESSION_ROWS:]
-        if selection.model in (None, call.model)
-        and (selection.since is None or call.at >= selection.since)
-        and (selection.until is None or call.at < selection.until)
-    ]
+    latest = latest_calls([query.ledger], selection, SESSION_ROWS + 1)
+    calls = latest[-SESSION_ROWS:]
     if simulated is None:
         simulated = all(call.simulated for call in calls)
     calls = [call for call in calls if call.simulated == simulated]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from msgspec import Struct
-from sqlalchemy import Column, ColumnElement, Table, delete, exists, func, select
+from sqlalchemy import Column, ColumnElement, Delete, Table, delete, exists, func, select
 
 from keepwarm.storage import captures
 from keepwarm.storage.ledger import Ledger
@@ -45,16 +45,21 @@ class Pruning(Ledger):
         done = Pruned()
         # A read names no tenant, and serves only to match a write.
         unmatched = [~exists().where(writes.c.entry == reads.c.entry), *self._old(reads)]
-        for table, chosen in (writes, self._chosen(writes)), (reads, unmatched):
-            for names in self._keys(table.c.entry, chosen):
-                done.entries += self._delete(table, table.c.entry.in_(names), *chosen)
+        for names in self._keys(writes.c.entry, self._chosen(writes)):
+            done.entries += self._delete(
+                delete(writes).where(writes.c.entry.in_(names), *self._chosen(writes)),
+                delete(reads).where(reads.c.entry.in_(names), *unmatched),
+            )
+        # Any other may be another tenant's, whose write still waits on some machine's disk.
+        for names in self._keys(reads.c.entry, unmatched) if self._tenant is None else ():
+            done.entries += self._delete(delete(reads).where(reads.c.entry.in_(names), *unmatched))
         for ids in self._spool.discard(self._before, self._tenant) if self._spool else ():
             done.captures += captures.remove(self._captured, ids)
             done.waiting += len(ids)
             advance(len(ids))
         for ids in self._keys(calls.c.id, self._chosen(calls)):
             done.captures += captures.remove(self._captured, ids)
-            done.calls += self._delete(calls, calls.c.id.in_(ids))
+            done.calls += self._delete(delete(calls).where(calls.c.id.in_(ids)))
             advance(len(ids))
         return done
 
@@ -72,11 +77,11 @@ class Pruning(Ledger):
             yield keys
             following = query.where(key > keys[-1])
 
-    def _delete(self, table: Table, *chosen: ColumnElement[bool]) -> int:
+    def _delete(self, *statements: Delete) -> int:
         with self._connect() as connection:
             self._begin_writing(connection)
             if connection.dialect.name == "sqlite":
                 connection.exec_driver_sql("PRAGMA secure_delete = ON")
-            deleted = connection.execute(delete(table).where(*chosen)).rowcount
+            deleted = sum(connection.execute(statement).rowcount for statement in statements)
             connection.commit()
         return deleted

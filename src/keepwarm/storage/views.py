@@ -10,7 +10,6 @@ from sqlalchemy import func, or_, select
 
 from keepwarm.storage.ledger import Ledger
 from keepwarm.storage.location import Database
-from keepwarm.storage.rows import storable
 from keepwarm.storage.schema import MONEY_PARTS, calls, sums, to_dollars
 from keepwarm.storage.selection import Selection, hourly, within
 from keepwarm.storage.totals import Summary, summarize, whole_sum
@@ -61,10 +60,10 @@ def over_time(
     return summarize(ledgers, selection, by=step)
 
 
-def session_calls(ledgers: Iterable[Database], session: str, limit: int) -> list[Call]:
-    """The session's latest rows, earliest first."""
+def latest_calls(ledgers: Iterable[Database], selection: Selection, limit: int) -> list[Call]:
+    """The latest of the selected rows, earliest first."""
     query = (
-        _CALLS.where(calls.c.session == storable(session))
+        _CALLS.where(*within(calls, selection))
         .order_by(calls.c.at.desc(), calls.c.id.desc())
         .limit(limit)
     )
