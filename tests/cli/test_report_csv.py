@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from keepwarm.accounting.record import Flag
 from keepwarm.dialects.usage import Usage
 from keepwarm.runtime.config import data_dir
 from tests.storage.records import NOON, record, store
@@ -28,6 +29,11 @@ def test_each_call_is_a_row_with_exact_dollars_and_an_iso_time(export):
     assert (tiny["cache_read"], tiny["output"], tiny["simulated"]) == ("1", "0", "false")
     assert unreported["at"] == "2026-12-31T12:00:01.500000+00:00"
     assert (unreported["cost"], unreported["output"]) == ("", "")
+
+
+def test_cache_figures_that_were_not_reported_are_not_zero(export):
+    [row] = export(record(usage=Usage(uncached=50), flags=frozenset([Flag.CACHE_UNREPORTED])))
+    assert (row["uncached"], row["cache_read"], row["cache_write"]) == ("50", "", "")
 
 
 def test_the_filters_apply(export):

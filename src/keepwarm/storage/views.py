@@ -10,7 +10,7 @@ from sqlalchemy import func, or_, select
 
 from keepwarm.storage.ledger import Ledger
 from keepwarm.storage.location import Database
-from keepwarm.storage.schema import MONEY_PARTS, calls, sums, to_dollars
+from keepwarm.storage.schema import MONEY_PARTS, Trait, calls, sums, to_dollars
 from keepwarm.storage.selection import Selection, hourly, within
 from keepwarm.storage.totals import Summary, summarize, whole_sum
 
@@ -50,7 +50,7 @@ class Call(Struct, frozen=True, kw_only=True):
 
 _PLAIN = [name for name in Call.__struct_fields__ if name not in _AMOUNTS]
 _PARTS = [f"{name}_{part}" for name in _AMOUNTS for part in MONEY_PARTS]
-_CALLS = select(*(calls.c[name] for name in (*_PLAIN, *_PARTS)))
+_CALLS = select(*(calls.c[name] for name in (*_PLAIN, *_PARTS, "traits")))
 
 
 def over_time(
@@ -96,7 +96,9 @@ def version(ledgers: Iterable[Database]) -> str:
 
 
 def _call(row: Sequence[Any]) -> Call:
-    fields, parts = dict(zip(_PLAIN, row, strict=False)), row[len(_PLAIN) :]
+    fields, parts = dict(zip(_PLAIN, row, strict=False)), row[len(_PLAIN) : -1]
+    if row[-1] & Trait.CACHE_UNREPORTED:  # stored as 0, for the sums
+        fields["cache_read"] = fields["cache_write"] = None
     for name, micro, femto in zip(_AMOUNTS, parts[::2], parts[1::2], strict=True):
         fields[name] = None if micro is None else to_dollars(micro, femto)
     return Call(**fields)
