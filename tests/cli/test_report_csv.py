@@ -36,6 +36,12 @@ def test_cache_figures_that_were_not_reported_are_not_zero(export):
     assert (row["uncached"], row["cache_read"], row["cache_write"]) == ("50", "", "")
 
 
+def test_a_write_that_was_reported_with_no_read_is_kept(export):
+    usage = Usage(cache_write_by_ttl={"5m": 4000})
+    [row] = export(record(usage=usage, flags=frozenset([Flag.CACHE_UNREPORTED])))
+    assert (row["cache_read"], row["cache_write"]) == ("", "4000")
+
+
 def test_the_filters_apply(export):
     records = record(tenant="a"), record(tenant="b"), record(tenant="b", at=NOON - 86_400)
     rows = export(*records, args=["--tenant", "b", "--since", "2026-12-31"])

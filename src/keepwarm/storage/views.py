@@ -98,7 +98,7 @@ def version(ledgers: Iterable[Database]) -> str:
 def _call(row: Sequence[Any]) -> Call:
     fields, parts = dict(zip(_PLAIN, row, strict=False)), row[len(_PLAIN) : -1]
     if row[-1] & Trait.CACHE_UNREPORTED:  # stored as 0, for the sums
-        fields["cache_read"] = fields["cache_write"] = None
+        fields["cache_read"], fields["cache_write"] = None, fields["cache_write"] or None
     for name, micro, femto in zip(_AMOUNTS, parts[::2], parts[1::2], strict=True):
         fields[name] = None if micro is None else to_dollars(micro, femto)
     return Call(**fields)
