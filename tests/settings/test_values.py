@@ -105,6 +105,8 @@ def test_repr_hides_secrets(ledger):
     "values",
     [
         {"ledger": "mysql://a:hunter2@h"},
+        {"ledger": "host=127.0.0.1 password=hunter2"},
+        {"ledger": "postgresql:/a:hunter2@127.0.0.1/x"},
         {"secret": ["hunter2"]},
         {"providers": {"a": {"base_url": "https://a:hunter2@h"}}},
         {"providers": {"a": {"base_url": "https://h?key=hunter2"}}},

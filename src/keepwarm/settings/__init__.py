@@ -12,6 +12,13 @@ from keepwarm.providers.rules import Lifetime, Rules, TokenRates
 from keepwarm.settings.table import BadSetting, Check, Key, Table, one_of
 
 MASK = "***"
+# A URL with a slip in it, or KEY=VALUE pairs. As a file's name, it would show its password, and
+# keep the rows from the database.
+MEANT_A_DATABASE = re.compile(
+    r"://|^postgres(?:ql)?(?:\+\w+)?(?::|//)|^[^/\\:]*:(?![/\\]).*@"
+    r"|(?:^|[\s;])(?:host|hostaddr|dbname|password)\s*=",
+    re.I,
+)
 
 
 def _is_base_url(text: str) -> bool:
@@ -23,6 +30,8 @@ def _is_base_url(text: str) -> bool:
 def _is_ledger(text: str) -> bool:
     if "://" in text:
         return bool(re.fullmatch(r"sqlite:///(?!:memory:).+|postgres(ql)?(\+\w+)?://.*", text))
+    if MEANT_A_DATABASE.search(text.strip()):
+        return False
     # A bare word is more likely a misspelt "stdout" than the name of a file.
     return text in ("stdout", "off") or (text.isprintable() and bool(set(text) & set("./\\")))
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal, TypeGuard
 
 from keepwarm.errors import ConfigError
+from keepwarm.settings import MEANT_A_DATABASE
 
 _SCHEME = re.compile(r"postgres(?:ql)?(?:\+\w+)?://", re.I)
 # Stricter than libpq, which would take a part of a mistyped password for a host, and quote it.
@@ -15,13 +16,6 @@ _PARTS = re.compile(
     r"(?P<name>/[^@?]*)?(?:\?(?P<options>[^@]*))?"
 )
 _UNESCAPED = re.compile(r"\s|%(?![0-9a-fA-F]{2})|%00")
-# A URL with a slip in it, or KEY=VALUE pairs. As a file's name, it would show its password, and
-# keep the rows from the database.
-_MEANT_A_DATABASE = re.compile(
-    r"://|^postgres(?:ql)?(?:\+\w+)?(?::|//)|^[^/\\:]*:(?![/\\]).*@"
-    r"|(?:^|[\s;])(?:host|hostaddr|dbname|password)\s*=",
-    re.I,
-)
 _PLACING = ("host=", "hostaddr=", "port=", "dbname=", "user=", "service=", "options=")
 
 
@@ -79,7 +73,7 @@ def locate(setting: str | None, folder: Path) -> Location:
     if setting and _SCHEME.match(setting.strip()):
         return PostgresUrl(setting)
     name = (setting or "ledger.db").removeprefix("sqlite:///")
-    if _MEANT_A_DATABASE.search(name.strip()) or name in ("", ":memory:"):
+    if MEANT_A_DATABASE.search(name.strip()) or name in ("", ":memory:"):
         # The value is not repeated: a database URL can hold a password.
         raise ConfigError(
             'ledger must be "stdout", "off", a file path, or a sqlite:///FILE or postgresql:// URL.'
