@@ -1,4 +1,4 @@
-"""The manual's examples run, against the simulator, and its links lead somewhere."""
+"""The manual's examples run, against the simulator, its links hold and it leaves nothing out."""
 
 import os
 import re
@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 import textwrap
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from typer.main import get_command
 
 from keepwarm import cli
 from keepwarm.runtime.config import load_settings
+from keepwarm.settings import Budgets, ProviderSettings, ProxySettings, Settings
 from keepwarm.simulator import Simulator
 
 ROOT = Path(__file__).parents[1]
@@ -100,3 +102,53 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_trial_with_no_key_runs(tmp_path):
+    trial = blocks(ROOT / "docs" / "commands.md", "sh")[-1]
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.defpath])
+    with Simulator().serve() as url:
+        script, addresses = re.subn(r"http://127\.0\.0\.1:\d+", url, trial)
+        assert addresses == 1
+        finished = subprocess.run(
+            ["sh", "-ec", script],
+            env={"PATH": path, "HOME": str(tmp_path), "TMPDIR": str(tmp_path)},
+            capture_output=True,
+            text=True,
+            timeout=120,
+        )
+    assert finished.returncode == 0, finished.stderr
+    assert "2 simulated calls" in finished.stdout
+
+
+def left_out(names, *pages):
+    """The names that no code span on these pages begins with."""
+    text = "".join((ROOT / "docs" / page).read_text(encoding="utf-8") for page in pages)
+    assert names
+    return [n for n in names if not re.search(rf"`\[?(\w*\.)?{re.escape(n)}(?![\w-])", text)]
+
+
+def test_every_command_is_listed():
+    commands = [f"keepwarm {name}" for name in get_command(cli.app).commands]
+    assert left_out(commands, "commands.md") == []
+
+
+@pytest.mark.parametrize("table", [Settings, Budgets, ProxySettings, ProviderSettings])
+def test_every_setting_is_listed(table):
+    assert left_out(table.__annotations__, "settings.md") == []
+
+
+def test_every_extra_is_listed():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    assert left_out(project["optional-dependencies"], "commands.md", "development.md") == []
+
+
+def test_every_stage_service_benchmark_and_test_variable_is_listed():
+    scripts = list(ROOT.glob(".ci/*/*.sh"))
+    names = {script.stem for script in scripts}
+    for file in ROOT.glob("benchmarks/*.py"):
+        if "__main__" in file.read_text(encoding="utf-8") and file.stem != "proxy_servers":
+            names.add(file.stem)
+    for file in [*scripts, *ROOT.glob("tests/**/*.py")]:
+        names.update(re.findall(r"\bTEST_[A-Z][A-Z_]+", file.read_text(encoding="utf-8")))
+    assert left_out(names, "development.md") == []

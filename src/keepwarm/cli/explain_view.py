@@ -32,7 +32,7 @@ KINDS = {
     Change.REORDERING: "reordering",
     Change.TRIMMING: "trimming",
 }
-_POLICIES = {"as_sent": "as sent", "keepwarm": "with keepwarm", "stabilize": "and with stabilize"}
+_POLICIES = {"as_sent": "as sent", "keepwarm": "with keepwarm", "stabilize": "with stabilize too"}
 _INDENT = 3
 _SUSPECTS = 10
 

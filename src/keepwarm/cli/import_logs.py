@@ -86,6 +86,7 @@ def _warn(problems: list[Any]) -> None:
 
 def _show(result: dict[str, Any]) -> None:
     from keepwarm.cli.display import dollars, figures, plain_console
+    from keepwarm.cli.explain_view import counted
 
     labels = {
         "sessions": "Sessions",
@@ -99,7 +100,8 @@ def _show(result: dict[str, Any]) -> None:
     rows = [(label, f"{result[k]:,}") for k, label in labels.items() if result[k] or k == "added"]
     rows.append(("Cost", dollars(result["cost"])))
     for cause, loss in result["misses"].items():
-        rows.append((f"  lost to {loss.calls:,} {cause}", dollars(loss.lost_usd)))
+        misses = counted(loss.calls, "miss", "misses")
+        rows.append((f"  lost to {misses} ({cause})", dollars(loss.lost_usd)))
     say(figures(["In these logs", ""], rows), "")
     say("\n".join(result["notes"]))
     say("Next: keepwarm report, keepwarm explain, keepwarm replay")
