@@ -146,22 +146,30 @@ async def measure(servers, rounds, quick):
             await asyncio.sleep(1)
         print(f"p50 / p99 in ms, of {rounds} calls: the whole for direct, and what the others add")
         show("", [*urls, *(f"keepwarm/{name}" for name in ("relay", "litellm") if name in urls)])
-        for size, stream, extending in CASES:
-            found = await latency(paths, traffic.bodies(size, stream, extending), stream, rounds)
-            floor = found["direct"][0]
-            found |= {n: (a - floor, b - floor) for n, (a, b) in found.items() if n != "direct"}
-            show_compared(
-                f"{size // KB:,} KB" + ", streamed" * stream + ", all new" * (not extending),
-                [f"{p50:.2f} / {p99:.2f}" for p50, p99 in found.values()],
-                {name: p50 for name, (p50, _) in found.items()},
-            )
+
+        async def compare(cases):
+            for size, stream, extending in cases:
+                bodies = traffic.bodies(size, stream, extending)
+                found = await latency(paths, bodies, stream, rounds)
+                floor = found["direct"][0]
+                found |= {n: (a - floor, b - floor) for n, (a, b) in found.items() if n != "direct"}
+                show_compared(
+                    f"{size // KB:,} KB" + ", streamed" * stream + ", all new" * (not extending),
+                    [f"{p50:.2f} / {p99:.2f}" for p50, p99 in found.values()],
+                    {name: p50 for name, (p50, _) in found.items()},
+                )
+
+        def show_memory(label):
+            memory = {name: megabytes(each) for name, each in servers.items() if name != "direct"}
+            show_compared(label, ["", *(f"{m:.0f}" for m in memory.values())], memory)
+
+        await compare(case for case in CASES if case[2])
         rates = await throughput(paths, traffic, *((1, 1.5) if quick else (5, 3)))
         label = f"Requests/s, {CLIENTS} clients, 100 KB"
         show_compared(label, [f"{rate:,.0f}" for rate in rates.values()], rates)
-        memory = {name: megabytes(server) for name, server in servers.items() if name != "direct"}
-        show_compared(
-            "Resident MB, at the end", ["", *(f"{m:.0f}" for m in memory.values())], memory
-        )
+        show_memory("Resident MB")
+        await compare(case for case in CASES if not case[2])
+        show_memory("Resident MB, after all new")
         async with session.get(urls["direct"] + "/marked") as response:
             marked = await response.json()
         show("Arrived marked", [f"{marked[f'dummy-{n}'] / paths.calls[n]:.0%}" for n in urls])

@@ -34,7 +34,7 @@ def dashboard(
         raise KeepwarmError(
             f"Cannot listen on {name}:{port}: {error.strerror}. Try another --port or --host."
         ) from None
-    ready = f"The dashboard is at http://{name}:{listener.getsockname()[1]} (Ctrl+C stops it)"
+    ready = f"The dashboard is at http://{name}:{listener.getsockname()[1]} (Ctrl-C stops it)"
     web.run_app(
         app,
         sock=listener,

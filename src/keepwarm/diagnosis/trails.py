@@ -1,6 +1,7 @@
 """Each conversation's latest request, to compare the next one with. This stays in memory."""
 
 from collections import OrderedDict
+from operator import attrgetter
 from typing import Any
 
 from msgspec import Struct
@@ -17,6 +18,7 @@ _ENDS = 3  # a trail is found by any of its last few blocks
 _END_OF_SYSTEM = 1000  # characters
 _TWINS = 8
 _ALIKE = 0.5
+_DIGEST = attrgetter("digest")
 
 
 class Trail(Struct, kw_only=True, eq=False):
@@ -105,11 +107,11 @@ class Trails:
         best, found = 0.0, None
         for trail in filter(None, map(self._trails.get, names)):
             earlier = trail.messages
-            if not earlier:
+            ends_alike: float = bool(earlier) and earlier[-1].digest in digests
+            if not (ends_alike or (earlier and abs(len(earlier) - len(answered)) <= _ENDS)):
                 continue
-            kept = sum(block.digest in digests for block in earlier)
-            ends_alike: float = earlier[-1].digest in digests
-            if not ends_alike and abs(len(earlier) - len(answered)) <= _ENDS:
+            kept = sum(map(digests.__contains__, map(_DIGEST, earlier)))
+            if not ends_alike:
                 # Either it lost its last block, or that block was itself edited.
                 lost_its_end = 0 < kept == len(answered) and blocks[turn].role == earlier[-1].role
                 lost_its_end &= blocks[turn].item == earlier[-1].item

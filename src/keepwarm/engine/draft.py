@@ -13,9 +13,10 @@ from keepwarm.engine.lineage import Conversation
 from keepwarm.engine.repairs import Repair
 from keepwarm.engine.trust import Edits, Target
 from keepwarm.planning.forecast import Forecast
+from keepwarm.planning.habit import Habit
 from keepwarm.planning.holdings import Held
 from keepwarm.planning.layout import Layout, Mark
-from keepwarm.planning.plan import Plan
+from keepwarm.planning.plan import Plan, Situation
 from keepwarm.planning.survey import Survey
 from keepwarm.providers.rules import Endpoint, Rules
 
@@ -63,7 +64,9 @@ class Draft(Struct, kw_only=True):
     repairs: tuple[Repair, ...] = ()
     seen: Seen | None = None  # by `stabilize`
     survey: Survey | None = None
+    unsurveyed: Situation | None = None  # where the plan needed none, it waits for the reply
     plan: Plan = Plan()
+    habit: Habit | None = None
     key: str | None = None
     edits: Edits = frozenset()
     rejected: Edits = frozenset()  # on a second try: what the first was rejected with

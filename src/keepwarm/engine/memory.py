@@ -24,9 +24,12 @@ from keepwarm.engine.trust import PAUSE_SECONDS, Trust
 from keepwarm.errors import KeepwarmError
 from keepwarm.planning.experience import Experience, Saved
 from keepwarm.planning.forecast import Forecast, forecast
+from keepwarm.planning.habit import Habit
 from keepwarm.planning.holdings import Held, Holdings, live
 from keepwarm.planning.layout import Layout
+from keepwarm.planning.plan import Situation
 from keepwarm.planning.sighting import Sighting
+from keepwarm.planning.survey import Survey, survey
 from keepwarm.providers.rules import Control
 from keepwarm.settings import Settings
 
@@ -56,6 +59,7 @@ class Memory:
         self.slicer = Slicer()
         self.reader = Reader(self.keyed)
         self.trails = Trails()
+        self.habits: Bounded[str, Habit | None] = Bounded(2048)  # by conversation
         self.shards = Shards()
         self.trust = Trust()
         # By `Layout.cache`: until when only the default lifetime is asked for.
@@ -104,12 +108,22 @@ class Memory:
         held = {} if needs_marker else live(self.holdings_without_us.along(layout), draft.at)
         draft.expected_without_us = forecast(layout, held, draft.theirs, draft.their_plan)
 
+    def survey(self, draft: Draft, situation: Situation) -> Survey:
+        self.experience.age(draft.at)
+        draft.survey = found = survey(situation, self.experience, self.keyed)
+        if found.known >= max(draft.shared, 0):
+            draft.shared = found.known
+            draft.shared_at = self.experience.points[situation.layout.ids[found.known]].at
+        return found
+
     def accepted(self, draft: Draft) -> Sighting | None:
         """The reply has begun, so the provider took the request and its entries can be read."""
         self.trust.accept(draft.target, draft.edits)
         if draft.rejected:
             name = draft.endpoint.name  # not its URL: some gateways take their key in the path
             self.trust.blame(draft.target, name, draft.conversation.id, draft.rejected, draft.at)
+        if draft.unsurveyed is not None:
+            self.survey(draft, draft.unsurveyed)
         layout, conversation, survey = draft.layout, draft.conversation, draft.survey
         if layout is None:
             return None
@@ -120,6 +134,7 @@ class Memory:
             marked=draft.expected is not None and draft.expected.paid,
         )
         if draft.kind == "call":
+            self.habits.put(conversation.id, draft.habit)
             leave_trail(draft, layout, self.trails, self.holdings)
             if draft.seen is not None:
                 sighting.outlines = self.drift.firsts(draft.seen)

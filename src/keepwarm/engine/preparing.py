@@ -21,10 +21,10 @@ from keepwarm.engine.stable_prefix import locate
 from keepwarm.engine.trust import Edits
 from keepwarm.planning.fixed import fixed_plan
 from keepwarm.planning.forecast import forecast
+from keepwarm.planning.habit import habit_from, repeat
 from keepwarm.planning.layout import Layout, Mark
 from keepwarm.planning.learned import decide
 from keepwarm.planning.plan import Plan, Situation
-from keepwarm.planning.survey import Survey, survey
 from keepwarm.providers.rules import Control, Lifetime, Routing, Rules
 
 
@@ -59,9 +59,10 @@ class Preparation:
         draft, layout = self.draft, self.draft.layout
         if layout is not None and layout.blocks and not draft.stateful:
             name = draft.conversation.id
-            self._survey(
-                Situation(layout=layout, now=draft.at, conversation=name, theirs=draft.theirs)
+            situation = Situation(
+                layout=layout, now=draft.at, conversation=name, theirs=draft.theirs
             )
+            self._memory.survey(draft, situation)
 
     def edit(self, their_headers: Mapping[str, str]) -> None:
         draft, rules = self.draft, self.draft.rules
@@ -177,16 +178,14 @@ class Preparation:
         )
         if draft.stateful:
             return replace(fixed_plan(situation), marks=())
-        return decide(situation, self._survey(situation))
-
-    def _survey(self, situation: Situation) -> Survey:
-        draft, experience = self.draft, self._memory.experience
-        experience.age(draft.at)
-        draft.survey = found = survey(situation, experience, self._memory.keyed)
-        if found.known >= max(draft.shared, 0):
-            draft.shared = found.known
-            draft.shared_at = experience.points[situation.layout.ids[found.known]].at
-        return found
+        habit = memory.habits.get(draft.conversation.id)
+        if habit is not None and (plan := repeat(habit, situation)):
+            draft.habit, draft.unsurveyed = habit.after(situation, plan), situation
+            return plan
+        found = memory.survey(draft, situation)
+        plan = decide(situation, found)
+        draft.habit = habit_from(situation, found, plan)
+        return plan
 
     def _may_ping(self) -> bool:
         """A plan that counts on pings which are never sent would choose too short a lifetime."""

@@ -1,6 +1,7 @@
 """What the provider's cache is believed to hold."""
 
 from collections.abc import Sequence
+from itertools import compress
 
 from msgspec import Struct
 
@@ -25,7 +26,8 @@ class Holdings:
     def along(self, layout: Layout) -> dict[int, Held]:
         """The entries written for prefixes of this request, live or not, by block index."""
         entries = self.entries
-        return {index: entries[id] for index, id in enumerate(layout.ids) if id in entries}
+        found = compress(range(len(layout.ids)), map(entries.__contains__, layout.ids))
+        return {index: entries[layout.ids[index]] for index in found}
 
     def use(self, prefix: int, held: Held) -> None:
         known = self.entries.get(prefix)

@@ -50,7 +50,11 @@ def prospect(
         cost = lifetime.write * (1 - hit) + read * hit + spent
         return Prospect(first * caught / (1 - hit), pings, spent, cost)
 
-    best = with_pings(0, 0.0, share_within(curve, seconds))
+    caught = share_within(curve, seconds)
+    unpinged = with_pings(0, 0.0, caught, share_within(place.later_curve, seconds))
+    if not ping_for:
+        return unpinged
+    best = with_pings(0, 0.0, caught)
     interval, spent = ping_interval(seconds), 0.0
     price = read + _PING_OVERHEAD / max(place.trial.tokens, 1)
     for pings in range(1, int(ping_for // interval) + 1):
@@ -59,8 +63,4 @@ def prospect(
             break  # even if every return were caught
         option = with_pings(pings, spent, share_within(curve, pings * interval + seconds))
         best = option if option.cost < best.cost else best
-    if best.pings:
-        return best
-    return with_pings(
-        0, 0.0, share_within(curve, seconds), share_within(place.later_curve, seconds)
-    )
+    return best if best.pings else unpinged

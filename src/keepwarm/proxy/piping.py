@@ -1,13 +1,13 @@
 """Headers and reply bytes from one connection to the other, changed as little as HTTP allows."""
 
 from contextlib import suppress
+from typing import Protocol
 
 from aiohttp import ClientError, ClientResponse, web
 from aiohttp.http import HttpProcessingError
 from multidict import CIMultiDictProxy
 
 from keepwarm.access import TOKEN_HEADER
-from keepwarm.engine.call import Call
 
 _HOP_BY_HOP = frozenset(
     (
@@ -75,8 +75,17 @@ async def deliver_whole(
     return response
 
 
+class Meter(Protocol):
+    @property
+    def filters_reply(self) -> bool: ...
+
+    def feed(self, chunk: bytes) -> bytes: ...
+
+    def drain(self) -> bytes: ...
+
+
 async def deliver(
-    request: web.BaseRequest, reply: ClientResponse, call: Call | None = None
+    request: web.BaseRequest, reply: ClientResponse, call: Meter | None = None
 ) -> web.StreamResponse:
     """Pass on each piece as it arrives. A slow client slows the upstream, and fills no memory."""
     filtering = call if call is not None and call.filters_reply else None

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 
 from aiohttp import ClientResponse, HttpVersion11, web
@@ -29,6 +29,7 @@ from keepwarm.settings import Budgets
 log = logging.getLogger("keepwarm.proxy")
 
 _ROOM = 4  # for the large bodies that are open at once, as a multiple of the limit on one
+_LAG = 0.005
 _PING_SECONDS = 120
 
 
@@ -108,6 +109,10 @@ class Relay:
                     return await deliver_whole(request, reply, whole)
                 finally:
                     self._worker.run_soon(partial(_meter, call, reply, whole))
+            if reply.ok and not _may_filter(call) and not self._worker.is_needed():
+                body = original = b""
+                with closing(_Lagging(call, reply, self._worker)) as meter:
+                    return await deliver(request, reply, meter)
             await run(partial(call.start, reply.status, reply.headers))
             if reply.status >= 400 and (second := await run(call.fallback)):
                 reply.release()
@@ -187,6 +192,33 @@ class Relay:
             log.warning("A ping failed: %s", why)
         finally:
             self._worker.run_soon(ping.finish)
+
+
+class _Lagging:
+    """Meters a stream from a moment after it begins, so that its first events do not wait."""
+
+    filters_reply = False
+
+    def __init__(self, call: Call, reply: ClientResponse, worker: Worker) -> None:
+        self._call, self._reply, self._worker = call, reply, worker
+        self._early: list[bytes] | None = []
+        self._timer = asyncio.get_running_loop().call_later(_LAG, self.close)
+
+    def feed(self, chunk: bytes) -> bytes:
+        if self._early is None:
+            self._worker.run_soon(partial(self._call.feed, chunk))
+        else:
+            self._early.append(chunk)
+        return chunk
+
+    def drain(self) -> bytes:
+        return b""
+
+    def close(self) -> None:
+        early, self._early = self._early, None
+        if early is not None:
+            self._timer.cancel()
+            self._worker.run_soon(partial(_meter, self._call, self._reply, b"".join(early)))
 
 
 def _may_filter(call: Call) -> bool:

@@ -15,13 +15,13 @@ class Worker:
         self._queued: set[Future[Any]] = set()
 
     async def run(self, step: Callable[[], T], slow: bool = False) -> T:
-        if slow or self._is_needed():
+        if slow or self.is_needed():
             return await asyncio.wrap_future(self._submit(step))
         return step()
 
     def run_soon(self, step: Callable[[], object]) -> None:
         """For a step that must happen even when its task has been cancelled."""
-        if self._is_needed():
+        if self.is_needed():
             self._submit(step)
         else:
             step()
@@ -29,7 +29,7 @@ class Worker:
     def close(self) -> None:
         self._thread.shutdown()
 
-    def _is_needed(self) -> bool:
+    def is_needed(self) -> bool:
         # A step on the thread holds the engine's lock, and the loop must not wait for that.
         return self._always or bool(self._queued)
 

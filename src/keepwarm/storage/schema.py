@@ -63,6 +63,8 @@ def _partial_index(name: str, *columns: str, where: str) -> Index:
     return Index(f"keepwarm_calls_{name}", *columns, sqlite_where=only, postgresql_where=only)
 
 
+_LACKING = [(name, Trait[f"NO_{name.upper()}"]) for name in MONEY]
+
 metadata = MetaData()
 version = Table("keepwarm_version", metadata, Column("version", Integer, nullable=False))
 calls = Table(
@@ -150,14 +152,14 @@ def to_dollars(micro: int, femto: int) -> Decimal:
 
 
 def _traits(row: Row) -> int:
-    held = {
-        Trait.SIMULATED: row["simulated"],
-        Trait.UPKEEP: row["kind"] != "call",
-        Trait.FAILED: row["status"] is None or row["status"] >= 400,
-        Trait.PARTIAL: row["partial"],
-        Trait.CLAMPED: Flag.CLAMPED in row["flags"],
-        Trait.CACHE_UNREPORTED: Flag.CACHE_UNREPORTED in row["flags"],
-        Trait.NO_USAGE: row["uncached"] is None,
-        **{Trait[f"NO_{name.upper()}"]: row[name] is None for name in MONEY},
-    }
-    return sum(trait.value for trait, holds in held.items() if holds)
+    held = (
+        (Trait.SIMULATED, row["simulated"]),
+        (Trait.UPKEEP, row["kind"] != "call"),
+        (Trait.FAILED, row["status"] is None or row["status"] >= 400),
+        (Trait.PARTIAL, row["partial"]),
+        (Trait.CLAMPED, Flag.CLAMPED in row["flags"]),
+        (Trait.CACHE_UNREPORTED, Flag.CACHE_UNREPORTED in row["flags"]),
+        (Trait.NO_USAGE, row["uncached"] is None),
+        *((trait, row[name] is None) for name, trait in _LACKING),
+    )
+    return sum(int(trait) for trait, holds in held if holds)
