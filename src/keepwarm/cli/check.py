@@ -35,17 +35,14 @@ def check(
 
     Exits with 0 if they pass, 1 if they fail, and 2 if they could not be checked.
     """
-    from rich.console import Console
-    from rich.progress import Progress
-
     from keepwarm.checking import gate
+    from keepwarm.cli.display import progress_bars
     from keepwarm.request_files import read_requests
     from keepwarm.runtime.config import load_settings
 
     entries = ((f"{file}:{entry.line}", entry) for file in files for entry in read_requests(file))
-    console = Console(stderr=True)
     try:
-        with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        with progress_bars() as progress:
             verdict = gate.check(
                 entries,
                 load_settings(config),

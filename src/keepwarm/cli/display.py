@@ -5,7 +5,14 @@ from decimal import Decimal
 
 from rich import box
 from rich.console import Console
+from rich.progress import Progress
 from rich.table import Table
+
+
+def progress_bars() -> Progress:
+    """On standard error, if that is a terminal, and gone when the work is done."""
+    console = Console(stderr=True)
+    return Progress(console=console, transient=True, disable=not console.is_terminal)
 
 
 def plain_console() -> Console:

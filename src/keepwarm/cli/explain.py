@@ -56,13 +56,10 @@ def explain(
 
 
 def _of_files(files: list[Path], model: str | None, settings: "Settings") -> "Explanation":
-    from rich.console import Console
-    from rich.progress import Progress
-
+    from keepwarm.cli.display import progress_bars
     from keepwarm.explaining.files import explain_files
 
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+    with progress_bars() as progress:
         task = progress.add_task("Reading", total=None)
 
         def stage(name: str, total: int) -> Callable[[], None]:

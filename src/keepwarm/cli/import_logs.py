@@ -24,10 +24,9 @@ def import_logs(
 ) -> None:
     """Load Claude Code or Codex logs into the ledger: times and counts, and no text."""
     from msgspec.structs import asdict
-    from rich.console import Console
-    from rich.progress import Progress
 
     from keepwarm.accounting.prices import PriceBook
+    from keepwarm.cli.display import progress_bars
     from keepwarm.importing.files import find_logs, read_log
     from keepwarm.importing.history import History
     from keepwarm.importing.loading import load, losses
@@ -35,11 +34,11 @@ def import_logs(
     from keepwarm.runtime.config import load_settings
     from keepwarm.runtime.reading import ledger_to_read
 
-    settings, console = load_settings(config), Console(stderr=True)
+    settings = load_settings(config)
     ledger = ledger_to_read(settings, "there is no ledger to import into.")
     problems: list[BadFile] = []
     files = find_logs(path, problems.append)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+    with progress_bars() as progress:
         reading = progress.track(files, description="Reading")
         history = History(read_log(file, problems.append) for file in reading)
         records = list(history.records(PriceBook(settings)))

@@ -28,9 +28,7 @@ def prune(
         raise KeepwarmError("Say which calls to delete: --before 90d, --tenant NAME, or both.")
     end = None if before is None else parse_since(before, time.time(), option="--before")
 
-    from rich.console import Console
-    from rich.progress import Progress
-
+    from keepwarm.cli.display import progress_bars
     from keepwarm.runtime.config import data_dir, load_settings
     from keepwarm.storage.location import is_database, locate
     from keepwarm.storage.pruning import Pruned, Pruning
@@ -45,8 +43,7 @@ def prune(
         if end is not None:
             which += f" made before {datetime.fromtimestamp(end, UTC):%Y-%m-%d %H:%M} UTC"
         _confirm(printable(f"{which} from {ledger}"))
-    console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+    with progress_bars() as progress:
         advance = partial(progress.advance, progress.add_task("Deleting", total=total))
         done = pruning.run(advance) if total else Pruned()
     if as_json:

@@ -38,16 +38,14 @@ def replay(
         raise KeepwarmError("--since selects calls from the ledger, and cannot be used with files.")
     start = None if since is None else parse_since(since, time.time())
 
-    from rich.console import Console
-    from rich.progress import Progress
-
+    from keepwarm.cli.display import progress_bars
     from keepwarm.replay import sources
     from keepwarm.replay.compare import compare
     from keepwarm.runtime.config import load_settings
     from keepwarm.runtime.reading import ledger_to_read
 
-    settings, console = load_settings(config), Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+    settings = load_settings(config)
+    with progress_bars() as progress:
 
         def stage(name: str, total: int | None) -> Callable[[], None]:
             task = progress.add_task(name, total=total)

@@ -8,6 +8,7 @@ from keepwarm.diagnosis.trails import Trail, Trails
 from keepwarm.dialects.base import Dialect
 from keepwarm.dialects.blocks import format_path
 from keepwarm.dialects.usage import Usage
+from keepwarm.planning import holdings
 from keepwarm.planning.forecast import Forecast
 from keepwarm.planning.holdings import Held
 from keepwarm.planning.layout import Layout
@@ -91,9 +92,7 @@ class _Inquiry:
     def unchanged(self) -> Miss | None:
         """A miss on a prefix that had been sent just so."""
         case, layout, rules = self._case, self._layout, self._rules
-        live = max(
-            (at for at, held in case.written.items() if held.expires_at > case.at), default=-1
-        )
+        live = max(holdings.live(case.written, case.at), default=-1)
         written = max(case.written, default=-1)
         if case.raced > live and self._tokens(case.raced) >= self._unread_from(case.raced):
             return self._miss(Cause.CONCURRENT, case.raced)

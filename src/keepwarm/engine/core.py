@@ -18,11 +18,10 @@ from keepwarm.accounting.prices import PriceBook
 from keepwarm.accounting.record import Flag, Record
 from keepwarm.dialects import dialect_for
 from keepwarm.dialects.document import Document
-from keepwarm.engine import accounts
 from keepwarm.engine.call import Call
 from keepwarm.engine.draft import Draft
 from keepwarm.engine.faults import Notices
-from keepwarm.engine.hinting import HEADER_PREFIX, NO_HINTS, Hints
+from keepwarm.engine.hinting import NO_HINTS, Hints, for_upstream
 from keepwarm.engine.intake import draft_for
 from keepwarm.engine.keepalive import KeepAlive
 from keepwarm.engine.memory import Memory
@@ -171,12 +170,7 @@ class Engine:
         self, url: str, headers: Mapping[str, str], body: bytes, hints: Hints, account: str | None
     ) -> Call:
         lowered = {name.lower(): value for name, value in headers.items()}
-        sealed = accounts.signed_headers(lowered)
-        outgoing = {
-            name: value
-            for name, value in headers.items()
-            if not name.lower().startswith(HEADER_PREFIX) or name.lower() in sealed
-        }
+        outgoing = for_upstream(headers, lowered)
         try:
             path = urlsplit(url).path.rstrip("/")
             dialect = dialect_for(path) if body else None

@@ -8,6 +8,8 @@ from urllib.parse import quote, unquote
 from msgspec import Struct
 from msgspec.structs import asdict, astuple, force_setattr
 
+from keepwarm.engine.accounts import signed_headers
+
 HEADER_PREFIX = "x-keepwarm-"
 
 
@@ -54,6 +56,16 @@ def hints(
         yield
     finally:
         _current.reset(token)
+
+
+def for_upstream(headers: Mapping[str, str], lowered: Mapping[str, str]) -> dict[str, str]:
+    """`headers` less the hints, but for any that the caller's signature covers."""
+    sealed = signed_headers(lowered)
+    return {
+        name: value
+        for name, value in headers.items()
+        if not name.lower().startswith(HEADER_PREFIX) or name.lower() in sealed
+    }
 
 
 def hints_for(lowered_headers: Mapping[str, str], defaults: Hints) -> Hints:

@@ -18,13 +18,13 @@ class Cuts:
         self,
         layout: Layout,
         places: Sequence[Place],
-        tiers: Sequence[int],
+        tiers: list[int],
         ping_for: float,
     ) -> None:
         """`tiers` are the indexes of the lifetimes that keepwarm may choose from."""
         lifetimes = layout.rules.lifetimes
         self.layout, self.places, self.lifetimes = layout, places, lifetimes
-        self._tiers = tiers
+        self.tiers = tiers
         self.read = read = layout.rules.read
 
         def prospects(ping_for: float) -> list[list[Prospect]]:
@@ -83,13 +83,13 @@ class Cuts:
         growth, free, bound = self.places[-1].growth, self._pinged[-1], self.prospects[-1]
         if not growth or not self.layout.takes_markers:
             return 0.0
-        spared = min(1.0, *(free[each].cost for each in self._tiers)) - self.read
+        spared = min(1.0, *(free[each].cost for each in self.tiers)) - self.read
 
         def best(options: list[Prospect], longest: int) -> float:
             return max(
                 options[each].reads * spared - options[each].upkeep - self.lifetimes[each].write
-                for each in self._tiers
-                if each <= max(longest, self._tiers[0])
+                for each in self.tiers
+                if each <= max(longest, self.tiers[0])
             )
 
         return (best(free, len(self.lifetimes)) - best(bound, tier)) * growth * bound[tier].reads

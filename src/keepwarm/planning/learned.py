@@ -75,7 +75,7 @@ def _solve(
 
 
 def _markers(situation: Situation, cuts: Cuts) -> Plan:
-    lifetimes, theirs, tiers = cuts.lifetimes, situation.theirs, _tiers(situation)
+    lifetimes, theirs, tiers = cuts.lifetimes, situation.theirs, cuts.tiers
     if situation.retime:
         given = {mark.index: tiers for mark in theirs}
     else:
@@ -136,7 +136,7 @@ def _breakpoints(situation: Situation, cuts: Cuts) -> Plan:
     slots = 0 if situation.explicit else max(0, room - len(forced - theirs))
     options = [
         _solve(situation, cuts, slots, {index: [tier] for index in forced}, [tier])
-        for tier in _tiers(situation)
+        for tier in cuts.tiers
     ]
     marks = max(filter(None, options), key=lambda option: option[0], default=(0, []))[1]
     if situation.explicit:
@@ -157,7 +157,7 @@ def _breakpoints(situation: Situation, cuts: Cuts) -> Plan:
 def _whole_request(situation: Situation, cuts: Cuts) -> Plan:
     """The provider caches all of it, so only the lifetime and the pings are open."""
     stretches = list(pairwise(range(-1, len(cuts.places))))
-    tier = max(_tiers(situation), key=lambda tier: sum(cuts.gain(*s, tier) for s in stretches))
+    tier = max(cuts.tiers, key=lambda tier: sum(cuts.gain(*s, tier) for s in stretches))
     lifetime = cuts.lifetimes[tier]
     marks = [Mark(place.index, lifetime) for place in cuts.places]
     return Plan(lifetime=lifetime, upkeep=_upkeep(cuts, marks))

@@ -9,10 +9,9 @@ from functools import partial
 from aiohttp import ClientResponse, HttpVersion11, web
 
 from keepwarm.accounting.record import Flag
-from keepwarm.engine.accounts import signed_headers
 from keepwarm.engine.call import Call
 from keepwarm.engine.editing import STREAM_USAGE
-from keepwarm.engine.hinting import HEADER_PREFIX
+from keepwarm.engine.hinting import for_upstream
 from keepwarm.errors import BudgetExceeded
 from keepwarm.proxy import bodies
 from keepwarm.proxy.piping import deliver, deliver_whole, request_headers
@@ -53,10 +52,8 @@ class Relay:
         self, request: web.BaseRequest, route: Route, url: str
     ) -> web.StreamResponse:
         """Anything but a model call: streamed both ways, and not recorded."""
-        headers = request_headers(request.headers)
-        sealed = signed_headers(headers)
-        for name in [n for n in headers if n.startswith(HEADER_PREFIX) and n not in sealed]:
-            del headers[name]
+        lowered = request_headers(request.headers)
+        headers = for_upstream(lowered, lowered)
         _invite_body(request)
         body = request.content.iter_any() if request.body_exists else None
         async with await self._upstream.send(route, request.method, url, headers, body) as reply:
