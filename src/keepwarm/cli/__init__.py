@@ -89,9 +89,9 @@ app.add_typer(learned.app, name="learned")
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
+        from keepwarm import __version__
 
-        print(f"keepwarm {version('keepwarm')}")
+        print(f"keepwarm {__version__}")
         raise typer.Exit
 
 
