@@ -17,8 +17,9 @@ from keepwarm.ledger.printing import print_row
 from keepwarm.ledger.totals import Selection, summarize
 from tests.ledger.records import HIT, record
 from tests.ledger.test_sums import assert_exact, change, insert, place  # noqa: F401
-from tests.released.test_0_1_0 import FIGURES, STORED
+from tests.released import test_releases
 
+STORED, FIGURES = test_releases.FOLDER / "0.1.0", test_releases.FIGURES["0.1.0"]
 RELEASED = FIGURES["tables"]["keepwarm_calls"]
 
 

@@ -7,10 +7,18 @@ import subprocess
 import sys
 from contextlib import closing
 
-import msgspec
-
 import keepwarm
-from tests.support.calls import answer, assistant, claude, markers, prepare, text, user
+from tests.support.calls import (
+    ANTHROPIC,
+    KEY,
+    answer,
+    assistant,
+    claude,
+    markers,
+    prepare,
+    text,
+    user,
+)
 
 BEGAN = (
     1_790_845_200  # 2026-10-01 09:00 UTC. Nothing here reads the real clock, so nothing expires.
@@ -59,17 +67,36 @@ def tables(ledger):
         }
 
 
-def next_turn(engine, application, name, number):
+def next_turn(engine, application, name, number, tenant=None):
     """The conversation that a call is found to continue, and the lifetimes that it asks for."""
-    call = prepare(engine, turn(application, name, number))
+    with keepwarm.hints(tenant=tenant):
+        call = prepare(engine, turn(application, name, number))
     lifetimes = sorted({ttl or "5m" for ttl in markers(call.body).values()})
     return {"conversation": answer(call).conversation, "lifetimes": lifetimes}
 
 
-def state(engine):
-    """A snapshot as plain data, less its first byte, which is the format."""
-    decoded = msgspec.msgpack.decode(engine.snapshot()[1:])
-    return json.loads(msgspec.json.encode(decoded))
+def as_read(body):
+    """A request to Claude as the model reads it: every text in its block, and no marker."""
+
+    def blocks(content):
+        listed = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        return [{key: each[key] for key in each if key != "cache_control"} for each in listed]
+
+    request = json.loads(body)
+    return {
+        "tools": blocks(request.get("tools", [])),
+        "system": blocks(request["system"]),
+        "messages": [[each["role"], blocks(each["content"])] for each in request["messages"]],
+        "thinking": request.get("thinking"),
+    }
+
+
+def batch_read(engine, name, results):
+    """The tenant of each call that reading a batch's results counts."""
+    tenants = []
+    engine.subscribe(lambda e: e.type == "token_usage" and tenants.append(e.record.tenant))
+    answer(engine.prepare(f"{ANTHROPIC}/batches/{name}/results", KEY, b""), results.encode())
+    return tenants
 
 
 def prompt():
