@@ -62,6 +62,14 @@ class OwnMarkers(Struct, frozen=True, omit_defaults=True):
     gains: dict[str, int] = {}
 
 
+class Budgeted(Struct, frozen=True):
+    """What the budgets counted for a call. With `Flag.ESTIMATED`, it is an estimate."""
+
+    at: float  # when it was counted, which decides the day
+    tokens: int
+    picodollars: int  # 0 where none of the call's budgets is in dollars
+
+
 class Record(Struct, kw_only=True, dict=True):
     id: str
     at: float  # when the call began, by the engine's clock
@@ -95,6 +103,7 @@ class Record(Struct, kw_only=True, dict=True):
     media: dict[str, int] = {}
     fees: dict[str, int] = {}  # the uses that are charged apart from tokens, by `Fee`
     reported_cost: Decimal | None = None  # where the provider states its own charge
+    budgeted: Budgeted | None = None  # None where no budget applied
     # The usage with keepwarm off for all traffic, and on for all. One that is not the bill is
     # modelled. `projected` is None with `prompt_cache = "off"`.
     baseline: Usage | None = None

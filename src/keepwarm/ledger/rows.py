@@ -10,7 +10,7 @@ from msgspec import to_builtins
 from msgspec.structs import replace
 
 from keepwarm.accounting.miss import Cause, Miss
-from keepwarm.accounting.record import Flag, Record
+from keepwarm.accounting.record import Budgeted, Flag, Record
 from keepwarm.formats.usage import Usage
 
 log = logging.getLogger("keepwarm")
@@ -44,6 +44,7 @@ MAX_TOKENS = 10**11
 MAX_DOLLARS = 10**6
 MAX_NAME = 256
 IMPLAUSIBLE = "implausible"
+_BUDGETED = "keepwarm_budgeted"  # in `raw_usage`, so that older releases can share the ledger
 
 Row = dict[str, Any]
 
@@ -52,6 +53,8 @@ def to_row(record: Record) -> Row:
     row = {name: _checked(getattr(record, name)) for name in COPIED}
     row |= _UNKNOWN | {"own_markers": to_builtins(record.own_markers)}
     row["uncacheable_tokens"] = _checked(record.uncacheable_tokens or None)
+    if record.budgeted is not None:
+        row["raw_usage"] = {**(record.raw_usage or {}), _BUDGETED: to_builtins(record.budgeted)}
     if record.usage is not None:
         counts = {name: getattr(record.usage, name) for name in TOKENS}
         if not all(0 <= count <= MAX_TOKENS for count in counts.values()):
@@ -73,6 +76,12 @@ def to_row(record: Record) -> Row:
     if all(cost.is_finite() and abs(cost) <= MAX_DOLLARS for cost in costs.values() if cost):
         return row | costs
     return row | {"flags": (*record.flags, IMPLAUSIBLE)}
+
+
+def budgeted_in(raw_usage: str | None) -> Budgeted | None:
+    """From a stored row's column. None where no budget applied, or the row is from before 0.3."""
+    found = json.loads(raw_usage or "{}").get(_BUDGETED)
+    return Budgeted(**found) if found else None
 
 
 def place_of(miss: Miss) -> str | None:
