@@ -60,6 +60,18 @@ def test_a_session_is_one_name_of_one_tenant_on_one_account(other):
     assert world.refusal(**{"tenant": "acme"} | other) is None
 
 
+@pytest.mark.parametrize(
+    ("budget", "warnings"), [("tenant_tokens", 1), ("tenant_usd", 1), ("day_usd", 0)]
+)
+def test_calls_that_a_tenant_budget_cannot_count_get_one_warning(budget, warnings, caplog):
+    world = World(**{budget: 10**6})
+    world.spend(tenant="acme")
+    assert "no tenant" not in caplog.text
+    world.spend()
+    world.spend()
+    assert caplog.text.count("no tenant") == warnings
+
+
 def test_two_tenants_whose_chats_open_alike_are_two_conversations():
     world, opening = World(), [user("Hi"), {"role": "assistant", "content": "Hello!"}]
     first = world.spend(claude(opening[0]), tenant="a").conversation

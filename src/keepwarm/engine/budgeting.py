@@ -51,11 +51,19 @@ class Budgeting:
         self.on_reserving: Callable[[Budgeting], None] = lambda _: None
         self._renewed_at = 0.0
         self._prices = prices
+        limits = settings.budgets
+        self._limits_tenants = (limits.tenant_tokens, limits.tenant_usd) != (None, None)
         # By endpoint and model: the one that answered, since a deployment's name has no price.
         self._served: Bounded[tuple[str, str], str | None] = Bounded(1024)
 
     def tab_for(self, planned: Planned, likely: Usage | None = None) -> "Tab | None":
         """None where no budget applies."""
+        if self._limits_tenants and planned.parsed.hints.tenant is None:
+            self.notices.once(
+                "A call has no tenant, so the tenant budget does not apply to it. A hints block "
+                "does not reach a thread pool, nor an endpoint from a sync FastAPI dependency. "
+                "There, use the client that keepwarm.wrap(client, tenant=...) returns."
+            )
         budgets = self._budgets_of(planned.parsed)
         return Tab(self, budgets, planned, likely or _likely(planned)) if budgets else None
 
