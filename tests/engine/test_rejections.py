@@ -1,12 +1,24 @@
 """Whom a rejected edit, or a lifetime billed short, is switched off for."""
 
+import json
 from pathlib import Path
 
 import pytest
 
 from keepwarm import Engine, Settings
 from keepwarm.simulator import VirtualClock
-from tests.support.calls import KEY, answer, assistant, claude, markers, prepare, user
+from tests.support.calls import (
+    ANTHROPIC,
+    CONVERSE,
+    KEY,
+    answer,
+    assistant,
+    claude,
+    markers,
+    prepare,
+    text,
+    user,
+)
 
 OTHER_KEY = {"x-api-key": "another-dummy"}
 
@@ -22,6 +34,17 @@ def reject(engine, request):
 
 def is_marked(engine, words="New", headers=KEY):
     return bool(markers(prepare(engine, claude(user(words)), headers=headers).body))
+
+
+@pytest.mark.parametrize(("url", "is_resent"), [(CONVERSE, True), (ANTHROPIC, False)])
+def test_a_403_is_a_rejection_only_where_the_provider_refuses_markers_so(url, is_resent):
+    converse = {"system": [{"text": text(2000)}], "messages": [user([{"text": "Hi"}])]}
+    request = converse if url == CONVERSE else claude()
+    call = prepare(Engine(), request, url)
+    assert markers(call.body)
+    call.start(403, {})
+    instead = call.fallback()
+    assert (instead and json.loads(instead.body)) == (request if is_resent else None)
 
 
 def by_lessons(source, target):

@@ -26,7 +26,7 @@ SHAPES = {
     "all": lambda name: f"You are talking to {name}.\n{TODAY}{RULES}Greet {name} by name.",
 }
 STABILIZING = [{"stabilize": True}, {"stabilize": "split"}, {"stabilize": True, "rollout": 0.5}]
-NAMING = [*STABILIZING, {"stabilize": False}, {"stabilize": True, "prompt_cache": "off"}]
+DEPLOYS = [*STABILIZING, {}, {"stabilize": False}, {"stabilize": True, "prompt_cache": "off"}]
 SETTINGS = [
     *STABILIZING,
     {"stabilize": True, "replace_markers": True},
@@ -148,9 +148,9 @@ def test_with_state_lost_or_late_no_call_fails(seed):
     for step in range(45):
         at = rng.randrange(len(fleet))
         if rng.random() < 0.1:
-            fleet[at] = world.engine(**rng.choice(NAMING))
+            fleet[at] = world.engine(**rng.choice(DEPLOYS))
         elif rng.random() < 0.1:
-            fleet[at] = world.engine(fleet[at - 1], **rng.choice(NAMING))
+            fleet[at] = world.engine(fleet[at - 1], **rng.choice(DEPLOYS))
         assert rng.choice(chats[: 2 + step // 4]).turn(world, fleet[at]).status == 200
         if rng.random() < 0.4:
             fleet[at - 1].learn(fleet[at].take_lessons())
@@ -286,12 +286,55 @@ def test_a_caller_may_drop_its_older_thinking():
             turn["content"] = turn["content"][-1:]
 
 
-@pytest.mark.parametrize("seen", [True, False])
-def test_without_stabilize_a_callers_own_error_is_not_hidden(seen):
+def test_a_callers_own_error_is_not_hidden():
     world, chat = World(), Chat(RULES)
     chat.turn(world, engine := world.engine())
     chat.system += "One more rule."
-    assert chat.turn(world, engine if seen else world.engine()).status == 400
+    assert chat.turn(world, engine).status == 400
+
+
+@pytest.mark.parametrize("mode", ["off", "shadow"])
+def test_nor_is_it_hidden_in_a_strange_conversation_that_is_left_unedited(mode):
+    world, chat = World(), Chat(RULES)
+    chat.turn(world, world.engine(prompt_cache=mode))
+    chat.system += "One more rule."
+    assert chat.turn(world, world.engine(prompt_cache=mode)).status == 400
+
+
+def hinting(characters, key=KEY):
+    return key | ({"x-keepwarm-stable-prefix": RULES[:characters]} if characters else {})
+
+
+@pytest.mark.parametrize("hint", [5000, 6000, None])
+def test_a_deploy_with_no_state_may_move_or_remove_a_hint(hint):
+    world, chat = World(), Chat(RULES, headers=hinting(5000))
+    chat.turn(world, world.engine())
+    chat.headers = hinting(hint)
+    record = chat.turn(world, world.engine())
+    assert record.status == 200
+    assert ("thinking_dropped" in record.flags) == (hint != 5000)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_deploy_with_no_state_may_delete_stabilize(shape):
+    world, chat = World(), Chat(SHAPES[shape]("Ann"))
+    chat.turn(world, taught(world, shape))
+    assert chat.turn(world, world.engine()).status == 200
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_new_key_keeps_the_edits_and_the_thinking(shape):
+    world, chat = World(), Chat(SHAPES[shape]("Ann"), headers=hinting(5000))
+    engine = taught(world, shape)
+    for key in "one", "one", "two", "three":
+        assert not {"fallback", "thinking_dropped"} & set(chat.turn(world, engine).flags)
+        chat.headers = {"x-api-key": f"dummy-{key}"}
+
+
+def test_a_hint_cuts_nothing_where_thinking_could_not_be_dropped():
+    request = claude(model=MODEL, system=RULES, thinking={"type": "between_tools"})
+    system = json.loads(prepare(Engine(), request, headers=hinting(5000)).body)["system"]
+    assert [block["text"] for block in system] == [RULES]
 
 
 def test_nor_is_it_hidden_by_turning_stabilize_off_by_name():

@@ -23,8 +23,6 @@ from keepwarm.engine.receipts import Receipt, receipt_in
 from keepwarm.engine.services import Services
 from keepwarm.engine.values import Accepted, Answered, Incoming, Planned
 
-_REJECTIONS = (400, 422)
-
 Step = Callable[[], None]
 
 
@@ -179,9 +177,9 @@ class Call:
         That call then stands for this one, which leaves no record of its own.
         """
         planned = self.planned
-        if self._status not in _REJECTIONS or self._record is not None:
+        if planned is None or self._record is not None:
             return None
-        if self._replacement is None and planned is not None:
+        if self._replacement is None and self._status in planned.parsed.rules.rejections:
             with self._services.memory.lock:
                 instead = next_try(self._services, planned)
             if instead is not None:

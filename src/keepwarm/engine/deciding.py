@@ -9,7 +9,7 @@ from keepwarm.engine.keepalive import payback
 from keepwarm.engine.keepalive.requests import can_ping
 from keepwarm.engine.memory import Memory
 from keepwarm.engine.services import Services
-from keepwarm.engine.stabilize import signed, splitting, stabilizer, stable_prefix
+from keepwarm.engine.stabilize import forms, signed, splitting, stabilizer, stable_prefix
 from keepwarm.engine.values import Parsed, Planned
 from keepwarm.engine.viewing import foresee, looked_up, with_prompt
 from keepwarm.planning.assessment import Assessment
@@ -83,7 +83,7 @@ def _with_edits(services: Services, plain: Planned) -> Planned:
             return foresee(memory, _observe(memory, plain))
         retry = retries.retry_of(memory, plain)
         first_try = retry.first_try if retry else None
-        if first_try is None or not signed.has_form(first_try):
+        if first_try is None or not forms.has_form(first_try):
             imagined = not _is_on(memory, parsed)
             plain = signed.keep_form(services, plain, is_on=True, imagined=imagined)
         elif first_try.drops:
@@ -94,7 +94,12 @@ def _with_edits(services: Services, plain: Planned) -> Planned:
             # The proxy would ask for the usage too, but keep it to itself.
             planned = _finish(_observe(memory, plain), None)
             return foresee(memory, replace(planned, plain=plain if planned.edits else None))
-        planned = plain if plain.form else stable_prefix.split(memory, plain, first_try)
+        if plain.form:
+            planned = plain
+        elif first_try or signed.may_begin(parsed):
+            planned = stable_prefix.split(memory, plain, first_try)
+        else:
+            planned = stable_prefix.locate(plain)
         if parsed.rules.binds_thinking:
             # Thinking is signed over the split text, so nothing may ever take the split back.
             plain = planned = replace(planned, edits=frozenset())

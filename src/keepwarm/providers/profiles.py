@@ -100,6 +100,7 @@ _ALL = (
         dialect="converse",
         families=("claude", "nova", "gpt"),
         cases=(
+            Case(rejections=(400, 403, 422)),  # a cache point that the model cannot take gets 403
             Case("claude", before=(4, 5), lifetimes=(PAID_5M,)),
             Case("claude", before=(3, 7), control=Control.NONE),
             Case("claude", "haiku", since=(3, 5), control=Control.MARKERS),
@@ -121,6 +122,7 @@ _ALL = (
             "https://docs.aws.amazon.com/bedrock/latest/userguide/prompt-caching.html",
             "botocore 1.45.11",
             "https://github.com/BerriAI/litellm/pull/38489",
+            "https://github.com/BerriAI/litellm/issues/39210",
         ),
     ),
     _VERTEX,

@@ -64,6 +64,7 @@ class Rules(Struct, frozen=True, kw_only=True):
     routing: Routing = Routing.NONE
     session_header: str | None = None
     asks_stream_usage: bool = False  # Chat needs, and is known to accept, `include_usage`
+    rejections: tuple[int, ...] = (400, 422)  # the statuses with which an edit may be refused
     diagnoses: bool = False  # it can be asked why a request missed
     native_tools: bool = True
     vision: bool = True

@@ -40,7 +40,7 @@ def forms_of(memory: Memory, planned: Planned) -> list[tuple[int, Recipe]]:
         return []
     names, form = _names(memory, parsed, -1), form_of(planned)
     forms = [(name, form) for name in names]
-    if is_stabilized(form):  # this outlasts the forms of its older conversations
+    if has_form(form):  # this outlasts the forms of its older conversations
         forms.append((parsed.account, PLAIN))
     if form.drops:
         memory.notices.once(DROPPED)
@@ -58,7 +58,7 @@ def learn_signature(memory: Memory, planned: Planned, signature: str) -> None:
     if not _is_ours(parsed):
         return
     past_notes.keep(memory, planned, form := form_of(planned), signature)
-    named = memory.keyed(parsed.account, signature), form
+    named = past_notes.name_of(memory, parsed, signature), form
     lesson = Lesson(at=parsed.at, conversation="", forms=[named])
     if not is_signed(parsed):
         lesson.first_form = memory.keyed(_names(memory, parsed, -1)[0], signature), form
@@ -81,7 +81,13 @@ def recall(memory: Memory, parsed: Parsed, salt: int = 0) -> Known:
 def has_seen_thinking(memory: Memory, parsed: Parsed) -> bool:
     """Whether the history's last thinking is from a reply that keepwarm knows of."""
     signatures = (_signature(parsed, end + 1) for end in _turn_ends(layout_of(parsed)))
-    return memory.keyed(parsed.account, next(filter(None, signatures), "")) in memory.forms
+    return bool(_by_signature(memory, parsed, next(filter(None, signatures), "")))
+
+
+def _by_signature(memory: Memory, parsed: Parsed, signature: str) -> tuple[Recipe, ...]:
+    """The second name is the one under which 0.2.0 stored a form. A hash cannot be converted."""
+    names = past_notes.name_of(memory, parsed, signature), memory.keyed(parsed.account, signature)
+    return next(filter(None, map(memory.forms.get, names)), ())
 
 
 def _signed_over(memory: Memory, parsed: Parsed, at: int) -> Recipe | None:
@@ -91,7 +97,7 @@ def _signed_over(memory: Memory, parsed: Parsed, at: int) -> Recipe | None:
     name = memory.keyed(_names(memory, parsed, at - 1)[0], signature)
     if name in memory.first_forms:
         return memory.first_forms.put(name, memory.first_forms[name])
-    forms = memory.forms.get(memory.keyed(parsed.account, signature), ())
+    forms = _by_signature(memory, parsed, signature)
     return forms[0] if len(forms) == 1 and forms[0].source == source_of(parsed) else None
 
 
@@ -109,6 +115,10 @@ def form_of(planned: Planned) -> Recipe:
         more_notes=made.more_notes,
         source=source_of(planned.parsed),
     )
+
+
+def has_form(recipe: Recipe) -> bool:
+    return bool(recipe.hinted_cut) or is_stabilized(recipe)
 
 
 def is_stabilized(form: Recipe) -> bool:

@@ -21,6 +21,11 @@ from keepwarm.planning.lesson import Recipe
 _LONGEST = 2000  # characters of a note that is held
 
 
+def name_of(memory: Memory, parsed: Parsed, signature: str) -> int:
+    """It leaves out the credential, which may rotate. Only the conversation has the signature."""
+    return memory.keyed(parsed.endpoint.origin, signature)
+
+
 def keep(memory: Memory, planned: Planned, form: Recipe, signature: str) -> None:
     parsed, notes = planned.parsed, planned.past_notes
     assert parsed.view is not None
@@ -29,7 +34,7 @@ def keep(memory: Memory, planned: Planned, form: Recipe, signature: str) -> None
         notes = (*notes, PastNote(turns, planned.note.place, planned.note.text))
     if notes and len(notes[-1].text) <= _LONGEST:
         held = PastNotes(notes, form, turns, shared_text(parsed, planned.view.layout))
-        memory.past_notes.put(memory.keyed(parsed.account, signature), held)
+        memory.past_notes.put(name_of(memory, parsed, signature), held)
 
 
 def find(memory: Memory, parsed: Parsed, layout: Layout) -> PastNotes | None:
@@ -43,7 +48,7 @@ def find(memory: Memory, parsed: Parsed, layout: Layout) -> PastNotes | None:
         if block.item != (turn := turn or block.item):
             break
         signature = dialect.signature_of(dialect.part(layout.request, at))
-        held = memory.past_notes.get(memory.keyed(parsed.account, signature))
+        held = memory.past_notes.get(name_of(memory, parsed, signature))
         if held is not None and held.turns == turn:
             return held
     return None

@@ -19,6 +19,7 @@ from keepwarm.engine.stabilize.forms import (
     IF_ON,
     PLAIN,
     form_of,
+    has_form,
     has_seen_thinking,
     is_signed,
     is_stabilized,
@@ -39,7 +40,7 @@ STANDS_DOWN = "this model binds its thinking to the prompt, and could not be tol
 
 
 def may_begin(parsed: Parsed) -> bool:
-    """Whether `stabilize` may edit a request that has no form to keep."""
+    """Whether the prompt may be edited in a request that has no form to keep."""
     assert parsed.view is not None
     dialect, request = parsed.dialect, parsed.view.layout.request
     if not parsed.rules.binds_thinking:
@@ -99,10 +100,6 @@ def to_blame(rejected: Planned) -> Edits:
     return frozenset() if rejected.form is None and is_signed(rejected.parsed) else rejected.edits
 
 
-def has_form(recipe: Recipe) -> bool:
-    return bool(recipe.hinted_cut) or is_stabilized(recipe)
-
-
 def repeat(memory: Memory, planned: Planned, recipe: Recipe) -> Planned:
     """Make the edits of `stabilize` again. A note is left for `stabilizer.add_note`."""
     cuts = {recipe.cut[0]: [recipe.cut[1]]} if recipe.cut else recipe.cuts
@@ -119,15 +116,13 @@ def _likely_forms(services: Services, untouched: Planned) -> Iterator[Recipe]:
     if is_sure:
         return
     yield _guess(services, untouched, False)
-    is_strange = not has_seen_thinking(memory, parsed)
-    # Where `stabilize` has had no part, a rejection is the caller's, and must not be hidden.
-    # Someone who names the setting to turn it off may have had it on.
-    may_have = settings.stabilize or (is_strange and "stabilize" in settings.named())
-    had_part = parsed.account in memory.forms or any(map(is_stabilized, known.forms))
-    had_part = had_part or (bool(may_have) and _is_claude(parsed))
-    if had_part or (is_strange and parsed.editable):
+    # A rejection must not be hidden where it is known to be the caller's own error. Of thinking
+    # that keepwarm does not remember, that cannot be known: an earlier deploy may have edited it.
+    is_on = parsed.editable and parsed.endpoint.rollout > 0
+    was_ever_on = is_on or "stabilize" in settings.named()
+    is_forgotten = was_ever_on and not has_seen_thinking(memory, parsed)
+    if is_forgotten or parsed.account in memory.forms or any(map(has_form, known.forms)):
         yield _guess(services, untouched, True)
-    if had_part:
         yield _guess(services, untouched, True, learned=True)
         yield _guess(services, untouched, False, learned=True)
         yield from _first_line_behind(parsed)
