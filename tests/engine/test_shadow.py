@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks import shadow, workloads
 from keepwarm import Engine, KeepwarmError, Settings
-from keepwarm.engine.receipts import Relayed
+from keepwarm.engine.values import Relayed
 from keepwarm.simulator import Simulator, VirtualClock
 from keepwarm.tools.replay.traffic import TextRequest, Traffic
 from tests.support.calls import (
@@ -278,7 +278,7 @@ def test_sessions_that_open_alike_do_not_swap_groups():
 
 
 def test_a_client_in_shadow_is_not_edited_by_its_proxy():
-    body, relayed = json.dumps(claude()).encode(), Relayed(ANTHROPIC, False, frozenset())
+    body, relayed = json.dumps(claude()).encode(), Relayed(ANTHROPIC, edits=False)
     sent = Engine(SHADOW).prepare(ANTHROPIC, KEY, body, relayed=relayed)
     passed_on = Engine().prepare(sent.url, sent.headers, sent.body)
     assert (passed_on.body, passed_on.headers) == (body, KEY)

@@ -1,4 +1,4 @@
-"""A call goes out a second time only where a reused socket closed with no byte of a reply."""
+"""A call goes out a second time only where a reused socket closed at once, with no reply."""
 
 import asyncio
 import json
@@ -7,6 +7,7 @@ import struct
 
 import pytest
 
+from keepwarm.proxy import pool
 from tests.support.calls import claude, user
 
 BODY = json.dumps(claude(user("Hello"))).encode()
@@ -15,6 +16,11 @@ REQUESTS = {
     "passed through": {"path": "/anthropic/v1/messages/count_tokens", "data": BODY},
     "no body": {"path": "/anthropic/v1/models", "method": "GET"},
 }
+
+
+@pytest.fixture(autouse=True)
+def a_busy_machine_is_no_slow_provider(monkeypatch):
+    monkeypatch.setattr(pool, "ROUND_TRIP", 60)
 
 
 def hang_up(request, reset=False):
@@ -81,6 +87,20 @@ async def test_a_reply_that_began_is_not_asked_for_again(rig, reset):
     rig.drop = drop
     await leave_idle_sockets(rig, 1)
     assert ((await rig.fetch(data=BODY)).status, len(rig.seen)) == (502, 1)
+
+
+@pytest.mark.parametrize("kind", REQUESTS)
+async def test_a_request_that_the_provider_held_is_not_sent_again(rig, monkeypatch, kind):
+    async def drop(request):
+        await asyncio.sleep(2 * pool.ROUND_TRIP)
+        hang_up(request)
+
+    monkeypatch.setattr(pool, "ROUND_TRIP", 0.02)
+    rig.drop = drop
+    await leave_idle_sockets(rig, 1)
+    assert ((await rig.fetch(**REQUESTS[kind])).status, len(rig.seen)) == (502, 1)
+    await rig.proxy.stop()
+    assert [record.status for record in rig.records] == [None] * (kind == "model call")
 
 
 @pytest.mark.parametrize("kind", REQUESTS)

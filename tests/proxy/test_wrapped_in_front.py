@@ -1,6 +1,8 @@
 """A wrapped client whose base URL is a keepwarm proxy."""
 
+import asyncio
 import json
+import re
 from decimal import Decimal
 
 import anthropic
@@ -42,6 +44,30 @@ async def calls_until_refused(client, refusal):
     return None
 
 
+async def tokens_used(rig, limit="day_tokens", **hints):
+    """What the shared total has, as the refusal of a direct call gives it."""
+    settings = Settings(budgets={limit: 0})
+    async with wrapped(rig.upstream, settings=settings, **hints) as client:
+        with pytest.raises(keepwarm.BudgetExceeded) as refusal:
+            await client.messages.create(**claude())
+    return int(re.search(r"used ([\d,]+) of", str(refusal.value))[1].replace(",", ""))
+
+
+async def give_up_waiting(rig, client):
+    """One call that reaches the provider and gets no reply."""
+    rig.answer = lambda _: asyncio.Event().wait()
+    seen, recorded = len(rig.seen), len(rig.records)
+    call = asyncio.create_task(client.messages.create(**claude()))
+    await rig.until(lambda: len(rig.seen) > seen)
+    call.cancel()
+    await asyncio.gather(call, return_exceptions=True)
+    await rig.recorded(recorded + 1)
+
+
+def tokens_of(record):
+    return record.usage.total_input + record.usage.output
+
+
 async def test_the_proxy_gets_the_hints_and_makes_the_only_row(rig):
     await rig.start(ledger=None)
     async with wrapped(f"{rig.url}/anthropic", {"x-keepwarm-tenant": "acme"}) as client:
@@ -61,7 +87,7 @@ async def test_a_proxy_that_keeps_no_rows_leaves_them_to_the_client(rig):
 
 
 async def test_a_token_reaches_the_proxy_on_every_path_and_goes_no_further(rig, monkeypatch):
-    monkeypatch.setattr(outer, "_is_announced", lambda _: False)  # as on another machine
+    monkeypatch.setattr(outer, "_is_announced", lambda *_: False)  # as on another machine
     await rig.start(proxy={"token": TOKEN})
     async with wrapped(f"{rig.url}/anthropic", {"x-keepwarm-token": TOKEN}, tenant="t") as client:
         await client.messages.create(**claude())
@@ -72,7 +98,7 @@ async def test_a_token_reaches_the_proxy_on_every_path_and_goes_no_further(rig, 
 
 
 async def test_a_proxy_that_gave_no_sign_is_known_by_its_first_reply(rig, monkeypatch):
-    monkeypatch.setattr(outer, "_is_announced", lambda _: False)
+    monkeypatch.setattr(outer, "_is_announced", lambda *_: False)
     await rig.start(ledger=None)
     async with wrapped(f"{rig.url}/anthropic", session="s") as client:
         for _ in range(3):
@@ -152,3 +178,66 @@ async def test_a_proxy_in_front_of_another_counts_and_records_a_call_once(rig):
         await front.stop(0)
     keepwarm.flush()
     assert sql(data_dir() / "ledger.db", TENANTS) == [("t",)]
+
+
+@pytest.mark.parametrize("sign", ["port", "run"])
+async def test_a_first_call_that_gets_no_reply_has_one_row_and_one_charge(rig, monkeypatch, sign):
+    budgets = {"day_tokens": 10**6}
+    await rig.start(ledger=None, budgets=budgets)
+    if sign == "run":
+        monkeypatch.setattr(outer, "_is_announced", lambda *_: False)
+        monkeypatch.setenv(outer.OUTER, json.dumps({f"{rig.url}/anthropic": rig.upstream}))
+    async with wrapped(f"{rig.url}/anthropic", settings=Settings(budgets=budgets)) as client:
+        await give_up_waiting(rig, client)
+    await rig.proxy.stop()
+    keepwarm.flush()
+    assert len(sql(data_dir() / "ledger.db", TENANTS)) == 1
+    assert 0 < await tokens_used(rig) < 2 * rig.records[0].estimated_input + 1024
+
+
+async def test_a_call_with_no_reply_is_in_the_stores_that_the_proxy_lacks(rig):
+    await rig.start(ledger="off")
+    own = Settings(budgets={"day_tokens": 10**6})
+    async with wrapped(f"{rig.url}/anthropic", settings=own, session="s") as client:
+        await give_up_waiting(rig, client)
+    assert keepwarm.session_totals("s").calls == 1
+    assert await tokens_used(rig) > 0
+
+
+async def test_a_call_to_a_proxy_that_has_stopped_has_the_clients_row(rig):
+    await rig.start(ledger=None)
+    async with wrapped(f"{rig.url}/anthropic", session="s") as client:
+        await client.messages.create(**claude())
+    await rig.proxy.stop()
+    async with wrapped(f"{rig.url}/anthropic", session="s") as client:
+        with pytest.raises(anthropic.APIConnectionError):
+            await client.messages.create(**claude())
+    assert keepwarm.session_totals("s").calls == 2
+
+
+async def test_a_tenant_pays_once_for_the_call_that_found_the_proxy(rig, monkeypatch):
+    monkeypatch.setattr(outer, "_is_announced", lambda *_: False)
+    budgets = {"day_tokens": 10**6, "tenant_tokens": 10**6}
+    await rig.start(budgets=budgets)
+    own = Settings(budgets=budgets)
+    async with wrapped(f"{rig.url}/anthropic", settings=own, tenant="t") as client:
+        for _ in range(2):
+            await client.messages.create(**claude())
+    spent = sum(map(tokens_of, rig.records))
+    assert await tokens_used(rig) == await tokens_used(rig, "tenant_tokens", tenant="t") == spent
+
+
+async def test_a_proxy_that_counts_tokens_does_not_hide_dollars_from_its_client(rig):
+    await rig.start(budgets={"day_tokens": 10**6})
+    own = Settings(budgets={"day_usd": Decimal("0.000001")})
+    async with wrapped(f"{rig.url}/anthropic", settings=own) as client:
+        assert await calls_until_refused(client, keepwarm.BudgetExceeded) == 1
+
+
+async def test_no_header_spares_a_client_the_proxys_row_or_charge(rig):
+    await rig.start(ledger=None, budgets={"day_tokens": 10**6})
+    receipt = (await rig.fetch(json=claude())).headers["x-keepwarm-receipt"]
+    await rig.fetch(json=claude(), headers={"x-keepwarm-receipt": receipt})
+    await rig.proxy.stop()
+    assert len(sql(data_dir() / "ledger.db", TENANTS)) == 2
+    assert await tokens_used(rig) == sum(map(tokens_of, rig.records))

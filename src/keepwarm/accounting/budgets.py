@@ -109,7 +109,7 @@ class Spending:
         try:
             _check(held, totals, estimate)
         except BudgetExceeded:
-            self.settle(reservation, Spent(), now)
+            self.settle(reservation, Spent(), now, ())
             raise
         return reservation
 
@@ -122,12 +122,12 @@ class Spending:
         return reservation._replace(holds=new)
 
     def settle(
-        self, reservation: Reservation, cost: Spent, now: float, counted: Collection[str] = ()
+        self, reservation: Reservation, cost: Spent, now: float, charged: Collection[Budget]
     ) -> None:
-        """Put the real cost in the reservation's place, but for the totals named in `counted`."""
+        """Put the real cost in the reservation's place, in the budgets that are `charged`."""
         changes = [hold._replace(by=-hold.by) for hold in reservation.holds]
-        for budget, name in zip(reservation.budgets, self.names(reservation.budgets), strict=True):
-            due = Spent() if name and name in counted else cost
+        for budget in reservation.budgets:
+            due = cost if budget in charged else Spent()
             changes.append(Change(budget.key, due - reservation.counted, budget.expiry))
         self._counters.add([change for change in changes if change.expiry > now], now)
 
@@ -143,12 +143,6 @@ class Spending:
             for (_, budget, cost), paid in zip(bills, prepaid, strict=True)
         ]
         self._counters.add([change for change in changes if change.expiry > now], now)
-
-    def uncounted(self, budgets: Sequence[Budget], counted: Collection[str]) -> list[Budget]:
-        return [each for each in budgets if self._counters.name(each.key) not in counted]
-
-    def names(self, budgets: Sequence[Budget]) -> list[str]:
-        return [self._counters.name(budget.key) for budget in budgets]
 
     def _candidates(self, payer: Payer, now: float) -> Iterator[Budget]:
         limits, day = self._settings.budgets, int(now // DAY)

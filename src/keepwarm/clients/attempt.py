@@ -18,7 +18,7 @@ from keepwarm.engine.sending import Head, Send, Wait, sending
 from keepwarm.errors import BudgetExceeded
 from keepwarm.formats import dialect_for
 from keepwarm.runtime.errands import Alarm, Errands
-from keepwarm.runtime.outer import note_receipt, relayed
+from keepwarm.runtime.outer import note_reply, relayed
 
 if TYPE_CHECKING:
     from keepwarm.runtime import Runtime
@@ -213,7 +213,7 @@ class Attempt:
             call.unsent = False
             self._advance(Head(status, seen))
             self.filters_reply = call.filters_reply
-            note_receipt(call.url, status, call.receipt)
+            note_reply(call.url, status, seen)
 
     def fall_back(self) -> bool:
         """After `start`: whether that was a rejection, and `message` is now the one to send."""

@@ -41,7 +41,7 @@ def record_of(services: Services, answered: Answered) -> Record:
         request=parsed.body if services.settings.capture and parsed.kind != "ping" else None,
         prices=services.prices,
     )
-    if services.ledger_name in answered.receipt:
+    if not answered.unsent and services.budgeting.proxy_keeps(parsed, "ledger"):
         record.flags += (Flag.RECORDED_BY_PROXY,)
     try:
         if planned.prompt is not None:

@@ -6,7 +6,6 @@ from keepwarm.accounting.record import Flag, Record
 from keepwarm.engine.budgeting import Tab
 from keepwarm.engine.hinting import Hints
 from keepwarm.engine.once import count_once, note_begun, progress
-from keepwarm.engine.receipts import Receipt
 from keepwarm.engine.services import Services
 from keepwarm.engine.values import Parsed
 from keepwarm.formats.reply import Reply
@@ -47,12 +46,12 @@ def announce(services: Services, parsed: Parsed, pending: Record) -> None:
         services.notices.fault("A background call has no row yet", error)
 
 
-def prepay(services: Services, parsed: Parsed, record: Record, tab: Tab, receipt: Receipt) -> None:
+def prepay(services: Services, parsed: Parsed, record: Record, tab: Tab) -> None:
     """The budgets count an estimate, unless another request has brought the usage already."""
     _, is_counted = progress(services, parsed, record)
     if is_counted:
         tab.waive()
-    tab.settle(receipt, prepays=record.id)
+    tab.settle(prepays=record.id)
 
 
 def on_behalf_of(parsed: Parsed, begun: Record) -> Parsed:
@@ -61,9 +60,7 @@ def on_behalf_of(parsed: Parsed, begun: Record) -> Parsed:
     return replace(parsed, hints=hints, account=int(begun.account, 16), at=begun.at)
 
 
-def collect(
-    services: Services, parsed: Parsed, record: Record, reply: Reply, receipt: Receipt
-) -> None:
+def collect(services: Services, parsed: Parsed, record: Record, reply: Reply) -> None:
     """Count the usage that a later request has read. An ordinary call's was counted at once."""
     begun, is_background = None, False
     try:
@@ -78,7 +75,7 @@ def collect(
     except Exception as error:
         services.notices.fault("A background call was counted without its hints", error)
     if begun is not None or is_background or reply.background:
-        count_once(services, [(parsed, record)], receipt)
+        count_once(services, [(parsed, record)])
 
 
 def _join(begun: Record, record: Record, now: float) -> None:

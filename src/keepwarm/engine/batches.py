@@ -129,8 +129,7 @@ class _Look(_Reading):
         services, parsed, memory = self._services, self.parsed, self._services.memory
         draw = rollout.drawn(memory, ascii(parsed.hints.session or parsed.id))
         self._is_on = parsed.editable and draw < parsed.endpoint.rollout
-        left_to_proxy = parsed.relayed is not None and not parsed.relayed.edits
-        if not self._is_on or left_to_proxy or parsed.hints.cache is False:
+        if not self._is_on or parsed.left_to_proxy or parsed.hints.cache is False:
             return
         self._prompt = memory.keyed.of_bytes(xxh3_128_digest(parsed.body))
         with memory.lock:
@@ -212,10 +211,6 @@ class _Download(_Reading):
             )
         self._anywhere = replace(parsed, endpoint=replace(parsed.endpoint, origin=""))
 
-    @property
-    def budget_names(self) -> list[str]:
-        return self._services.budgeting.names_for(self._payer)
-
     def start(self, status: int, response_headers: Mapping[str, str]) -> None:
         super().start(status, response_headers)
         if status == _PARTIAL_CONTENT:
@@ -239,7 +234,7 @@ class _Download(_Reading):
             self.run_errand(partial(self._count_now, some))
 
     def _count_now(self, results: list[Result]) -> None:
-        count_once(self._services, [self._bill(result) for result in results], self.receipt)
+        count_once(self._services, [self._bill(result) for result in results])
 
     def _bill(self, result: Result) -> tuple[Parsed, Record]:
         services, dialect, reply = self._services, DIALECTS[result.dialect], Reply()

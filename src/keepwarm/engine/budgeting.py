@@ -1,6 +1,6 @@
 """What a call may cost before it goes, and what counts toward the budgets once it has ended."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from decimal import Decimal
 from threading import Lock
 
@@ -49,10 +49,13 @@ class Budgeting:
         self.clock, self.notices = clock, notices
         self.open_tabs: set[Tab] = set()
         self.on_reserving: Callable[[Budgeting], None] = lambda _: None
+        # Whether a keepwarm proxy writes a call for us: to "ledger", or to a budget by its setting.
+        self.proxy_keeps: Callable[[Parsed, str], bool] = lambda call, store: False
         self._renewed_at = 0.0
         self._prices = prices
         limits = settings.budgets
         self._limits_tenants = (limits.tenant_tokens, limits.tenant_usd) != (None, None)
+        self._in_dollars = any(limit.endswith("_usd") for limit in limits.given())
         # By endpoint and model: the one that answered, since a deployment's name has no price.
         self._served: Bounded[tuple[str, str], str | None] = Bounded(1024)
 
@@ -67,21 +70,20 @@ class Budgeting:
         budgets = self._budgets_of(planned.parsed)
         return Tab(self, budgets, planned, likely or _likely(planned)) if budgets else None
 
-    def names_for(self, parsed: Parsed) -> list[str]:
-        return self.spending.names(self._budgets_of(parsed))
-
-    def charge(self, bills: Sequence[tuple[Parsed, Record]], counted: Collection[str]) -> None:
-        """Count what was spent with no tab. `counted` is as for `Tab.settle`."""
+    def charge(self, bills: Sequence[tuple[Parsed, Record]]) -> None:
+        """Count what was spent with no tab."""
         due = []
         for parsed, record in bills:
-            budgets = self.spending.uncounted(self._budgets_of(parsed), counted)
+            budgets = self.to_charge(parsed, self._budgets_of(parsed))
             if budgets and (record.usage is not None or record.reported_cost is not None):
                 usage = record.usage or Usage()
-                in_dollars = any(budget.usd is not None for budget in budgets)
-                usd = self.cost(parsed, record, usage) if in_dollars else None
+                usd = self.cost(parsed, record, usage)
                 due += [(record.id, budget, spent(usage, usd)) for budget in budgets]
         if due:
             self.spending.charge(due, self.clock())
+
+    def to_charge(self, parsed: Parsed, budgets: Sequence[Budget]) -> list[Budget]:
+        return [each for each in budgets if not self.proxy_keeps(parsed, each.setting)]
 
     def _budgets_of(self, parsed: Parsed) -> list[Budget]:
         session = parsed.hints.session or parsed.conversation.id
@@ -116,6 +118,7 @@ class Budgeting:
         )
 
     def cost(self, parsed: Parsed, record: Record, usage: Usage) -> Decimal | None:
+        """Also under a limit in tokens: another process may limit the same total in dollars."""
         if (record.usage or record.served_model) and Flag.MODEL_FALLBACK not in record.flags:
             self._served.put((parsed.endpoint.origin, parsed.model), record.served_model)
         if (usage is record.usage or record.usage is None) and record.cost is not None:
@@ -124,7 +127,7 @@ class Budgeting:
             # The reply was cut short, after it had shown its tier, its region or some fees.
             return max(record.cost, record.cost + guess - (record.price_of(record.usage) or 0))
         # Also for a service tier that has no price: the standard one is nearer than nothing.
-        if (cost := self.price(parsed, usage)) is None:
+        if (cost := self.price(parsed, usage)) is None and self._in_dollars:
             self.notices.once(
                 f"Model {record.model!r} has no price, so its calls do not count toward a dollar "
                 "budget. Give it a price in the settings, or set a budget in tokens."
@@ -146,11 +149,6 @@ class Tab:
         self._reservation: Reservation | None = None
         self._lock = Lock()  # between renewing and settling
         self._bill: tuple[Record, Usage] | None = None
-
-    @property
-    def names(self) -> list[str]:
-        """What the store calls the totals that this call counts toward."""
-        return self._budgeting.spending.names(self._budgets)
 
     def reserve(self) -> None:
         """Raises nothing but `BudgetExceeded`."""
@@ -196,11 +194,8 @@ class Tab:
     def waive(self) -> None:
         self._bill = None
 
-    def settle(self, counted: Collection[str], prepays: str | None = None) -> None:
-        """`counted` names the totals that a proxy has already added this call to.
-
-        `prepays` is the row whose real cost is to replace this one.
-        """
+    def settle(self, prepays: str | None = None) -> None:
+        """`prepays` is the row whose real cost is to replace this one."""
         budgeting, cost = self._budgeting, Spent()
         budgeting.open_tabs.discard(self)
         with self._lock:
@@ -210,11 +205,10 @@ class Tab:
         try:
             if self._bill is not None:
                 record, usage = self._bill
-                usd = budgeting.cost(self._parsed, record, usage) if self._in_dollars else None
-                cost = spent(usage, usd)
-            budgeting.spending.settle(reservation, cost, budgeting.clock(), counted)
+                cost = spent(usage, budgeting.cost(self._parsed, record, usage))
+            budgets = budgeting.to_charge(self._parsed, self._budgets)
+            budgeting.spending.settle(reservation, cost, budgeting.clock(), budgets)
             if prepays is not None:
-                budgets = budgeting.spending.uncounted(self._budgets, counted)
                 budgeting.spending.prepay(prepays, budgets, cost, budgeting.clock())
         except Exception as error:
             budgeting.notices.fault("A call stays in the budgets at its estimate", error)

@@ -19,7 +19,6 @@ from keepwarm.engine.meter import Meter
 from keepwarm.engine.once import count_once, row_id
 from keepwarm.engine.parallel import Lead, Wake
 from keepwarm.engine.parsing import outgoing_headers, parse
-from keepwarm.engine.receipts import Receipt, receipt_in
 from keepwarm.engine.services import Services
 from keepwarm.engine.values import Accepted, Answered, Incoming, Planned
 
@@ -194,13 +193,6 @@ class Call:
         """
         return self._meter is not None and self._meter.filters
 
-    @property
-    def receipt(self) -> Receipt:
-        """What a keepwarm proxy has done with this call. Empty if none has."""
-        if self._status is None and self.planned and self.planned.parsed.relayed:
-            return frozenset() if self.unsent else self.planned.parsed.relayed.last_receipt
-        return receipt_in(self._reply_headers)
-
     def feed(self, chunk: bytes) -> bytes:
         """Take the reply's next bytes, as they came on the wire. Returns those to pass on."""
         passed = chunk if self._meter is None else self._meter.feed(chunk)
@@ -264,7 +256,7 @@ class Call:
             seconds=max(0.0, self._services.clock() - planned.parsed.at),
             status=self._status,
             headers=self._reply_headers,
-            receipt=self.receipt,
+            unsent=self.unsent,
             accepted=self.accepted,
             reply=meter.reply if meter else None,
             streamed=meter is not None and meter.streamed,
@@ -288,16 +280,16 @@ class Call:
         self.run_errand(partial(background.announce, services, parsed, pending))
 
     def _finish_background(self, answered: Answered, record: Record) -> None:
-        services, parsed, receipt = self._services, answered.planned.parsed, answered.receipt
+        services, parsed = self._services, answered.planned.parsed
         if answered.reply is not None and background.is_final(answered.reply, record):
-            self.run_errand(partial(count_once, services, [(parsed, record)], receipt))
+            self.run_errand(partial(count_once, services, [(parsed, record)]))
             self._settle()
             return
         record.flags += (Flag.PENDING,)
         tab, self.tab = self.tab, None
         if tab is not None:
             tab.expect_later(record)
-            self.run_errand(partial(background.prepay, services, parsed, record, tab, receipt))
+            self.run_errand(partial(background.prepay, services, parsed, record, tab))
 
     # Learning, which a shell can put off until its client has the first bytes
 
@@ -347,11 +339,6 @@ class Call:
         return self.planned is not None
 
     @property
-    def budget_names(self) -> list[str]:
-        """What the store calls the totals that this call counts toward."""
-        return self.tab.names if self.tab else []
-
-    @property
     def is_answered(self) -> bool:
         return self._status is not None or self._record is not None
 
@@ -378,4 +365,4 @@ class Call:
     def _settle(self) -> None:
         tab, self.tab = self.tab, None
         if tab is not None:
-            self.run_errand(partial(tab.settle, self.receipt))
+            self.run_errand(tab.settle)

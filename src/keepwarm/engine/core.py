@@ -14,9 +14,8 @@ from keepwarm.engine.keepalive.requests import warming_for
 from keepwarm.engine.memory import Memory
 from keepwarm.engine.parallel import Wake
 from keepwarm.engine.promptless import watch
-from keepwarm.engine.receipts import Relayed
 from keepwarm.engine.services import Services
-from keepwarm.engine.values import Incoming
+from keepwarm.engine.values import Incoming, Relayed
 from keepwarm.settings import Settings
 
 # An engine that is given no secret stores nothing. All such engines derive the same routing

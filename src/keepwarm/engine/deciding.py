@@ -90,7 +90,7 @@ def _with_edits(services: Services, plain: Planned) -> Planned:
             plain = signed.let_drop(memory, plain)
         if first_try is None:
             plain = _pause(memory, plain)
-        if parsed.relayed and not parsed.relayed.edits:
+        if parsed.left_to_proxy:
             # The proxy would ask for the usage too, but keep it to itself.
             planned = _finish(_observe(memory, plain), None)
             return foresee(memory, replace(planned, plain=plain if planned.edits else None))

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from keepwarm.accounting.budgets import DAY
 from keepwarm.accounting.counters import Change, Spent
 from keepwarm.accounting.record import Record
-from keepwarm.engine.receipts import Receipt
 from keepwarm.engine.services import Services
 from keepwarm.engine.values import Parsed
 
@@ -23,9 +22,7 @@ def row_id(services: Services, parsed: Parsed, *provider_ids: str) -> str:
     return f"{keyed('row', name):016x}{keyed(name, 'row'):016x}"
 
 
-def count_once(
-    services: Services, bills: Sequence[tuple[Parsed, Record]], receipt: Receipt
-) -> None:
+def count_once(services: Services, bills: Sequence[tuple[Parsed, Record]]) -> None:
     """Charge and publish the records that are new. It waits for a store, so make it an errand.
 
     Each record's id is a `row_id`, and its `Parsed` says whose budgets pay.
@@ -39,7 +36,7 @@ def count_once(
         new = [bill for bill, to in zip(unique.values(), totals, strict=True) if to.tokens == 1]
         for _, record in new:
             services.publish(record)
-        services.budgeting.charge(new, receipt)
+        services.budgeting.charge(new)
     except Exception as error:
         services.notices.fault("A stored result was not counted", error)
 
@@ -58,5 +55,5 @@ def progress(services: Services, parsed: Parsed, record: Record) -> tuple[bool, 
 
 
 def _key(step: str, parsed: Parsed, record: Record) -> str:
-    # A client and its proxy each have subscribers. The receipt keeps them from both paying.
-    return f"{step}:{'relayed' if parsed.relayed else 'direct'}:{record.id}"
+    # A client and its proxy each have subscribers, and may each have budgets.
+    return f"{step}:{parsed.relayed.side if parsed.relayed else 'direct'}:{record.id}"

@@ -12,7 +12,6 @@ from keepwarm.engine import accounts, threads
 from keepwarm.engine.hinting import for_upstream, hints_for
 from keepwarm.engine.lineage import Conversation
 from keepwarm.engine.memory import Memory
-from keepwarm.engine.receipts import SHARE_HEADER, share_in
 from keepwarm.engine.services import Services
 from keepwarm.engine.values import Incoming, Parsed
 from keepwarm.engine.viewing import view_of
@@ -20,6 +19,8 @@ from keepwarm.formats import dialect_for
 from keepwarm.formats.base import Dialect
 from keepwarm.formats.document import Document
 from keepwarm.planning.layout import Layout
+
+_SHARE_HEADER = "x-keepwarm-rollout"  # so that a client in shadow is not edited by its proxy
 
 
 def parse(services: Services, incoming: Incoming) -> Parsed | None:
@@ -65,18 +66,18 @@ def addressed(
     path, relayed = url.path.rstrip("/"), incoming.relayed
     headers = {name.lower(): value for name, value in incoming.headers.items()}
     endpoint = catalog.endpoint(relayed.url if relayed else incoming.url, dialect.name)
-    if (asked := share_in(headers)) < endpoint.rollout:
+    if (asked := _share_in(headers)) < endpoint.rollout:
         endpoint = replace(endpoint, rollout=asked)
     outgoing = outgoing_headers(incoming)
     if relayed and endpoint.edits and endpoint.rollout < 1:
-        outgoing[SHARE_HEADER] = str(endpoint.rollout)
+        outgoing[_SHARE_HEADER] = str(endpoint.rollout)
     model = catalog.model(dialect.model_in(path) or (document and document.model()) or "")
     credential = incoming.account or accounts.credential_in(headers, url.query)
     account = keyed(endpoint.origin, endpoint.scope or accounts.owner_of(credential, headers))
     signed = accounts.is_signed(headers, url.query)
     flags: tuple[Flag, ...] = (Flag.SIGNED,) if signed else ()
     if relayed:  # what the proxy learns from the same call is kept apart
-        account, flags = keyed(account, Flag.RELAYED), (*flags, Flag.RELAYED)
+        account, flags = keyed(account, relayed.side), (*flags, Flag.RELAYED)
     hints = hints_for(headers, incoming.hints)
     return Parsed(
         id=urandom(16).hex(),
@@ -101,6 +102,14 @@ def addressed(
         trace=services.trace_context(headers),
         conversation=Conversation.new(),
     )
+
+
+def _share_in(headers: dict[str, str]) -> float:
+    """The largest rollout that the request's sender allows."""
+    try:
+        return max(0.0, float(headers.get(_SHARE_HEADER, 1)))
+    except ValueError:
+        return 0.0
 
 
 def _read_prompt(memory: Memory, parsed: Parsed, document: Document) -> Parsed:

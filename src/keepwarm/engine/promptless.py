@@ -45,10 +45,6 @@ class Promptless(Call):
     def metered(self) -> bool:
         return True
 
-    @property
-    def budget_names(self) -> list[str]:
-        return self._services.budgeting.names_for(self.parsed)
-
     def start(self, status: int, response_headers: Mapping[str, str]) -> None:
         self._status = status
         self._reply_headers = {name.lower(): value for name, value in response_headers.items()}
@@ -75,7 +71,7 @@ class Promptless(Call):
             seconds=max(0.0, self._services.clock() - parsed.at),
             status=self._status,
             headers=self._reply_headers,
-            receipt=self.receipt,
+            unsent=self.unsent,
             accepted=None,
             reply=reply,
             streamed=self._meter is not None and self._meter.streamed,
@@ -104,7 +100,7 @@ class Retrieval(Promptless):
         record = self._record_for(parsed, reply)
         if not background.is_final(reply, record):
             return None
-        self.run_errand(partial(background.collect, services, parsed, record, reply, self.receipt))
+        self.run_errand(partial(background.collect, services, parsed, record, reply))
         return record
 
 
@@ -129,13 +125,13 @@ class OtherCall(Promptless):
         record = self._record_for(self.parsed, reply)
         if record.usage is None and record.reported_cost is None:
             record.flags += (Flag.UNMETERED,)
-        elif self.budget_names:
+        elif self._services.settings.budgets.given():
             self.run_errand(partial(self._charge, record))
         self._services.publish(record)
         return record
 
     def _charge(self, record: Record) -> None:
         try:
-            self._services.budgeting.charge([(self.parsed, record)], self.receipt)
+            self._services.budgeting.charge([(self.parsed, record)])
         except Exception as error:
             self._services.notices.fault("A call was not counted in the budgets", error)

@@ -33,7 +33,6 @@ class Services:
         self.keep_alive = KeepAlive(settings, memory, self.budgeting)
         self.leads = Leads(settings.hold_parallel_seconds, notices)
         self.subscribers: Listeners[Subscriber] = Listeners(notices, "A subscriber failed")
-        self.ledger_name = ""  # as a proxy's receipt would give it
         # Given a request's headers, whatever its record should carry as `trace`.
         self.trace_context: Callable[[Mapping[str, str]], object] = lambda _: None
         # Where `once.py` keeps its claims. It is opened at first use.

@@ -8,7 +8,6 @@ from msgspec import Struct
 from keepwarm.accounting.record import Flag
 from keepwarm.engine.hinting import Hints
 from keepwarm.engine.lineage import Conversation
-from keepwarm.engine.receipts import Receipt, Relayed
 from keepwarm.engine.stabilize.drift import Seen
 from keepwarm.engine.stabilize.repairs import Note, PastNote, Repair, Studied
 from keepwarm.engine.trust import Edits
@@ -25,6 +24,14 @@ from keepwarm.planning.lesson import Recipe, Thread
 from keepwarm.planning.plan import Plan, Situation
 from keepwarm.planning.reuse import ReusablePlan
 from keepwarm.providers.rules import Endpoint, Rules
+
+
+class Relayed(NamedTuple):
+    """A call's next stop is a keepwarm proxy."""
+
+    url: str  # the provider's, as far as is known
+    edits: bool  # the program has settings of its own for edits, so they are not left to the proxy
+    side: str = Flag.RELAYED  # keeps what is learned and held here apart from the proxy's
 
 
 class Incoming(NamedTuple):
@@ -87,6 +94,11 @@ class Parsed(Struct, frozen=True, kw_only=True):
     def projects(self) -> bool:
         """In shadow or a rollout. Its views are then of the cache as it would be, were all on."""
         return self.endpoint.rollout < 1 and self.editable
+
+    @property
+    def left_to_proxy(self) -> bool:
+        """Do not edit its prompt: a keepwarm proxy will."""
+        return self.relayed is not None and not self.relayed.edits
 
     @property
     def stateful(self) -> bool:
@@ -182,7 +194,7 @@ class Answered(Struct, frozen=True, kw_only=True):
     seconds: float
     status: int | None  # None if no reply began
     headers: Mapping[str, str]
-    receipt: Receipt
+    unsent: bool
     accepted: Accepted | None
     reply: Reply | None  # None unless the status was a success
     streamed: bool

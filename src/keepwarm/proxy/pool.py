@@ -1,6 +1,7 @@
 """Kept-alive connections, and how to tell one that had gone stale from a call that failed."""
 
 import asyncio
+import time
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -8,6 +9,9 @@ from typing import Any
 import aiohttp
 from aiohttp.client_proto import ResponseHandler
 from aiohttp.connector import Connection
+
+# Seconds. A server that has closed a socket says so within one round trip, from anywhere on earth.
+ROUND_TRIP = 0.5
 
 
 class _Counting(ResponseHandler):
@@ -24,12 +28,18 @@ class Attempt:
     def __init__(self) -> None:
         self.connection: _Counting | None = None
         self.received_before = 0
+        self.began = time.monotonic()
         _attempt.set(self)
 
     @property
     def met_stale_socket(self) -> bool:
-        """Whether its socket had carried an earlier reply, and no byte of this one."""
-        return self.connection is not None and 0 < self.received_before == self.connection.received
+        """Whether its socket had carried an earlier reply, and failed at once with none of this.
+
+        A socket that failed later was open, so the provider may bill the request.
+        """
+        if self.connection is None or time.monotonic() - self.began >= ROUND_TRIP:
+            return False
+        return 0 < self.received_before == self.connection.received
 
 
 _attempt: ContextVar[Attempt] = ContextVar("attempt")

@@ -12,7 +12,6 @@ from aiohttp import ClientResponse, HttpVersion11, web
 from keepwarm.engine.call import Call
 from keepwarm.engine.faults import never_left
 from keepwarm.engine.hinting import for_upstream
-from keepwarm.engine.receipts import receipt_header
 from keepwarm.engine.sending import Head, Wait, sending
 from keepwarm.errors import BudgetExceeded
 from keepwarm.proxy import bodies
@@ -26,7 +25,7 @@ from keepwarm.proxy.upstream import Upstream
 from keepwarm.proxy.worker import Worker
 from keepwarm.runtime import Runtime
 from keepwarm.runtime.errands import Alarm, Errands
-from keepwarm.runtime.outer import note_receipt, relayed
+from keepwarm.runtime.outer import note_reply, receipt, relayed
 from keepwarm.runtime.pinger import keep_time_for
 from keepwarm.runtime.sharing import IDLE_AFTER
 
@@ -42,6 +41,7 @@ class Relay:
     def __init__(self, runtime: Runtime, upstream: Upstream) -> None:
         settings = runtime.settings
         self._engine = runtime.engine
+        self._stores = runtime.stores
         self._upstream = upstream
         self._limit = settings.proxy.max_body_mb * bodies.MB
         self._batch_limit = max(self._limit, _LARGEST_BATCH)
@@ -79,8 +79,7 @@ class Relay:
             await _admit(call, errands)
             async with await self._send(route, call, call.headers, body, request.method) as reply:
                 call.start(reply.status, reply.headers)
-                note_receipt(route.base, reply.status, call.receipt)
-                done = self.receipt(*call.receipt, *call.budget_names)
+                done = self._receipt(route, reply)
                 meter = partial(self._meter, call, errands)
                 if relink := relinking(request, reply, meter):
                     return await deliver(request, reply, relink, decoded=True, headers=done)
@@ -166,9 +165,8 @@ class Relay:
                 answer = Head(reply.status, reply.headers)
             assert reply is not None
             body = original = b""  # a stream can stay open for minutes
-            note_receipt(route.base, reply.status, call.receipt)
             self._unlearned[call] = self._loop.call_later(_LEARN_AFTER, self._learn_from, call)
-            done = self.receipt(*call.receipt, *call.budget_names)
+            done = self._receipt(route, reply)
             meter = partial(self._meter, call, errands)
             return await deliver(request, reply, meter, decoded=call.filters_reply, headers=done)
         finally:
@@ -182,8 +180,10 @@ class Relay:
         self._unlearned.pop(call).cancel()
         self._worker.run_soon(call.catch_up)
 
-    def receipt(self, *names: str) -> dict[str, str]:
-        return receipt_header((self._engine.services.ledger_name, *names))
+    def _receipt(self, route: Route, reply: ClientResponse) -> dict[str, str]:
+        """The upstream may be another keepwarm proxy."""
+        note_reply(route.base, reply.status, reply.headers)
+        return receipt(self._stores, reply.headers)
 
     async def close(self) -> None:
         self._closed = True
@@ -203,6 +203,7 @@ class Relay:
     ) -> Call:
         sender, engine = partial(self._hand_over, route), self._engine
         behind = relayed(route.base + url.removeprefix(route.known_as), {}, engine.settings)
+        behind = behind and behind._replace(side="relayed by a proxy")
         call = engine.prepare(url, headers, body, sender=sender, relayed=behind, admit=False)
         if not is_batch and (call.planned is None or call.planned.prompt is None):
             bodies.check_nesting(body)

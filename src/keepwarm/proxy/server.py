@@ -19,7 +19,7 @@ from keepwarm.proxy.routes import Routes
 from keepwarm.proxy.upstream import HEADER_LIMIT, MOST_HEADERS, Upstream
 from keepwarm.runtime import Runtime
 from keepwarm.runtime.config import settings_in_force
-from keepwarm.runtime.outer import announce
+from keepwarm.runtime.outer import announce, receipt
 from keepwarm.settings import Settings
 
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -72,7 +72,7 @@ class Proxy:
         )
         self._relay, self._monitor = Relay(self.runtime, Upstream()), Monitor()
         self.runtime.engine.subscribe(self._monitor.hear)
-        self._sign = announce(bound.getsockname()[1])
+        self._signs = announce(bound.getsockname()[1], self.runtime.stores)
         loop = asyncio.get_running_loop()
         self._listener = await loop.create_server(self._server, sock=bound, backlog=_BACKLOG)
 
@@ -96,8 +96,7 @@ class Proxy:
             await self._wait_while(lambda: self._server.connections)
             await self._server.shutdown(1)
             await self._relay.close()
-            if self._sign is not None:
-                self._sign.close()
+            self._signs.close()
         await asyncio.to_thread(self.runtime.close)
         if self._listener is not None:
             await asyncio.to_thread(self._monitor.close)
@@ -148,7 +147,7 @@ class Proxy:
             dialect = dialect or dialect_for(path.rstrip("/"))
             usual = route.dialect if route else "openai-chat"
             response = refused.response(dialect.name if dialect else usual)
-            response.headers.update(self._relay.receipt())
+            response.headers.update(receipt(self.runtime.stores))
             if self._stopping is not None:
                 response.force_close()
             return response

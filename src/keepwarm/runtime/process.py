@@ -38,7 +38,7 @@ class Runtime:
         clock: Callable[[], float] = time.time,
         exchange: "Exchange | None" = None,
     ) -> None:
-        from keepwarm.runtime import telemetry
+        from keepwarm.runtime import outer, telemetry
         from keepwarm.runtime.budget_stores import counters_for, store_for
         from keepwarm.runtime.errands import keep_renewing
         from keepwarm.runtime.joined import SharingEngine
@@ -58,7 +58,8 @@ class Runtime:
             from keepwarm.runtime.fleet import FleetEngine
 
             self.engine = FleetEngine(settings, exchange, self._counters)
-        self.engine.services.ledger_name = self._recorder.name
+        self.stores = outer.stores_of(settings, self.ledger, self.engine.services.counters)
+        self.engine.services.budgeting.proxy_keeps = partial(outer.proxy_keeps, self.stores)
         self.engine.services.hold_place = self._recorder.hold_place
         self.engine.services.find_row = self._recorder.find_pending
         if _keeps_accounts(settings) or settings.shared_state != "off":

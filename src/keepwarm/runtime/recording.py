@@ -1,6 +1,5 @@
 """Where a runtime's finished calls go: the ledger, and with `capture` the folder of requests."""
 
-import os
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from pathlib import Path
@@ -9,7 +8,6 @@ from typing import TYPE_CHECKING
 from keepwarm.accounting.record import Flag, Record
 from keepwarm.errors import KeepwarmError
 from keepwarm.forks import LEDGER_WORK
-from keepwarm.ledger.journal import short_hash
 from keepwarm.ledger.location import Location, is_database, locate
 from keepwarm.ledger.writer import writer_for
 from keepwarm.settings import Settings
@@ -26,7 +24,6 @@ class Recorder:
         self._writer = writer_for(self.ledger, folder) if is_database(self.ledger) else None
         self._outputs: list[Callable[[Record], None]] = []
         self._closed = False
-        self.name = _name_of(self.ledger)
         if self._writer is not None:
             self._outputs.append(self._writer.put)
         if self.ledger == "stdout":
@@ -75,14 +72,6 @@ class Recorder:
         self._closed = True
         if self._writer is not None:
             self._writer.close()
-
-
-def _name_of(ledger: Location) -> str:
-    """Equal for a proxy and its client where a row from each would count a call twice."""
-    if isinstance(ledger, Path):
-        return short_hash(os.path.realpath(ledger))
-    # Two machines can spell one server differently.
-    return "postgresql" if is_database(ledger) else "stdout" if ledger == "stdout" else ""
 
 
 def totals_of(session: str, ledgers: Iterable[Location], folder: Path) -> "Totals":

@@ -129,7 +129,7 @@ def _is_ours(parsed: Parsed) -> bool:
     """Whether keepwarm, under some setting, could edit it in a way that thinking is bound to."""
     if not parsed.rules.binds_thinking or parsed.view is None or not parsed.dialect.takes_edits:
         return False
-    if Flag.SIGNED in parsed.flags or (parsed.relayed and not parsed.relayed.edits):
+    if Flag.SIGNED in parsed.flags or parsed.left_to_proxy:
         return False
     return not parsed.in_thread and bool(parsed.view.layout.messages)
 
