@@ -304,7 +304,7 @@ def test_results_count_toward_a_budget_once_and_one_that_is_used_up_refuses_a_ba
     for _ in range(3):
         fetch(engine, url, b'{"id": "msgbatch_1"}', body)
         fetch(engine, RESULTS, jsonl([succeeded(0)]))
-    assert not engine.services.budgeting.open_tabs
+    assert not engine.services.budgeting.open_holds
     fetch(engine, RESULTS, jsonl(map(succeeded, range(3))))
     with pytest.raises(BudgetExceeded, match="33,300"):
         engine.prepare(url, KEY, body)

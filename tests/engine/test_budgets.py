@@ -214,6 +214,7 @@ def test_a_call_that_is_sent_again_without_our_edits_counts_once():
 def test_a_call_whose_usage_never_comes_counts_by_estimate_and_says_so(reply, tokens, caplog):
     world = World(day_usd=1)
     call = world.open(gpt(stream=True, max_tokens=300), url=CHAT)
+    world.clock.advance(10)
     record = call.finish() if reply is None else answer(call, reply)
     assert (record.usage, record.cost) == (None, None)
     assert "budget_estimated" in record.flags

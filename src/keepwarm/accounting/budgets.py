@@ -1,12 +1,15 @@
-"""Limits on spend. A call reserves what it may cost before it goes, and settles afterwards.
+"""Limits on spend, kept as totals and holds in counters that processes share.
 
-A reservation has two parts. What the call will likely cost is added to the budget's total at once,
-so it counts even if the process is killed. The rest, up to the most that the call can cost, is
-held under a key of its own that expires unless it is renewed, so a killed process lets it go.
+Every kind of call follows one rule. It holds the most that it can cost until its usage is known.
+Then the hold gives way to what was billed, which counts on that day. A call on which the provider
+did no work is free, and one whose usage will never be known counts an estimate.
+
+A hold has two parts. What the call will likely cost is added to the budget's total, so it counts
+even if nobody ever settles the call. The rest is kept under a key that lapses.
 """
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from fractions import Fraction
 from typing import NamedTuple
@@ -18,7 +21,7 @@ from keepwarm.settings import Settings
 
 DAY = 86_400
 SESSION_IDLE = 30 * DAY  # a session that spends nothing for this long starts afresh
-HOLD_SECONDS = 15  # a hold that is not renewed lasts between one and two of these
+HOLD_SECONDS = 15
 PING_CAP = "keep_alive_daily"
 _PICO = 10**12
 
@@ -29,6 +32,24 @@ def spent(usage: Usage | None, cost: Decimal | None) -> Spent:
     return Spent().at_least(Spent(tokens, picodollars))
 
 
+class Term(NamedTuple):
+    """Holds are added up by the period in which they are made, and last through the next one."""
+
+    name: str
+    seconds: int
+
+    def key(self, budget: "Budget", at: float) -> str:
+        return f"{self.name}:{int(at // self.seconds)}:{budget.key}"
+
+    def end(self, at: float) -> float:
+        return (at // self.seconds + 2) * self.seconds
+
+
+OPEN = Term("held", HOLD_SECONDS)  # for a call in progress, whose process renews the hold
+AWAITED = Term("awaited", DAY // 2)  # for work that goes on at the provider after its reply
+RELAYED = Term("relayed", HOLD_SECONDS)
+
+
 class Payer(NamedTuple):
     """Whose budgets a call counts toward."""
 
@@ -36,6 +57,7 @@ class Payer(NamedTuple):
     tenant: str | None
     session: str
     is_ping: bool = False
+    exempt: tuple[str, ...] = ()  # the settings of those that a keepwarm proxy counts it in
 
 
 class Estimate(NamedTuple):
@@ -59,13 +81,6 @@ class Budget(NamedTuple):
         return [self.key, self.older_key] if self.older_key else [self.key]
 
 
-class Reservation(NamedTuple):
-    budgets: Sequence[Budget]
-    counted: Spent  # added to each budget's total
-    holds: Sequence[Change]
-    relayed: bool = False
-
-
 class Spending:
     def __init__(self, settings: Settings, counters: Counters) -> None:
         self._settings = settings
@@ -77,72 +92,76 @@ class Spending:
     def budgets_for(self, payer: Payer, now: float) -> list[Budget]:
         if not (self._has_budgets or payer.is_ping):
             return []
-        return [
-            each for each in self._candidates(payer, now) if (each.tokens, each.usd) != (None, None)
-        ]
+        limited = (b for b in self._candidates(payer, now) if (b.tokens, b.usd) != (None, None))
+        return [budget for budget in limited if budget.setting not in payer.exempt]
 
-    def reserve(
-        self, budgets: Sequence[Budget], estimate: Estimate, now: float, *, relayed: bool = False
-    ) -> Reservation:
-        """Raises `BudgetExceeded` if what is spent and held leaves none in some budget.
+    def bill(self, payer: Payer, cost: Spent, at: float) -> list[Change]:
+        """The changes that count a cost which became known at that time."""
+        return [Change(budget.key, cost, budget.expiry) for budget in self.budgets_for(payer, at)]
+
+    def hold(self, payer: Payer, estimate: Estimate, now: float, term: Term) -> list[Change]:
+        """The changes that make a hold. One that lasts past midnight takes tomorrow's room too."""
+        likely = Spent() if term is RELAYED else estimate.likely
+        changes = self.bill(payer, likely, now)
+        today = {change.key for change in changes}
+        budgets = (*self.budgets_for(payer, now), *self.budgets_for(payer, now + term.seconds))
+        for budget in {each.key: each for each in budgets}.values():
+            rest = estimate.most - likely if budget.key in today else estimate.most
+            changes.append(Change(term.key(budget, now), rest, term.end(now)))
+        return changes
+
+    def admit(self, payer: Payer, estimate: Estimate, now: float, term: Term) -> list[Change]:
+        """Make a hold, or raise `BudgetExceeded` if what is spent and held fills some budget.
 
         The call's own size does not matter, so a budget is passed by one call at the most.
-        `relayed` says that it goes to a keepwarm proxy, which may count it in the same store.
         """
-        slot = int(now // HOLD_SECONDS)
-        kinds = (False,) if self.is_proxy and not relayed else (False, True)
+        terms = (OPEN, AWAITED) if self.is_proxy and term is OPEN else (OPEN, AWAITED, RELAYED)
         held = {
-            budget: [_hold(budget, at, kind) for at in (slot - 1, slot) for kind in kinds]
-            for budget in budgets
+            budget: [each.key(budget, at) for each in terms for at in (now - each.seconds, now)]
+            for budget in self.budgets_for(payer, now)
         }
-        keys = [key for budget in budgets for key in (*budget.keys, *held[budget])]
+        keys = [key for budget, holds in held.items() for key in (*budget.keys, *holds)]
         totals = dict(zip(keys, self._counters.read(keys, now), strict=True))
         _check(held, totals, estimate)
 
-        counted = Spent() if relayed else estimate.likely
-        holds = _holds_for(budgets, estimate.most - counted, now, relayed)
-        changes = [*(Change(budget.key, counted, budget.expiry) for budget in budgets), *holds]
-        reservation = Reservation(budgets, counted, holds, relayed)
         # Another call may have taken the same room since the first look.
-        for change, total in zip(changes, self._counters.add(changes, now), strict=True):
+        hold = self.hold(payer, estimate, now, term)
+        for change, total in zip(hold, self._counters.add(hold, now), strict=True):
             totals[change.key] = total - change.by
         try:
             _check(held, totals, estimate)
         except BudgetExceeded:
-            self.settle(reservation, Spent(), now, ())
+            self.swap(hold, (), now)
             raise
-        return reservation
+        return hold
 
-    def renew(self, reservation: Reservation, now: float) -> Reservation:
-        old = reservation.holds
-        new = _holds_for(reservation.budgets, old[0].by, now, reservation.relayed) if old else old
-        if new != old:
-            given_back = (hold._replace(by=-hold.by) for hold in old if hold.expiry > now)
-            self._counters.add([*new, *given_back], now)
-        return reservation._replace(holds=new)
+    def swap(self, old: Iterable[Change], new: Iterable[Change], now: float) -> None:
+        """Undo some changes and make others, in one step."""
+        changes = [*map(_undone, old), *new]
+        if live := [each for each in changes if each.expiry > now and each.by != Spent()]:
+            self._counters.add(live, now)
 
-    def settle(
-        self, reservation: Reservation, cost: Spent, now: float, charged: Collection[Budget]
-    ) -> None:
-        """Put the real cost in the reservation's place, in the budgets that are `charged`."""
-        changes = [hold._replace(by=-hold.by) for hold in reservation.holds]
-        for budget in reservation.budgets:
-            due = cost if budget in charged else Spent()
-            changes.append(Change(budget.key, due - reservation.counted, budget.expiry))
-        self._counters.add([change for change in changes if change.expiry > now], now)
-
-    def prepay(self, row: str, budgets: Sequence[Budget], paid: Spent, now: float) -> None:
-        """Remember an estimate that these budgets have counted, for `charge` to take back."""
-        self._counters.add([Change(_prepaid(row, b), paid, b.expiry) for b in budgets], now)
-
-    def charge(self, bills: Sequence[tuple[str, Budget, Spent]], now: float) -> None:
-        """Count the costs of rows that hold no reservation."""
-        prepaid = self._counters.read([_prepaid(row, budget) for row, budget, _ in bills], now)
-        changes = [
-            Change(budget.key, cost - paid, budget.expiry)
-            for (_, budget, cost), paid in zip(bills, prepaid, strict=True)
+    def release(self, name: str, payer: Payer, now: float, keep_estimate: bool) -> None:
+        """Undo an `AWAITED` hold that any process made with `noted`, unless one has already."""
+        nothing = Estimate(Spent(), Spent())
+        times = now - AWAITED.seconds, now
+        places = {each.key: each for at in times for each in self.hold(payer, nothing, at, AWAITED)}
+        wanted = [
+            each
+            for key, each in places.items()
+            if key.startswith(AWAITED.name) or not keep_estimate
         ]
-        self._counters.add([change for change in changes if change.expiry > now], now)
+        amounts = self._counters.read([_note(name, each).key for each in wanted], now)
+        found = [
+            change._replace(by=amount)
+            for change, amount in zip(wanted, amounts, strict=True)
+            if amount.at_least(Spent()) != Spent()
+        ]
+        if found:
+            # Of two processes that do this at once, only one brings a note to zero.
+            left = self._counters.add([_undone(_note(name, each)) for each in found], now)
+            ours = [each for each, rest in zip(found, left, strict=True) if rest == Spent()]
+            self.swap(ours, (), now)
 
     def _candidates(self, payer: Payer, now: float) -> Iterator[Budget]:
         limits, day = self._settings.budgets, int(now // DAY)
@@ -185,18 +204,17 @@ def _check(held: dict[Budget, list[str]], totals: dict[str, Spent], own: Estimat
         raise _no_room(budget, unit, amount, total(holds) != Spent())
 
 
-def _holds_for(budgets: Sequence[Budget], amount: Spent, now: float, relayed: bool) -> list[Change]:
-    slot = int(now // HOLD_SECONDS)
-    expiry = (slot + 2) * HOLD_SECONDS
-    return [Change(_hold(budget, slot, relayed), amount, expiry) for budget in budgets]
+def noted(name: str, hold: list[Change]) -> list[Change]:
+    """A hold, with a copy under the name of the work, from which `release` learns its size."""
+    return [*hold, *(_note(name, change) for change in hold)]
 
 
-def _hold(budget: Budget, slot: int, relayed: bool) -> str:
-    return f"{'relayed' if relayed else 'held'}:{slot}:{budget.key}"
+def _note(name: str, change: Change) -> Change:
+    return change._replace(key=f"{name} has {change.key}")
 
 
-def _prepaid(row: str, budget: Budget) -> str:
-    return f"prepaid:{row}:{budget.key}"
+def _undone(change: Change) -> Change:
+    return change._replace(by=-change.by)
 
 
 def _no_room(budget: Budget, unit: str, amount: str, for_now: bool) -> BudgetExceeded:

@@ -67,7 +67,7 @@ class Budgeted(Struct, frozen=True):
 
     at: float  # when it was counted, which decides the day
     tokens: int
-    picodollars: int  # 0 where none of the call's budgets is in dollars
+    picodollars: int  # 0 where the model has no price
 
 
 class Record(Struct, kw_only=True, dict=True):

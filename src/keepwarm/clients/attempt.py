@@ -143,11 +143,11 @@ class Attempt:
             self._adopt(step.call)
 
     async def admit(self) -> None:
-        """For an async client: reserve the call's cost off the loop, or raise BudgetExceeded."""
-        tab = self._call.tab if self._call else None
-        if self._errands is not None and tab is not None and not tab.is_admitted:
+        """For an async client: take the call's hold off the loop, or raise BudgetExceeded."""
+        hold = self._call.budget_hold if self._call else None
+        if self._errands is not None and hold is not None and hold.taken_at is None:
             with self.in_flight():
-                self._errands.start(tab.reserve)
+                self._errands.start(hold.take)
                 await self._errands.done()
 
     async def edit(self) -> None:
@@ -237,7 +237,7 @@ class Attempt:
 
     def fail(self, error: BaseException | None) -> None:
         if self._call is not None and error is not None and not self._call.is_answered:
-            self._call.unsent |= never_left(error)
+            self._call.unsent = self._call.unsent or never_left(error)
         self.finish()
 
     def end(self) -> bytes:

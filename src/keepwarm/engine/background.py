@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from keepwarm.accounting.record import Flag, Record
-from keepwarm.engine.budgeting import Tab
+from keepwarm.engine.budgeting import Hold
 from keepwarm.engine.hinting import Hints
 from keepwarm.engine.once import count_once, note_begun, progress
 from keepwarm.engine.services import Services
@@ -19,8 +19,9 @@ _FROM_THE_START = (
 
 def is_final(reply: Reply, record: Record) -> bool:
     """Work that is queued, running or just cancelled may show zeros, or a count so far."""
-    usage = record.usage
-    return reply.complete and not reply.running and bool(usage and usage.total_input + usage.output)
+    has_usage = bool(record.usage and record.usage.total_input + record.usage.output)
+    has_failed = bool(reply.refused and reply.id)
+    return reply.complete and not reply.running and (has_usage or has_failed)
 
 
 def as_pending(record: Record) -> Record:
@@ -33,25 +34,27 @@ def as_pending(record: Record) -> Record:
         dialect=record.dialect,
         status=record.status,
         simulated=record.simulated,
+        prices=record.prices,
         flags=(*record.flags, Flag.PENDING),
         **known,
     )
 
 
-def announce(services: Services, parsed: Parsed, pending: Record) -> None:
+def begin(services: Services, parsed: Parsed, pending: Record, hold: Hold | None) -> None:
+    """Leave the call's row and its hold where any process can finish them."""
     try:
+        if hold is not None:
+            services.budgeting.assess(parsed, pending, hold.bounds.likely)
+            hold.leave(pending.id, pending)
         services.hold_place(pending)
         note_begun(services, parsed, pending)
     except Exception as error:
         services.notices.fault("A background call has no row yet", error)
 
 
-def prepay(services: Services, parsed: Parsed, record: Record, tab: Tab) -> None:
-    """The budgets count an estimate, unless another request has brought the usage already."""
-    _, is_counted = progress(services, parsed, record)
-    if is_counted:
-        tab.waive()
-    tab.settle(prepays=record.id)
+def end(services: Services, parsed: Parsed, record: Record) -> None:
+    count_once(services, [(parsed, record)])
+    services.budgeting.release(parsed, record.id)
 
 
 def on_behalf_of(parsed: Parsed, begun: Record) -> Parsed:
@@ -61,28 +64,31 @@ def on_behalf_of(parsed: Parsed, begun: Record) -> Parsed:
 
 
 def collect(services: Services, parsed: Parsed, record: Record, reply: Reply) -> None:
-    """Count the usage that a later request has read. An ordinary call's was counted at once."""
+    """A later request has found the work over. An ordinary call was counted at once."""
     begun, is_background = None, False
     try:
         is_background, is_counted = progress(services, parsed, record)
         if is_counted or (reply.background is False and not is_background):
             return
         with services.memory.lock:
-            begun = services.memory.begun.pop(record.id, None)
+            begun = services.memory.begun.get(record.id)
         if begun := begun or services.find_row(record.id):
             parsed = on_behalf_of(parsed, begun)
             _join(begun, record, services.clock())
     except Exception as error:
         services.notices.fault("A background call was counted without its hints", error)
-    if begun is not None or is_background or reply.background:
-        count_once(services, [(parsed, record)])
+    if not is_final(reply, record):  # it can cost no more, and its usage may never come
+        services.budgeting.release(parsed, record.id, keep_estimate=True)
+    elif begun is not None or is_background or reply.background:
+        end(services, parsed, record)
 
 
 def _join(begun: Record, record: Record, now: float) -> None:
     for name in _FROM_THE_START:
         setattr(record, name, getattr(begun, name) or getattr(record, name))
     record.seconds = max(0.0, now - begun.at)
-    lasting = (flag for flag in begun.flags if flag not in (Flag.PENDING, Flag.RECORDED_BY_PROXY))
+    outdated = Flag.PENDING, Flag.ESTIMATED, Flag.RECORDED_BY_PROXY
+    lasting = (flag for flag in begun.flags if flag not in outdated)
     record.flags = tuple(dict.fromkeys((*lasting, *record.flags)))
     if Flag.SHADOW in record.flags:  # the prompt is gone, and to project no saving would be a guess
         record.projected = None

@@ -11,6 +11,7 @@ from xxhash import xxh3_128_digest
 from keepwarm.accounting.record import Flag, Record
 from keepwarm.engine import rollout
 from keepwarm.engine.batch_marking import BatchMarker
+from keepwarm.engine.budgeting import Bounds, bounds_by_size
 from keepwarm.engine.call import Call
 from keepwarm.engine.hinting import Hints
 from keepwarm.engine.once import count_once, row_id
@@ -18,7 +19,7 @@ from keepwarm.engine.parsing import addressed
 from keepwarm.engine.promptless import Promptless
 from keepwarm.engine.services import Services
 from keepwarm.engine.trust import announce
-from keepwarm.engine.values import Incoming, Parsed, Planned
+from keepwarm.engine.values import Incoming, Parsed
 from keepwarm.formats import DIALECTS
 from keepwarm.formats.batches import (
     SERVICE_TIER,
@@ -27,6 +28,7 @@ from keepwarm.formats.batches import (
     Result,
     Results,
     batch_route,
+    limits_in,
     states_in,
 )
 from keepwarm.formats.codings import Decoder, decoder_for
@@ -53,9 +55,13 @@ def batch_call(services: Services, incoming: Incoming) -> Call | None:
             return _Download(services, parsed, route)
         call = _Look(services, parsed, route)
         if route.name is None and parsed.body:
-            # Its results are what counts toward the budgets. One that is used up still refuses it.
-            free = Planned(parsed=replace(parsed, output_limit=0), document=None, prompt=None)
-            call.tab = services.budgeting.tab_for(free, Usage())
+            if services.settings.budgets.given():
+                model, output = limits_in(parsed.body)
+                # Each result counts when it is read, so the batch itself counts no estimate.
+                most = bounds_by_size(parsed, output).most
+                bounds = partial(Bounds, Usage(), most, SERVICE_TIER)
+                priced = replace(parsed, model=services.catalog.model(model))
+                call.budget_hold = services.budgeting.hold_for(priced, bounds)
             if route.action is Action.CREATE:
                 call.slow_edit = call.mark
     except Exception as error:
@@ -156,9 +162,14 @@ class _Look(_Reading):
         return len(self._reply) <= _LARGEST_STATE
 
     def _account(self) -> None:
-        self._settle()
         memory, parsed = self._services.memory, self.parsed
-        for state in states_in(bytes(self._reply)):
+        states = states_in(bytes(self._reply))
+        # A batch that was made from a file is of unknown size, and holds nothing once it is made.
+        if states and self._route.action is Action.CREATE and (hold := self.budget_hold):
+            self.budget_hold, batch = None, str(_name(self._services, states[0].name))
+            self.run_errand(partial(hold.leave, batch, None))
+        self._settle()
+        for state in states:
             name = _name(self._services, state.name)
             with memory.lock:
                 if self._route.name is None and not state.is_listed:
@@ -225,6 +236,9 @@ class _Download(_Reading):
         return b""
 
     def _account(self) -> None:
+        if self._route.action is Action.RESULTS and self._decode is not None:
+            batch = str(_name(self._services, self._route.name))
+            self.run_errand(partial(self._services.budgeting.release, self._payer, batch))
         if self._results.unread:
             self._services.notices.once("A line of a batch's results could not be read.")
 

@@ -1,23 +1,26 @@
-"""What a call may cost before it goes, and what counts toward the budgets once it has ended."""
+"""What each call holds of its budgets, and what it counts. `accounting/budgets.py` has the rule."""
 
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 from threading import Lock
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from keepwarm.accounting.budgets import (
+    AWAITED,
     HOLD_SECONDS,
-    Budget,
+    OPEN,
+    RELAYED,
     Estimate,
     Payer,
-    Reservation,
     Spending,
+    noted,
     spent,
 )
-from keepwarm.accounting.counters import Counters, Spent
+from keepwarm.accounting.counters import Change, Counters, Spent
 from keepwarm.accounting.prices import PriceBook
-from keepwarm.accounting.record import Flag, Record
+from keepwarm.accounting.record import Budgeted, Flag, Record
 from keepwarm.bounded import Bounded
 from keepwarm.engine.faults import Notices
 from keepwarm.engine.values import Parsed, Planned
@@ -27,13 +30,21 @@ from keepwarm.formats.usage import Usage
 from keepwarm.settings import Settings
 
 INPUT_MARGIN = 1.25  # tokens are estimated from bytes
-OUTPUT_IF_UNLIMITED = 4096  # tokens reserved for a request that sets no limit of its own
+OUTPUT_IF_UNLIMITED = 4096  # tokens held for a request that sets no limit of its own
 USUAL_OUTPUT = 1024  # tokens counted for a reply of unknown length, which may hide its thinking
 STREAM_BYTES_PER_TOKEN = 25  # most of a stream is the events around the text
 BYTES_PER_TOKEN = 4
-UNSEEN_INPUT = 100_000  # tokens reserved for a file, or a stored history, of unknown length
-UNKNOWN_PRICES = Decimal("5e-6"), Decimal("25e-6")  # reserved for a token in, and for one out
+UNSEEN_INPUT = 100_000  # tokens held for a file, or a stored history, of unknown length
+UNKNOWN_PRICES = Decimal("5e-6"), Decimal("25e-6")  # held for a token in, and for one out
 LONGEST_CALL = 3600  # seconds, after which an open call has been forgotten by its caller
+
+
+class Bounds(NamedTuple):
+    """What a call is likely to use, and the most that it can."""
+
+    likely: Usage
+    most: Usage
+    service_tier: str | None = None  # where it is known beforehand
 
 
 class Budgeting:
@@ -47,8 +58,8 @@ class Budgeting:
     ) -> None:
         self.spending = Spending(settings, counters)
         self.clock, self.notices = clock, notices
-        self.open_tabs: set[Tab] = set()
-        self.on_reserving: Callable[[Budgeting], None] = lambda _: None
+        self.open_holds: set[Hold] = set()
+        self.on_holding: Callable[[Budgeting], None] = lambda _: None
         # Whether a keepwarm proxy writes a call for us: to "ledger", or to a budget by its setting.
         self.proxy_keeps: Callable[[Parsed, str], bool] = lambda call, store: False
         self._renewed_at = 0.0
@@ -59,51 +70,75 @@ class Budgeting:
         # By endpoint and model: the one that answered, since a deployment's name has no price.
         self._served: Bounded[tuple[str, str], str | None] = Bounded(1024)
 
-    def tab_for(self, planned: Planned, likely: Usage | None = None) -> "Tab | None":
-        """None where no budget applies."""
-        if self._limits_tenants and planned.parsed.hints.tenant is None:
+    def hold_for(self, parsed: Parsed, bounds: Callable[[], Bounds]) -> "Hold | None":
+        """A hold that is yet to be taken. None where no budget applies."""
+        if self._limits_tenants and parsed.hints.tenant is None:
             self.notices.once(
                 "A call has no tenant, so the tenant budget does not apply to it. A hints block "
                 "does not reach a thread pool, nor an endpoint from a sync FastAPI dependency. "
                 "There, use the client that keepwarm.wrap(client, tenant=...) returns."
             )
-        budgets = self._budgets_of(planned.parsed)
-        return Tab(self, budgets, planned, likely or _likely(planned)) if budgets else None
+        applies = self.spending.budgets_for(_payer(parsed), parsed.at)
+        return Hold(self, parsed, bounds()) if applies else None
 
-    def charge(self, bills: Sequence[tuple[Parsed, Record]]) -> None:
-        """Count what was spent with no tab."""
-        due = []
-        for parsed, record in bills:
-            budgets = self.to_charge(parsed, self._budgets_of(parsed))
-            if budgets and (record.usage is not None or record.reported_cost is not None):
-                usage = record.usage or Usage()
-                usd = self.cost(parsed, record, usage)
-                due += [(record.id, budget, spent(usage, usd)) for budget in budgets]
-        if due:
-            self.spending.charge(due, self.clock())
+    def payer_at_end(self, parsed: Parsed) -> Payer:
+        """Only a reply may show that the call went through a keepwarm proxy."""
+        budgets = self.spending.budgets_for(payer := _payer(parsed), parsed.at)
+        kept = (each.setting for each in budgets if self.proxy_keeps(parsed, each.setting))
+        return payer._replace(exempt=tuple(kept))
 
-    def to_charge(self, parsed: Parsed, budgets: Sequence[Budget]) -> list[Budget]:
-        return [each for each in budgets if not self.proxy_keeps(parsed, each.setting)]
+    def assess(self, parsed: Parsed, record: Record, estimate: Usage | None = None) -> None:
+        """Write on the record what it counts, if a budget applies. It never raises."""
+        if not self.spending.budgets_for(_payer(parsed), parsed.at):
+            return
+        usage, usd = estimate or record.usage, record.reported_cost
+        try:
+            if usage is not None:
+                usd = self._cost(parsed, record, usage)
+        except Exception as error:
+            self.notices.fault("A call does not count toward a dollar budget", error)
+        cost = spent(usage, usd)
+        record.budgeted = Budgeted(self.clock(), cost.tokens, cost.picodollars)
+        if estimate is not None:
+            record.flags += (Flag.ESTIMATED,)
 
-    def _budgets_of(self, parsed: Parsed) -> list[Budget]:
-        session = parsed.hints.session or parsed.conversation.id
-        payer = Payer(f"{parsed.account:016x}", parsed.hints.tenant, session, parsed.kind == "ping")
-        return self.spending.budgets_for(payer, parsed.at)
+    def bill(self, parsed: Parsed, record: Record | None) -> list[Change]:
+        """The changes that count what `assess` wrote, so that budgets and ledger cannot differ."""
+        if record is None or (budgeted := record.budgeted) is None:
+            return []
+        cost = Spent(budgeted.tokens, budgeted.picodollars)
+        return self.spending.bill(self.payer_at_end(parsed), cost, budgeted.at)
+
+    def count(self, bills: Sequence[tuple[Parsed, Record]]) -> None:
+        """For records that were assessed, and have no hold in this process."""
+        changes = [change for bill in bills for change in self.bill(*bill)]
+        self.spending.swap((), changes, self.clock())
+
+    def release(self, parsed: Parsed, name: str, *, keep_estimate: bool = False) -> None:
+        """End the hold that `Hold.leave` left under this name."""
+        try:
+            if self.spending.budgets_for(payer := self.payer_at_end(parsed), parsed.at):
+                self.spending.release(name, payer, self.clock(), keep_estimate)
+        except Exception as error:
+            self.notices.fault("A hold stays on the budgets until it lapses", error)
 
     def renew(self) -> None:
         """Keep the holds of open calls. Between calls, something has to call this now and then."""
         now = self.clock()
         if abs(now - self._renewed_at) >= HOLD_SECONDS / 4:
             self._renewed_at = now
-            for tab in self.open_tabs.copy():
-                tab.renew(now)
+            for hold in self.open_holds.copy():
+                hold.renew(now)
 
-    def price_at_most(self, parsed: Parsed, usage: Usage) -> Decimal | None:
-        """Until its first reply, a deployment's name may stand for any model."""
-        price = self.price(parsed, usage)
-        if price is None and (parsed.endpoint.origin, parsed.model) not in self._served:
-            return usage.total_input * UNKNOWN_PRICES[0] + usage.output * UNKNOWN_PRICES[1]
-        return price
+    def estimate(self, parsed: Parsed, bounds: Bounds) -> Estimate:
+        likely = self.price(parsed, bounds.likely, bounds.service_tier)
+        most = self.price(parsed, bounds.most, bounds.service_tier)
+        # Until its first reply, a deployment's name may stand for any model.
+        if most is None and (parsed.endpoint.origin, parsed.model) not in self._served:
+            tokens_in, tokens_out = bounds.most.total_input, bounds.most.output
+            most = tokens_in * UNKNOWN_PRICES[0] + tokens_out * UNKNOWN_PRICES[1]
+        at_least = spent(bounds.likely, likely)
+        return Estimate(at_least, spent(bounds.most, most).at_least(at_least))
 
     def price(
         self, parsed: Parsed, usage: Usage, service_tier: str | None = None
@@ -117,7 +152,7 @@ class Budgeting:
             at=parsed.at,
         )
 
-    def cost(self, parsed: Parsed, record: Record, usage: Usage) -> Decimal | None:
+    def _cost(self, parsed: Parsed, record: Record, usage: Usage) -> Decimal | None:
         """Also under a limit in tokens: another process may limit the same total in dollars."""
         if (record.usage or record.served_model) and Flag.MODEL_FALLBACK not in record.flags:
             self._served.put((parsed.endpoint.origin, parsed.model), record.served_model)
@@ -135,123 +170,118 @@ class Budgeting:
         return cost
 
 
-class Tab:
-    """One call's claim on its budgets. `reserve` and `settle` may wait for prices and a store."""
+class Hold:
+    """One call's share of its budgets. `take`, `settle` and `leave` may wait for their store."""
 
-    def __init__(
-        self, budgeting: Budgeting, budgets: list[Budget], planned: Planned, likely: Usage
-    ) -> None:
-        self.is_admitted = False
-        self.service_tier: str | None = None  # where it is known beforehand
-        self._budgeting, self._budgets, self._parsed = budgeting, budgets, planned.parsed
-        self._likely, self._most = likely, _at_most(planned, likely)
-        self._in_dollars = any(budget.usd is not None for budget in budgets)
-        self._reservation: Reservation | None = None
+    def __init__(self, budgeting: Budgeting, parsed: Parsed, bounds: Bounds) -> None:
+        self.bounds = bounds
+        self.taken_at: float | None = None
+        self._budgeting, self._parsed, self._payer = budgeting, parsed, _payer(parsed)
+        self._term = RELAYED if parsed.relayed else OPEN
+        self._estimate = Estimate(Spent(), Spent())
+        self._changes: list[Change] = []  # those that are in the store
+        self._lapses_at = 0.0
         self._lock = Lock()  # between renewing and settling
-        self._bill: tuple[Record, Usage] | None = None
 
-    def reserve(self) -> None:
+    def take(self) -> None:
         """Raises nothing but `BudgetExceeded`."""
-        if self.is_admitted:
+        if self.taken_at is not None:
             return
-        parsed, budgeting = self._parsed, self._budgeting
+        budgeting = self._budgeting
         try:
             budgeting.renew()
-            self._reservation = budgeting.spending.reserve(
-                self._budgets, self._estimate(), budgeting.clock(), relayed=bool(parsed.relayed)
-            )
-            budgeting.open_tabs.add(self)
-            budgeting.on_reserving(budgeting)
+            self._estimate, now = budgeting.estimate(self._parsed, self.bounds), budgeting.clock()
+            self._changes = budgeting.spending.admit(self._payer, self._estimate, now, self._term)
+            self._lapses_at = self._term.end(now)
+            budgeting.open_holds.add(self)
+            budgeting.on_holding(budgeting)
         except BudgetExceeded:
             raise
         except Exception as error:
             budgeting.notices.fault("A call was not checked against the budgets", error)
-            self._reservation = Reservation(self._budgets, Spent(), ())
-        self.is_admitted = True
+        self.taken_at = budgeting.clock()
 
     def renew(self, now: float) -> None:
+        spending = self._budgeting.spending
         with self._lock:
-            if self._reservation is None or now > self._parsed.at + LONGEST_CALL:
-                self._budgeting.open_tabs.discard(self)
-            else:
-                self._reservation = self._budgeting.spending.renew(self._reservation, now)
+            if now > self._parsed.at + LONGEST_CALL:
+                self._budgeting.open_holds.discard(self)
+            elif self._changes and self._lapses_at != self._term.end(now):
+                renewed = spending.hold(self._payer, self._estimate, now, self._term)
+                spending.swap(self._changes, renewed, now)
+                self._changes, self._lapses_at = renewed, self._term.end(now)
 
-    def close(self, record: Record, reply_bytes: int) -> None:
-        """The call was sent and has ended. An HTTP error is free, and anything else is billed."""
-        if record.usage is not None and not record.partial:
-            self._bill = record, record.usage
-        elif record.status is None or 200 <= record.status < 300:
-            self._bill = record, _guess(self._parsed, record, self._likely, reply_bytes)
-            record.flags += (Flag.ESTIMATED,)
-            self._budgeting.notices.once(
-                "A call's usage never came, or came only in part, so the budgets count an estimate."
-            )
+    def guess(self, record: Record, reply_bytes: int) -> Usage:
+        """For a call that was billed, and whose usage never came whole."""
+        self._budgeting.notices.once(
+            "A call's usage never came, or came only in part, so the budgets count an estimate."
+        )
+        likely = self.bounds.likely
+        usage = record.usage or likely
+        seen = reply_bytes // (STREAM_BYTES_PER_TOKEN if record.streamed else BYTES_PER_TOKEN)
+        if self._parsed.output_limit is not None:
+            seen = min(seen, self._parsed.output_limit)
+        return replace(usage, output=max(usage.output, likely.output, seen))
 
-    def expect_later(self, record: Record) -> None:
-        """In place of `close`, for a call whose usage a later request will read."""
-        self._bill = record, self._likely
+    def settle(self, record: Record | None) -> None:
+        """Give way to what the record counts, which is nothing if it was not assessed."""
+        self._replace_with(self._budgeting.bill(self._parsed, record))
 
-    def waive(self) -> None:
-        self._bill = None
+    def leave(self, name: str, pending: Record | None) -> None:
+        """The work goes on at the provider, so the hold stays until some process releases it."""
+        budgeted = pending.budgeted if pending else None
+        likely = Spent(budgeted.tokens, budgeted.picodollars) if budgeted else Spent()
+        estimate = Estimate(likely, self._estimate.most.at_least(likely))
+        at = budgeted.at if budgeted else self._budgeting.clock()
+        payer = self._budgeting.payer_at_end(self._parsed)
+        hold = self._budgeting.spending.hold(payer, estimate, at, AWAITED)
+        self._replace_with(noted(name, hold))
 
-    def settle(self, prepays: str | None = None) -> None:
-        """`prepays` is the row whose real cost is to replace this one."""
-        budgeting, cost = self._budgeting, Spent()
-        budgeting.open_tabs.discard(self)
+    def _replace_with(self, changes: list[Change]) -> None:
+        budgeting = self._budgeting
+        budgeting.open_holds.discard(self)
         with self._lock:
-            reservation, self._reservation = self._reservation, None
-        if reservation is None:
-            return
+            old, self._changes = self._changes, []
         try:
-            if self._bill is not None:
-                record, usage = self._bill
-                cost = spent(usage, budgeting.cost(self._parsed, record, usage))
-            budgets = budgeting.to_charge(self._parsed, self._budgets)
-            budgeting.spending.settle(reservation, cost, budgeting.clock(), budgets)
-            if prepays is not None:
-                budgeting.spending.prepay(prepays, budgets, cost, budgeting.clock())
+            budgeting.spending.swap(old, changes, budgeting.clock())
         except Exception as error:
             budgeting.notices.fault("A call stays in the budgets at its estimate", error)
 
-    def _estimate(self) -> Estimate:
-        budgeting, parsed, likely, most = self._budgeting, self._parsed, None, None
-        if self._in_dollars:
-            likely = budgeting.price(parsed, self._likely, self.service_tier)
-            most = budgeting.price_at_most(parsed, self._most)
-        at_least = spent(self._likely, likely)
-        return Estimate(at_least, spent(self._most, most).at_least(at_least))
+
+def _payer(parsed: Parsed) -> Payer:
+    session = parsed.hints.session or parsed.conversation.id
+    return Payer(f"{parsed.account:016x}", parsed.hints.tenant, session, parsed.kind == "ping")
 
 
-def _likely(planned: Planned) -> Usage:
-    parsed = planned.parsed
-    output = min(_output_limit(parsed), USUAL_OUTPUT)
-    if planned.prompt is None:
-        return Usage(uncached=len(parsed.body) // BYTES_PER_TOKEN, output=output)
-    layout = planned.view.layout
-    if planned.expected is not None:
-        return planned.expected.usage(layout, layout.total, output)
-    stored = (parsed.before and parsed.before.tokens) or 0  # the part that the provider keeps
-    return Usage(uncached=layout.total + stored, output=output)
+def bounds_by_size(parsed: Parsed, output_limit: int | None) -> Bounds:
+    """For a request whose prompt is not read."""
+    stated = parsed.headers.get("content-length", "")  # the proxy does not read every body
+    tokens = max(len(parsed.body), int(stated) if stated.isdecimal() else 0) // BYTES_PER_TOKEN
+    output = OUTPUT_IF_UNLIMITED if output_limit is None else output_limit
+    likely = Usage(uncached=tokens, output=min(output, USUAL_OUTPUT))
+    return Bounds(likely, Usage(uncached=round(tokens * INPUT_MARGIN), output=output))
 
 
-def _guess(parsed: Parsed, record: Record, likely: Usage, reply_bytes: int) -> Usage:
-    usage = record.usage or likely
-    seen = reply_bytes // (STREAM_BYTES_PER_TOKEN if record.streamed else BYTES_PER_TOKEN)
-    if parsed.output_limit is not None:
-        seen = min(seen, parsed.output_limit)
-    return replace(usage, output=max(usage.output, likely.output, seen))
+def bounds_of(planned: Planned, likely: Usage | None = None, tier: str | None = None) -> Bounds:
+    """All that budgets know of the planner. `likely` is for a caller that knows better."""
+    parsed, expected = planned.parsed, planned.expected
+    by_size = bounds_by_size(parsed, parsed.output_limit)
+    if likely is None and planned.prompt is not None:
+        layout, output = planned.view.layout, by_size.likely.output
+        stored = (parsed.before and parsed.before.tokens) or 0  # the part that the provider keeps
+        plain = Usage(uncached=layout.total + stored, output=output)
+        likely = expected.usage(layout, layout.total, output) if expected else plain
+    likely = likely or by_size.likely
 
-
-def _at_most(planned: Planned, likely: Usage) -> Usage:
-    """The cache may have lost everything, and then all of the prompt is written."""
-    tokens, output = round(likely.total_input * INPUT_MARGIN), _output_limit(planned.parsed)
+    # At worst the cache has lost everything, and all of the prompt is written.
+    tokens, output = round(likely.total_input * INPUT_MARGIN), by_size.most.output
     if _has_unseen_input(planned):
         tokens += UNSEEN_INPUT
-    written = [mark.lifetime for mark in planned.expected.writes] if planned.expected else []
+    written = [mark.lifetime for mark in expected.writes] if expected else []
     dearest = max(written, key=lambda lifetime: lifetime.write, default=None)
     if dearest is None or dearest.write <= 1:
-        return Usage(uncached=tokens, output=output)
-    return Usage(cache_write_by_ttl={dearest.name: tokens}, output=output)
+        return Bounds(likely, Usage(uncached=tokens, output=output), tier)
+    return Bounds(likely, Usage(cache_write_by_ttl={dearest.name: tokens}, output=output), tier)
 
 
 def _has_unseen_input(planned: Planned) -> bool:
@@ -260,7 +290,3 @@ def _has_unseen_input(planned: Planned) -> bool:
     blocks = planned.view.layout.blocks if planned.prompt else []
     has_media = bool(blocks) and blocks[-1].after_media
     return has_media and any(each.kind is Kind.DOCUMENT and each.after_media for each in blocks)
-
-
-def _output_limit(parsed: Parsed) -> int:
-    return OUTPUT_IF_UNLIMITED if parsed.output_limit is None else parsed.output_limit

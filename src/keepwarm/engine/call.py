@@ -1,5 +1,6 @@
 """One call, from top to bottom: parsed, planned, sent, answered and recorded."""
 
+import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from os import urandom
@@ -9,18 +10,21 @@ from msgspec.structs import replace
 from keepwarm.accounting.record import Flag, Record
 from keepwarm.engine import background
 from keepwarm.engine.answering import record_of
-from keepwarm.engine.budgeting import Tab
+from keepwarm.engine.budgeting import Hold
 from keepwarm.engine.deciding import next_try, plan
 from keepwarm.engine.diagnosing import accept
 from keepwarm.engine.editing import STREAM_USAGE
+from keepwarm.engine.faults import gave_up, never_left
 from keepwarm.engine.keepalive.schedule import Schedule
 from keepwarm.engine.learning import learn_from_reply, learn_from_request
 from keepwarm.engine.meter import Meter
-from keepwarm.engine.once import count_once, row_id
+from keepwarm.engine.once import row_id
 from keepwarm.engine.parallel import Lead, Wake
 from keepwarm.engine.parsing import outgoing_headers, parse
 from keepwarm.engine.services import Services
-from keepwarm.engine.values import Accepted, Answered, Incoming, Planned
+from keepwarm.engine.values import Accepted, Answered, Incoming, Parsed, Planned
+
+_AT_ONCE = 0.25  # seconds: a refused connection takes less, and a useful timeout more
 
 Step = Callable[[], None]
 
@@ -53,11 +57,11 @@ class Call:
         self.url, self.headers, self.body = url, headers, body
         self.planned: Planned | None = None  # None for a path that is no model call
         self.accepted: Accepted | None = None
-        self.tab: Tab | None = None  # where a budget applies
+        self.budget_hold: Hold | None = None  # where a budget applies
         self.schedule: Schedule | None = None  # the pings that it began, or is one of
         self.sender: object = None  # given to `prepare`, and handed back on this call's pings
         self.may_ping = False
-        self.unsent = False  # set it if the request is known never to have left: it is then free
+        self.unsent: bool | None = None  # whether the request never left; None has it inferred
         # Runs a step that may wait for the budgets' store. An event loop puts its own here.
         self.run_errand: Callable[[Step], None] = lambda step: step()
         self.slow_edit: Step | None = None  # see `defer` in `Engine.prepare`; it never raises
@@ -94,9 +98,9 @@ class Call:
     # Before it is sent
 
     def admit(self) -> None:
-        """After `prepare(admit=False)`: reserve the call's cost, or raise `BudgetExceeded`."""
-        if self.tab is not None:
-            self.tab.reserve()
+        """After `prepare(admit=False)`: take the call's hold, or raise `BudgetExceeded`."""
+        if self.budget_hold is not None:
+            self.budget_hold.take()
 
     def hold(self, wake: Wake) -> float | None:
         """With `hold_parallel`, ask just before sending. None means: send now.
@@ -228,6 +232,7 @@ class Call:
             return self._record
         if planned is None:
             self._record = Record(id=urandom(16).hex(), at=services.clock(), status=self._status)
+            self._settle()
             return self._record
         if not self.ended:  # else `feed` may hold the start of an event, to pass on yet
             self.drain()
@@ -239,14 +244,34 @@ class Call:
         self._soon(partial(self._learn_from_reply, answered, record))
         if Flag.BACKGROUND in record.flags:
             self._finish_background(answered, record)
-            return record
-        refused = self.tab is not None and not self.tab.is_admitted
-        if self.tab is not None and not (self.unsent or refused):
-            self.tab.close(record, answered.size)
-        self._settle()
-        if self._replacement is None and not refused:
+        elif self._close(planned.parsed, record) and self._replacement is None:
             services.publish(record)
         return record
+
+    def _close(self, parsed: Parsed, record: Record) -> bool:
+        """Have the record count in place of the hold. False if the call was never admitted."""
+        hold, meter = self.budget_hold, self._meter
+        if hold is None or hold.taken_at is None:
+            self._settle()
+            return hold is None
+        is_known = record.usage is not None and not record.partial
+        is_exact = is_known or self._did_no_work(hold.taken_at)
+        estimate = None if is_exact else hold.guess(record, meter.size if meter else 0)
+        self._services.budgeting.assess(parsed, record, estimate)
+        self._settle(record)
+        return True
+
+    def _did_no_work(self, admitted_at: float) -> bool:
+        if self._status is not None:
+            is_refused = self._meter is not None and bool(self._meter.reply.refused)
+            return is_refused or not 200 <= self._status < 300
+        if self.unsent is not None:
+            return self.unsent
+        # The program has not said, but it most often finishes a call as it handles the failure.
+        error = sys.exception()
+        if error is not None and (never_left(error) or gave_up(error)):
+            return never_left(error)
+        return self._services.clock() - admitted_at < _AT_ONCE
 
     def _answered(self) -> Answered:
         planned, meter = self.planned, self._meter
@@ -256,7 +281,7 @@ class Call:
             seconds=max(0.0, self._services.clock() - planned.parsed.at),
             status=self._status,
             headers=self._reply_headers,
-            unsent=self.unsent,
+            unsent=bool(self.unsent),
             accepted=self.accepted,
             reply=meter.reply if meter else None,
             streamed=meter is not None and meter.streamed,
@@ -277,19 +302,15 @@ class Call:
             record = record_of(services, replace(self._answered(), reply=None))
             record.streamed = self._meter.streamed
             pending = services.memory.begun.put(record.id, background.as_pending(record))
-        self.run_errand(partial(background.announce, services, parsed, pending))
+        hold, self.budget_hold = self.budget_hold, None
+        self.run_errand(partial(background.begin, services, parsed, pending, hold))
 
     def _finish_background(self, answered: Answered, record: Record) -> None:
-        services, parsed = self._services, answered.planned.parsed
-        if answered.reply is not None and background.is_final(answered.reply, record):
-            self.run_errand(partial(count_once, services, [(parsed, record)]))
-            self._settle()
-            return
-        record.flags += (Flag.PENDING,)
-        tab, self.tab = self.tab, None
-        if tab is not None:
-            tab.expect_later(record)
-            self.run_errand(partial(background.prepay, services, parsed, record, tab))
+        services, parsed, reply = self._services, answered.planned.parsed, answered.reply
+        if reply is not None and (reply.refused or background.is_final(reply, record)):
+            self.run_errand(partial(background.end, services, parsed, record))
+        else:
+            record.flags += (Flag.PENDING,)
 
     # Learning, which a shell can put off until its client has the first bytes
 
@@ -354,15 +375,15 @@ class Call:
     def _hand_over_to(self, call: "Call") -> None:
         self._replacement = call
         call.sender, call.run_errand = self.sender, self.run_errand
-        call.tab, self.tab, call._held_until = self.tab, None, self._held_until
-        call._postponed = self._postponed
+        call.budget_hold, self.budget_hold = self.budget_hold, None
+        call._held_until, call._postponed = self._held_until, self._postponed
 
     def _let_others_go(self) -> None:
         lead, self._lead = self._lead, None
         if lead is not None:
             self._services.leads.release(lead, self._services.clock() if self._meter else None)
 
-    def _settle(self) -> None:
-        tab, self.tab = self.tab, None
-        if tab is not None:
-            self.run_errand(tab.settle)
+    def _settle(self, record: Record | None = None) -> None:
+        hold, self.budget_hold = self.budget_hold, None
+        if hold is not None:
+            self.run_errand(partial(hold.settle, record))

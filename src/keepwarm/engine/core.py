@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 from msgspec.structs import replace
 
 from keepwarm.accounting.counters import Counters
 from keepwarm.accounting.events import Subscriber
 from keepwarm.engine.batches import batch_call
+from keepwarm.engine.budgeting import bounds_of
 from keepwarm.engine.call import Call, begin
 from keepwarm.engine.hinting import NO_HINTS, Hints
 from keepwarm.engine.keepalive.requests import warming_for
@@ -104,9 +106,9 @@ class Engine:
     def due_pings(self) -> list[Call]:
         """Calls to send at once, and to finish like any other. Each is given out only once."""
         calls, keep_alive = [], self.services.keep_alive
-        for schedule, ping, tab in keep_alive.take_due(self.clock()):
+        for schedule, ping, hold in keep_alive.take_due(self.clock()):
             call = Call.of(self.services, ping)
-            call.sender, call.schedule, call.tab = schedule.sender, schedule, tab
+            call.sender, call.schedule, call.budget_hold = schedule.sender, schedule, hold
             calls.append(call)
         return calls
 
@@ -140,7 +142,9 @@ class Engine:
 
     def _budgeted(self, call: Call, admit: bool) -> Call:
         try:
-            call.tab = self.services.budgeting.tab_for(call.planned) if call.planned else None
+            if (planned := call.planned) is not None:
+                bounds = partial(bounds_of, planned)
+                call.budget_hold = self.services.budgeting.hold_for(planned.parsed, bounds)
         except Exception as error:
             self.services.notices.fault("A call was not checked against the budgets", error)
         if admit:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from pathlib import PurePath
+from traceback import walk_tb
 from typing import Generic, TypeVar
 
 log = logging.getLogger("keepwarm")
@@ -18,12 +19,29 @@ _BEFORE_SENDING = frozenset(
         *("ConnectionRefusedError", "SSLCertVerificationError", "gaierror"),
     )
 )
+# Where those libraries wait for a connection. An error of any kind that comes from there, such
+# as a cancellation, is from before the request.
+_CONNECTING = frozenset(
+    (
+        *("PoolRequest.wait_for_connection", "AsyncPoolRequest.wait_for_connection"),
+        *("HTTPConnection._connect", "AsyncHTTPConnection._connect"),
+        *("BaseConnector.connect", "HTTPConnection._new_conn"),
+    )
+)
 
 
 def never_left(error: BaseException) -> bool:
     """Whether a request failed before any of it was sent, so that it cannot have been billed."""
-    causes = filter(None, (error, error.__cause__ or error.__context__))
-    return any(kind.__name__ in _BEFORE_SENDING for each in causes for kind in type(each).__mro__)
+    causes = list(filter(None, (error, error.__cause__ or error.__context__)))
+    kinds = {kind.__name__ for each in causes for kind in type(each).__mro__}
+    frames = (frame for each in causes for frame, _ in walk_tb(each.__traceback__))
+    places = {frame.f_code.co_qualname for frame in frames}
+    return bool(kinds & _BEFORE_SENDING or places & _CONNECTING)
+
+
+def gave_up(error: BaseException) -> bool:
+    """Whether the caller stopped waiting, by a timeout, a cancellation or an interrupt."""
+    return not isinstance(error, Exception) or "Timeout" in type(error).__name__
 
 
 class Notices:

@@ -1,12 +1,13 @@
 """Reads a reply from a copy of its bytes."""
 
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from keepwarm.engine.faults import Notices
 from keepwarm.formats.base import Dialect
 from keepwarm.formats.codings import decoder_for
 from keepwarm.formats.framing import DONE, Frame, Framer, framer_for
-from keepwarm.formats.reply import Reply
+from keepwarm.formats.reply import Reply, is_error
 
 
 class Meter:
@@ -87,6 +88,7 @@ class Meter:
             elif isinstance(value, dict):
                 try:
                     self._dialect.observe(self.reply, value)
+                    self._note_refusal(value)
                 except Exception as error:
                     self._notices.fault("An event of a reply was not understood", error)
                 self.reply.complete |= not self.streamed
@@ -96,3 +98,7 @@ class Meter:
             if self.filters:
                 kept.append(raw)
         return b"".join(kept)
+
+    def _note_refusal(self, event: dict[str, Any]) -> None:
+        if self.reply.refused is None and (is_error(event) or not self._dialect.is_opening(event)):
+            self.reply.refused = is_error(event)

@@ -23,7 +23,7 @@ def row_id(services: Services, parsed: Parsed, *provider_ids: str) -> str:
 
 
 def count_once(services: Services, bills: Sequence[tuple[Parsed, Record]]) -> None:
-    """Charge and publish the records that are new. It waits for a store, so make it an errand.
+    """Count and publish the records that are new. It waits for a store, so make it an errand.
 
     Each record's id is a `row_id`, and its `Parsed` says whose budgets pay.
     """
@@ -34,9 +34,10 @@ def count_once(services: Services, bills: Sequence[tuple[Parsed, Record]]) -> No
         unique = dict(zip(claims, bills, strict=True))
         totals = services.claims().add(list(unique), now)
         new = [bill for bill, to in zip(unique.values(), totals, strict=True) if to.tokens == 1]
-        for _, record in new:
+        for parsed, record in new:
+            services.budgeting.assess(parsed, record)
             services.publish(record)
-        services.budgeting.charge(new)
+        services.budgeting.count(new)
     except Exception as error:
         services.notices.fault("A stored result was not counted", error)
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from keepwarm.accounting.record import Flag, Record
 from keepwarm.engine import background
 from keepwarm.engine.answering import record_of
+from keepwarm.engine.budgeting import bounds_by_size
 from keepwarm.engine.call import Call
 from keepwarm.engine.meter import Meter
 from keepwarm.engine.once import row_id
@@ -35,7 +36,7 @@ def watch(services: Services, incoming: Incoming) -> Call | None:
 
 
 class Promptless(Call):
-    """No budget refuses it. It leaves only the rows that `_account` makes."""
+    """It leaves only the rows that `_account` makes."""
 
     def __init__(self, services: Services, parsed: Parsed) -> None:
         super().__init__(services, parsed.url, parsed.headers, parsed.body)
@@ -71,7 +72,7 @@ class Promptless(Call):
             seconds=max(0.0, self._services.clock() - parsed.at),
             status=self._status,
             headers=self._reply_headers,
-            unsent=self.unsent,
+            unsent=bool(self.unsent),
             accepted=None,
             reply=reply,
             streamed=self._meter is not None and self._meter.streamed,
@@ -98,10 +99,10 @@ class Retrieval(Promptless):
             return None
         services, parsed, reply = self._services, self.parsed, self._meter.reply
         record = self._record_for(parsed, reply)
-        if not background.is_final(reply, record):
+        if reply.running or not reply.complete:
             return None
         self.run_errand(partial(background.collect, services, parsed, record, reply))
-        return record
+        return record if background.is_final(reply, record) else None
 
 
 class OtherCall(Promptless):
@@ -110,7 +111,11 @@ class OtherCall(Promptless):
     def __init__(self, services: Services, parsed: Parsed) -> None:
         self._path = urlsplit(parsed.url).path.rstrip("/")
         model = services.catalog.model(OTHER.model_of(self._path, parsed.body))
-        super().__init__(services, replace(parsed, model=model))
+        limit = 0 if OTHER.embeds(self._path) else None
+        super().__init__(services, replace(parsed, model=model, output_limit=limit))
+        if OTHER.reports_usage(self._path):  # else its cost is unknown, before and after
+            bounds = partial(bounds_by_size, parsed, limit)
+            self.budget_hold = services.budgeting.hold_for(self.parsed, bounds)
 
     def _new_meter(self) -> Meter | None:
         if not OTHER.reports_usage(self._path):
@@ -125,13 +130,10 @@ class OtherCall(Promptless):
         record = self._record_for(self.parsed, reply)
         if record.usage is None and record.reported_cost is None:
             record.flags += (Flag.UNMETERED,)
-        elif self._services.settings.budgets.given():
-            self.run_errand(partial(self._charge, record))
-        self._services.publish(record)
+        if self.budget_hold is None and record.reported_cost is not None:
+            budgeting = self._services.budgeting
+            budgeting.assess(self.parsed, record)
+            self.run_errand(partial(budgeting.count, [(self.parsed, record)]))
+        if self._close(self.parsed, record):
+            self._services.publish(record)
         return record
-
-    def _charge(self, record: Record) -> None:
-        try:
-            self._services.budgeting.charge([(self.parsed, record)])
-        except Exception as error:
-            self._services.notices.fault("A call was not counted in the budgets", error)

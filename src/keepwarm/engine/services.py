@@ -59,7 +59,7 @@ class Services:
         self.keep_alive.after_fork()
         if self.imagined_pings is not None:
             self.imagined_pings.after_fork()
-        self.budgeting.open_tabs.clear()  # they are the parent's
+        self.budgeting.open_holds.clear()  # they are the parent's
         self.leads = Leads(self.settings.hold_parallel_seconds, self.notices)
         if isinstance(self.counters, MemoryCounters):
             self.counters.after_fork()

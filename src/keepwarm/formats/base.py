@@ -411,6 +411,10 @@ class Dialect(ABC):
         counts.cost = stated_cost.of(reply, headers)
         return counts
 
+    def is_opening(self, event: dict[str, Any]) -> bool:
+        """Whether a stream may send `event` before the model has done any work."""
+        return False
+
     def is_last_before_usage(self, event: dict[str, Any]) -> bool:
         """Whether `event` tells the caller that the reply is over, though usage may follow."""
         return False

@@ -81,6 +81,21 @@ def requests_in(body: bytes) -> list[Raw]:
         return []
 
 
+class _Limits(Struct, gc=False):
+    model: str = ""
+    max_tokens: int = 0
+
+
+def limits_in(body: bytes) -> tuple[str, int]:
+    """The model, if all requests name the same one, and the sum of their limits on output."""
+    try:
+        limits = [json.decode(request, type=_Limits) for request in requests_in(body)]
+    except _UNREADABLE:
+        return "", 0
+    models = {each.model for each in limits}
+    return models.pop() if len(models) == 1 else "", sum(each.max_tokens for each in limits)
+
+
 def with_requests(body: bytes, old: Iterable[Raw], new: Iterable[bytes | None]) -> bytes:
     """`body` with new requests in place of the old. None keeps one, and no other byte changes."""
     view, written = memoryview(body), BytesIO()

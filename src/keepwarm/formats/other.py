@@ -77,8 +77,11 @@ class Other(OpenAIChat):
     def reports_usage(self, path: str) -> bool:
         return self._paths[0].search(path) is not None
 
+    def embeds(self, path: str) -> bool:
+        return path.endswith("/embeddings")
+
     def framer(self, path: str) -> Framer | None:
-        return _Vectors() if path.endswith("/embeddings") else None
+        return _Vectors() if self.embeds(path) else None
 
     def model_in(self, path: str) -> str | None:
         return None  # else its caching rules would be looked up, and warned of as unknown

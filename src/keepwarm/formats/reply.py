@@ -19,6 +19,7 @@ class Reply(Struct):
     complete: bool = False  # the event that carries the final usage has come
     ended: bool = False  # nothing that matters follows, so the caller may act on the reply
     stopped: bool = False  # the model has finished, though usage may yet follow
+    refused: bool | None = None  # an error came before any work; None until either has come
     background: bool | None = None  # whether it was run in the background, if it says
     running: bool = False  # the provider is still at work on it, so its usage is not final
     several: bool = False  # it has more than one candidate, and each stops by itself
@@ -95,6 +96,13 @@ class Counts(Struct, kw_only=True):
             cache_write_by_ttl=by_ttl,
             output=self.output,
         )
+
+
+def is_error(event: dict[str, Any]) -> bool:
+    """In any format. Bedrock's exceptions have nothing but a message."""
+    if event.get("type") == "error" or event.get("error") or dig(event, "response", "error"):
+        return True
+    return isinstance(event.get("message") or event.get("Message"), str)
 
 
 def tier_named(name: str) -> str | None:

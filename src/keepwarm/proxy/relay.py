@@ -223,6 +223,9 @@ class Relay:
         except Refused as error:
             call.unsent = error.code != "upstream_failed" or never_left(error)
             raise
+        except asyncio.CancelledError as error:  # its client has hung up
+            call.unsent = never_left(error)
+            raise
 
     def _hand_over(self, route: Route, ping: Call) -> None:
         """Called on a thread of the pinger's."""
@@ -262,7 +265,7 @@ def _end(call: Call) -> None:
 
 
 async def _admit(call: Call, errands: Errands) -> None:
-    if call.tab is not None:
+    if call.budget_hold is not None:
         errands.start(call.admit)
         try:
             await errands.done()

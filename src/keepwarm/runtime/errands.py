@@ -78,7 +78,7 @@ def _renew() -> None:
         for budgeting in _renewing.copy():
             budgeting.renew()
         with _renewing_lock:
-            _renewing.intersection_update([each for each in _renewing if each.open_tabs])
+            _renewing.intersection_update([each for each in _renewing if each.open_holds])
             if not _renewing:
                 return
 

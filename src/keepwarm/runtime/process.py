@@ -65,7 +65,7 @@ class Runtime:
         if _keeps_accounts(settings) or settings.shared_state != "off":
             store = partial(store_for, settings, exchange.archive, self.folder.absolute())
             self.engine.services.claims = store
-        self.engine.services.budgeting.on_reserving = keep_renewing
+        self.engine.services.budgeting.on_holding = keep_renewing
         if settings.opentelemetry:
             self.engine.services.trace_context = telemetry.current_context
             self.engine.subscribe(telemetry.emit_span)

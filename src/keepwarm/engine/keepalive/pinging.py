@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from keepwarm.accounting.budgets import PING_CAP
 from keepwarm.accounting.record import Record
-from keepwarm.engine.budgeting import Budgeting, Tab
+from keepwarm.engine.budgeting import Budgeting, Hold, bounds_of
 from keepwarm.engine.faults import Listeners
 from keepwarm.engine.keepalive.payback import book, cost_of
 from keepwarm.engine.keepalive.schedule import STUB_TOKENS, Schedule, Schedules, schedule_for
@@ -73,7 +73,7 @@ class KeepAlive:
         except Exception as error:
             self._notices.fault("Prices could not be loaded for pings", error)
 
-    def take_due(self, now: float) -> Iterator[tuple[Schedule, Planned, Tab]]:
+    def take_due(self, now: float) -> Iterator[tuple[Schedule, Planned, Hold]]:
         """The pings whose time has come, each with its cost reserved."""
         for schedule in self._due(now):
             try:
@@ -95,22 +95,21 @@ class KeepAlive:
             moved_on = self._memory.has_moved_on(schedule.conversation)
             return not moved_on and self._schedules.affords(schedule, credit)
 
-    def _reserve(self, schedule: Schedule, now: float) -> tuple[Planned, Tab] | None:
+    def _reserve(self, schedule: Schedule, now: float) -> tuple[Planned, Hold] | None:
         parsed = replace(schedule.ping.parsed, id=urandom(16).hex(), at=now)
         ping, usage, tier = (
             replace(schedule.ping, parsed=parsed),
             schedule.usage,
             schedule.service_tier,
         )
-        tab = self._budgeting.tab_for(ping, usage)
-        if tab is None or self._budgeting.price(parsed, usage, tier) is None:
+        hold = self._budgeting.hold_for(parsed, lambda: bounds_of(ping, usage, tier))
+        if hold is None or self._budgeting.price(parsed, usage, tier) is None:
             self._notices.once(
                 f"Model {parsed.model!r} is not kept warm: with no price, pings cannot be capped."
             )
             return None
-        tab.service_tier = tier
-        tab.reserve()
-        return ping, tab
+        hold.take()
+        return ping, hold
 
     def _due(self, now: float) -> list[Schedule]:
         taken = []

@@ -165,6 +165,9 @@ class Anthropic(Dialect):
             "error": {"type": self._error_name(status), "message": message},
         }
 
+    def is_opening(self, event: dict[str, Any]) -> bool:
+        return event.get("type") in ("ping", "message_start")
+
     def observe(self, reply: Reply, event: dict[str, Any]) -> None:
         if event.get("type") == "content_block_delta" and event.keys() <= _DELTA_FIELDS:
             if reply.signature is None:

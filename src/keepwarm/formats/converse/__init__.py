@@ -121,6 +121,9 @@ class Converse(Dialect):
     def refusal(self, status: int, code: str, message: str) -> tuple[dict[str, str], Json]:
         return {"x-amzn-errortype": self._error_name(status)}, {"message": message}
 
+    def is_opening(self, event: dict[str, Any]) -> bool:
+        return "role" in event
+
     def observe(self, reply: Reply, event: dict[str, Any]) -> None:
         reply.merge(event.get("usage"))
         reply.sign(dig(event, "delta", "reasoningContent", "signature"))

@@ -27,6 +27,7 @@ _DETAILS = {
 }
 _FEES = {"google_search": Fee.WEB_SEARCH, "google_maps": Fee.MAPS}
 # The second is how the API's first version spelled it.
+_OPENING = ("interaction.created", "interaction.status_update")
 _TERMINAL = ("interaction.completed", "interaction.complete", "interaction.cancelled")
 
 
@@ -79,6 +80,9 @@ class Interactions(Dialect):
 
     def refusal(self, status: int, code: str, message: str) -> tuple[dict[str, str], Json]:
         return Gemini().refusal(status, code, message)
+
+    def is_opening(self, event: dict[str, Any]) -> bool:
+        return event.get("event_type") in _OPENING
 
     def observe(self, reply: Reply, event: dict[str, Any]) -> None:
         name, body = event.get("event_type"), event.get("interaction") or event

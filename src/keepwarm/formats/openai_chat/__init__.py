@@ -170,6 +170,10 @@ class OpenAIChat(OpenAIStyle):
             reply.charge(Fee.WEB_SEARCH)
         return super().bill(reply, headers, request)
 
+    def is_opening(self, event: dict[str, Any]) -> bool:
+        deltas = [choice.get("delta") or choice for choice in event.get("choices") or ()]
+        return not any(value for each in deltas for name, value in each.items() if name != "role")
+
     def is_last_before_usage(self, event: dict[str, Any]) -> bool:
         choices = event.get("choices")
         return isinstance(choices, list) and any(dig(each, "finish_reason") for each in choices)

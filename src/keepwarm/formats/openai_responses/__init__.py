@@ -54,6 +54,7 @@ _FEES = {
     "code_interpreter_call": Fee.CONTAINER,
     "image_generation_call": Fee.IMAGE_GENERATION,
 }
+_OPENING = ("response.created", "response.queued", "response.in_progress", "keepalive")
 _TERMINAL = ("response.completed", "response.incomplete", "response.failed", "response.cancelled")
 
 
@@ -185,6 +186,9 @@ class OpenAIResponses(OpenAIStyle):
 
     def probe(self, system: str, turns: list[Json], marked: bool) -> Json:
         return {"input": [self.message("system", system), *turns], "store": False}
+
+    def is_opening(self, event: dict[str, Any]) -> bool:
+        return event.get("type") in _OPENING
 
     def observe(self, reply: Reply, event: dict[str, Any]) -> None:
         name = event.get("type")
