@@ -12,6 +12,7 @@ import tempfile
 import time
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import Mock
 
 from msgspec.structs import replace
 
@@ -52,8 +53,8 @@ class Fleet:
         ]
         self.clock, self._rested_at = clock, 0.0
         for engine in self.engines:
-            engine.exchange._running = True
-            engine.exchange._arrived.set()
+            # No thread: `advance` takes its steps.
+            engine.exchange._routine = Mock(is_awake=True, use=lambda hurry: True)
             engine.exchange._secrets_at = math.inf  # each fleet here has a secret of its own
             engine.exchange.sync()
 

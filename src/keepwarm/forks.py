@@ -1,7 +1,8 @@
-"""A lock that `fork` waits for.
+"""Locks that belong to the process that uses them, however early their owner was made.
 
-A child inherits neither the parent's threads nor its file locks. Had it been forked in the middle
-of an import or with a SQLite file open, it would hang on the one or corrupt the other.
+A lock that came through a fork may be held by a thread that did not. One from before gevent
+patched `threading` blocks all greenlets, or excludes none. So a lock is made when it is first
+taken, and made again after either event.
 """
 
 import logging  # noqa: F401  (its fork hook must be older than ours, to take its lock after ours)
@@ -13,29 +14,49 @@ from weakref import WeakMethod, WeakSet
 _PATIENCE = 20.0  # seconds; a holder that is stuck must not stop the program from forking
 
 
-class ForkLock:
-    """Reentrant, and free in the child. `before` is a method that runs under it at each fork."""
+class ProcessLock:
+    """Reentrant, and free in a forked child."""
+
+    def __init__(self) -> None:
+        self._made: dict[object, threading.RLock] = {}
+
+    @property
+    def lock(self) -> "threading.RLock":
+        era = _generation, threading.Lock  # gevent replaces the second
+        return self._made.get(era) or self._made.setdefault(era, threading.RLock())
+
+    # As properties, so that a `with` block releases the very lock that it took.
+    @property
+    def __enter__(self) -> Callable[[], object]:
+        return self.lock.__enter__
+
+    @property
+    def __exit__(self) -> Callable[..., None]:
+        return self.lock.__exit__
+
+
+class ForkLock(ProcessLock):
+    """A lock that `fork` waits for. `before` is a method that runs under it at each fork.
+
+    A child that was forked in the middle of an import would hang, and one that was forked with a
+    SQLite file open would corrupt it.
+    """
 
     def __init__(self, before: Callable[[], None] | None = None) -> None:
-        self.lock = threading.RLock()
+        super().__init__()
         self.before = before and WeakMethod(before)
         with _registering:
             _locks.add(self)
 
-    def __enter__(self) -> None:
-        self.lock.acquire()
 
-    def __exit__(self, *error: object) -> None:
-        self.lock.release()
-
-
+_generation = 0  # the forks that led to this process
 _locks: WeakSet[ForkLock] = WeakSet()
-_registering = threading.RLock()
-_forking = threading.local()
+_registering = ProcessLock()
+_held: "dict[int, list[threading.RLock]]" = {}  # by the thread that is forking
 
 
 def _before() -> None:
-    _forking.held = held = []
+    held = _held[threading.get_ident()] = []
     with _registering:
         # One order for all threads, and no call is held up while the slow lock is waited for.
         locks = sorted(_locks, key=lambda each: (each is not LEDGER_WORK, id(each)))
@@ -47,16 +68,14 @@ def _before() -> None:
 
 
 def _in_parent() -> None:
-    for lock in vars(_forking).pop("held", ()):
+    for lock in _held.pop(threading.get_ident(), ()):
         lock.release()
 
 
 def _in_child() -> None:
-    global _registering
-    _registering = threading.RLock()
-    vars(_forking).clear()
-    for each in _locks:
-        each.lock = threading.RLock()
+    global _generation
+    _generation += 1
+    _held.clear()
 
 
 def in_each_child(callback: Callable[[], None]) -> None:

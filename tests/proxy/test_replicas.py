@@ -161,7 +161,7 @@ async def test_the_first_calls_wait_for_a_frozen_redis_is_not_on_the_loop(
         redis.freeze()
         await rig.start(shared_state=redis.url, secret="dummy")
         calls = [asyncio.create_task(rig.fetch(json=claude(), headers=KEY)) for _ in range(3)]
-        await rig.until(lambda: rig.proxy.runtime.engine.exchange._running)
+        await rig.until(lambda: rig.proxy.runtime.engine.exchange._routine.is_awake)
         assert (await rig.fetch("/healthz", "GET")).status == 200
         assert not any(call.done() for call in calls)
         redis.thaw()

@@ -37,7 +37,7 @@ def server(tmp_path):
 @pytest.fixture
 def join(server, world, monkeypatch, tmp_path):
     """Starts a replica, with a data folder of its own."""
-    monkeypatch.setattr(fleet, "EVERY", 0.01)
+    monkeypatch.setattr("keepwarm.runtime.sharing.EVERY", 0.01)
     monkeypatch.setattr(fleet, "RETRY_AFTER", 0.01)
     monkeypatch.setattr(fleet, "START_WAIT", 10)
 

@@ -201,7 +201,7 @@ def test_lessons_travel_unasked_and_the_thread_ends_in_a_lull(world, tally, monk
     one, other = world.start(), world.start()
     world.call(one), world.call(other)
     wait_until(lambda: tally(one) == tally(other) == [1, 1])
-    monkeypatch.setattr(sharing, "IDLE_AFTER", 0)
+    monkeypatch.setattr("keepwarm.background.IDLE_AFTER", 0)
     wait_until(lambda: set(threading.enumerate()) <= before)
     world.call(one)
     one.sync()

@@ -6,12 +6,12 @@ never lost, but can be read twice, and its id makes the second time count for no
 """
 
 import os
-import threading
 import time
 from contextlib import suppress
 from hashlib import blake2b
 from pathlib import Path
 
+from keepwarm.forks import ProcessLock
 from keepwarm.ledger.journal_lines import VERSION
 from keepwarm.ledger.location import Database
 
@@ -39,7 +39,7 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._owner = os.urandom(8).hex()  # not the pid, which containers on one volume share
-        self._lock = threading.RLock()
+        self._lock = ProcessLock()
         self._file: int | None = None
         self._path = ""
         self._size = 0
@@ -112,14 +112,14 @@ class Journal:
     def _renew(self) -> None:
         """Making a file and its first page takes longer than a write, so it is done ahead."""
         # The holder may be a thread that a signal interrupted, and whose handler waits for us.
-        if self._lock.acquire(timeout=0.1):
+        if (lock := self._lock.lock).acquire(timeout=0.1):
             try:
                 if self._size:
                     self._let_go()
                     with suppress(OSError):  # `append` meets the same error, and reports it
                         os.write(self._open(), _BLANK)
             finally:
-                self._lock.release()
+                lock.release()
 
     def _open(self) -> int:
         path = os.path.join(self.folder, f"{self._owner}-{os.urandom(8).hex()}{_OPEN}")

@@ -3,16 +3,17 @@
 import atexit
 import logging
 import math
-import threading
 import time
+from collections import deque
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from weakref import WeakSet, WeakValueDictionary
 
 from keepwarm.accounting.record import Flag, Record
-from keepwarm.background import start_thread, when_this_worker_ends
+from keepwarm.background import Routine, when_this_worker_ends
 from keepwarm.errors import KeepwarmError
-from keepwarm.forks import in_each_child
+from keepwarm.forks import ProcessLock, in_each_child
 from keepwarm.ledger.faults import WarnOnce
 from keepwarm.ledger.location import Database
 
@@ -36,14 +37,12 @@ class LedgerWriter:
         self._location = location
         self._warn = WarnOnce()
         self._backlog = Backlog(location, folder, self._warn)
-        self._start_afresh()
+        self._routine = Routine("ledger", self._step, self._rest, every=GATHER)
+        self._moving = ProcessLock()
+        self._flushes: deque[Future[bool]] = deque()  # each waits to hear if all was stored
+        self._closed = self._fresh_rows = self._failed = self._stalled = False
+        self._progress_at = self._look_at = 0.0
         _writers.add(self)
-
-    def _start_afresh(self) -> None:
-        self._changed = threading.Condition()
-        self._running = self._closed = self._fresh_rows = self._stalled = False
-        self._asked = self._answered = self._stored = 0  # flushes, by their numbers
-        self._progress_at = 0.0
 
     def put(self, record: Record) -> None:
         self._backlog.add(record)
@@ -52,17 +51,15 @@ class LedgerWriter:
             return
         # Waking the thread would cost a call as much as its write, so the thread looks by itself.
         self._fresh_rows = True
-        if self._closed or not self._running:
-            self.resume()
+        self.resume()
         if self._backlog.is_half_full and Flag.BATCH in record.flags:
             self.flush()  # a batch's results can be read faster than the ledger takes them
 
     def resume(self) -> None:
-        """Keep moving rows until `close`, also those that other processes leave."""
-        with self._changed:
-            self._closed = False
-            self._start_thread()
-            self._changed.notify_all()
+        """Move rows until the next lull, also those that other processes leave."""
+        self._closed = False
+        when_this_worker_ends(_at_exit)
+        self._routine.use()
 
     def flush(self, timeout: float = FLUSH_TIMEOUT) -> bool:
         """True once the ledger has all that waited on this machine.
@@ -74,59 +71,45 @@ class LedgerWriter:
     def close(self) -> None:
         """Hand over what waits, if that is quick, and end the thread. `put` starts it again."""
         self._move_all(CLOSING_PATIENCE, CLOSING_LIMIT)
-        self._backlog.journal.close()
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
+        self._rest()
+        self._closed = True
+        self._routine.stop()
 
     def _move_all(self, patience: float, limit: float) -> bool:
         if self._backlog.is_empty():
             return True
         with suppress(Exception):  # the thread meets the same error, and reports it
             self._backlog.load()  # which is not the ledger's delay
-        with self._changed:
-            if not self._start_thread():
-                return self._try_move(everyones=True)
-            mine = self._asked = self._asked + 1
-            self._changed.notify_all()
-            began = time.monotonic()
-            while self._answered < mine:
-                wait = min(patience, PATIENCE_WHEN_STALLED) if self._stalled else patience
-                left = min(max(began, self._progress_at) + wait, began + limit) - time.monotonic()
-                if left <= 0:
-                    self._stalled = True
-                    self._report(f"The ledger {self._location} is locked or slow to answer.")
-                    break
-                self._changed.wait(left)
-            return self._stored >= mine
+        stored: Future[bool] = Future()
+        self._flushes.append(stored)
+        if not self._routine.use(hurry=True):
+            self._step()
+        began = time.monotonic()
+        while not stored.done():
+            wait = min(patience, PATIENCE_WHEN_STALLED) if self._stalled else patience
+            left = min(max(began, self._progress_at) + wait, began + limit) - time.monotonic()
+            if left <= 0:
+                self._stalled = True
+                self._report(f"The ledger {self._location} is locked or slow to answer.")
+                return False
+            with suppress(TimeoutError):
+                stored.result(left)
+        return stored.result()
 
-    def _start_thread(self) -> bool:
-        if not self._running:
-            self._running = start_thread("ledger", self._run)
-            when_this_worker_ends(_at_exit)
-        return self._running
+    def _step(self) -> float | None:
+        with self._moving:
+            flushes = [self._flushes.popleft() for _ in range(len(self._flushes))]
+            is_time_to_look = time.monotonic() >= self._look_at and not self._closed
+            if flushes or is_time_to_look or (self._fresh_rows and not self._failed):
+                self._fresh_rows = False
+                self._failed = not self._try_move(everyones=bool(flushes))
+                self._look_at = time.monotonic() + LOOK_AGAIN
+            for stored in flushes:
+                stored.set_result(not self._failed)
+            return LOOK_AGAIN if self._failed and not self._closed else None
 
-    def _run(self) -> None:
-        def called() -> bool:
-            return self._asked > self._answered or self._closed
-
-        failed = False
-        while True:
-            with self._changed:
-                latest = time.monotonic() + LOOK_AGAIN
-                while not self._changed.wait_for(called, GATHER) and time.monotonic() < latest:
-                    if self._fresh_rows and not failed:
-                        break
-                if self._closed and self._asked == self._answered and not self._fresh_rows:
-                    self._running = False
-                    return
-                asked, self._fresh_rows = self._asked, False
-            failed = not self._try_move(everyones=asked > self._answered)
-            with self._changed:
-                self._answered = asked
-                if not failed:
-                    self._stored = asked
-                self._changed.notify_all()
+    def _rest(self) -> None:
+        self._backlog.journal.close()
 
     def _try_move(self, *, everyones: bool) -> bool:
         try:
@@ -150,7 +133,7 @@ class LedgerWriter:
 
 _writers: WeakSet[LedgerWriter] = WeakSet()
 _shared: WeakValueDictionary[tuple[Database, Path], LedgerWriter] = WeakValueDictionary()
-_sharing = threading.Lock()
+_sharing = ProcessLock()
 _exiting = False
 
 
@@ -179,12 +162,11 @@ def _at_exit() -> None:
 
 
 def _in_child() -> None:
-    global _exiting, _sharing
+    global _exiting
     _exiting = False
-    _sharing = threading.Lock()
     for writer in _writers:
         writer._backlog.after_fork()
-        writer._start_afresh()
+        writer._flushes.clear()
 
 
 atexit.register(_at_exit)

@@ -9,6 +9,7 @@ from functools import partial
 
 from aiohttp import ClientResponse, HttpVersion11, web
 
+from keepwarm.background import IDLE_AFTER
 from keepwarm.engine.call import Call
 from keepwarm.engine.faults import never_left
 from keepwarm.engine.hinting import for_upstream
@@ -27,7 +28,6 @@ from keepwarm.runtime import Runtime
 from keepwarm.runtime.errands import Alarm, Errands
 from keepwarm.runtime.outer import note_reply, receipt, relayed
 from keepwarm.runtime.pinger import keep_time_for
-from keepwarm.runtime.sharing import IDLE_AFTER
 
 log = logging.getLogger("keepwarm.proxy")
 

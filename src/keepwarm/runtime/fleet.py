@@ -7,9 +7,10 @@ import time
 from collections.abc import Callable
 
 from keepwarm.engine.call import Call
+from keepwarm.forks import ProcessLock
 from keepwarm.runtime.archive import Archive
 from keepwarm.runtime.joined import SharingEngine
-from keepwarm.runtime.sharing import EVERY, PATIENCE, Exchange
+from keepwarm.runtime.sharing import PATIENCE, Exchange
 from keepwarm.sharing.lessons import StoreError
 from keepwarm.sharing.redis_lessons import RedisLessons
 
@@ -37,25 +38,30 @@ class FleetEngine(SharingEngine):
 class FleetExchange(Exchange):
     """Its thread runs from the first call on, so that a call after a lull has nothing to fetch."""
 
+    _LULL = math.inf
+
     def __init__(self, archive: Archive, clock: Callable[[], float]) -> None:
         assert archive.link is not None
         self._link = archive.link
+        self._starting = ProcessLock()
+        self._arrived = threading.Event()
         self._away = False
         self._gap_at = self._secrets_at = 0.0
         super().__init__(archive, clock)
 
     def _start_afresh(self) -> None:
         super()._start_afresh()
-        self._starting, self._arrived = threading.Lock(), threading.Event()
         self._wait_until, self._heard_at = 0.0, -math.inf
         self._unsaved = False
 
     def before_call(self) -> None:
-        if not self._running:
-            with self._starting:
+        with self._starting:
+            if self._routine.is_awake:
+                self._keep_awake()
+            else:
                 self._start()
-        if self._running and not self._arrived.is_set():
-            self._arrived.wait(self._wait_until - time.monotonic())
+        if (left := self._wait_until - time.monotonic()) > 0:
+            self._arrived.wait(left)
 
     def sync(self, timeout: float = PATIENCE) -> None:
         if not self._away:  # else the thread is trying, and nobody need wait for it
@@ -76,28 +82,22 @@ class FleetExchange(Exchange):
     def has_heard_all_since(self, at: float) -> bool:
         return time.monotonic() - self._heard_at < PATIENCE and at >= self._gap_at
 
-    def _carry_on(self) -> None:
-        if self._closed and not self._away:
+    def _hand_over_late(self) -> None:
+        if not self._away:
             super().close()
 
     def _start(self) -> None:
-        if self._running or self._closed:
-            return
         if not self._begun:
             self._attempt(self._begin)
-        self._wait_until = time.monotonic() + START_WAIT
-        self._start_thread()
+        self._arrived = threading.Event()
+        if self._keep_awake(hurry=True):
+            self._wait_until = time.monotonic() + START_WAIT
 
-    def _run(self) -> None:
-        while not self._closed:
-            with self._lock:
-                if self._closed:
-                    break
-                self._attempt(self._trade)
-                self._arrived.set()
-                self._tidy(rested=time.monotonic() >= self._rested_at)
-            time.sleep(EVERY)
-        self._arrived.set()
+    def _step(self) -> None:
+        if not self._closed:
+            self._attempt(self._trade)
+            self._arrived.set()
+            self._tidy(rested=time.monotonic() >= self._rested_at)
 
     def _pause(self) -> float:
         return RETRY_AFTER

@@ -1,14 +1,13 @@
 """Keeps time for a process's pings, on one daemon thread that lives only while some are planned."""
 
-import threading
 from collections.abc import Callable
 from functools import partial
 from typing import cast
 from weakref import WeakSet, ref
 
-from keepwarm.background import start_thread
+from keepwarm.background import Routine, start_thread
 from keepwarm.engine.call import Call
-from keepwarm.forks import LEDGER_WORK, in_each_child
+from keepwarm.forks import LEDGER_WORK, ProcessLock, in_each_child
 from keepwarm.runtime.process import Runtime
 
 Sender = Callable[[Call], None]  # sends a ping and finishes it, or withdraws it; it may block
@@ -20,14 +19,13 @@ _LONGEST_WAIT = 5.0
 class _Pinger:
     def __init__(self) -> None:
         self.watched: WeakSet[Runtime] = WeakSet()
+        self.lock = ProcessLock()
+        self._routine = Routine("pinger", self._step, every=0, lull=0)
         self.reset()
 
     def reset(self) -> None:
-        self.lock = threading.Lock()
-        self._changed = threading.Event()
-        self._planned: set[Runtime] = set()  # held, since their clients may be gone
+        self._planned: set[Runtime] = set()
         self._new: set[Runtime] = set()
-        self._running = False
 
     def wake(self, watched: "ref[Runtime]") -> None:
         if (runtime := watched()) is None:
@@ -36,22 +34,14 @@ class _Pinger:
             if runtime not in self._planned:
                 self._planned.add(runtime)
                 self._new.add(runtime)
-            self._changed.set()
-            self._running = self._running or start_thread("pinger", self._run)
+        self._routine.use(hurry=True)
 
-    def _run(self) -> None:
-        while True:
-            self._load_prices()
-            with self.lock:
-                self._changed.clear()
-                waits = self._waits()
-                if not waits:
-                    self._running = False
-                    return
-            if (wait := min(waits.values())) > 0:
-                self._changed.wait(min(wait, _LONGEST_WAIT))
-                continue
-            _send_due([runtime for runtime, wait in waits.items() if wait <= 0])
+    def _step(self) -> float | None:
+        self._load_prices()
+        with self.lock:
+            waits = self._waits()
+        _send_due([runtime for runtime, wait in waits.items() if wait <= 0])
+        return max(0, min(_LONGEST_WAIT, *waits.values())) if waits else None
 
     def _load_prices(self) -> None:
         with self.lock:

@@ -1,7 +1,6 @@
 """The runtimes of this process. This is on `wrap`'s path, so heavy imports wait for their use."""
 
 import logging
-import threading
 import time
 from collections.abc import Callable, Hashable
 from functools import cache, partial
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING
 from weakref import WeakSet, WeakValueDictionary
 
 from keepwarm.bounded import Bounded
-from keepwarm.forks import in_each_child
+from keepwarm.forks import ProcessLock
 from keepwarm.ledger.location import locate
 from keepwarm.ledger.writer import FLUSH_TIMEOUT, flush_all
 from keepwarm.runtime.config import load_settings, settings_in_force
@@ -138,7 +137,7 @@ def _warn_of_temporary(folder: Path) -> None:
     )
 
 
-_lock = threading.RLock()
+_lock = ProcessLock()
 _live: WeakSet[Runtime] = WeakSet()
 _shared: WeakValueDictionary[Hashable, Runtime] = WeakValueDictionary()
 # A client that is wrapped for one request takes its runtime with it, unless it is held here.
@@ -191,11 +190,3 @@ def session_totals(session: str) -> "Totals":
     ledgers = ledgers or {locate(load_settings().ledger, folder)}
     flush()
     return totals_of(session, ledgers, folder)
-
-
-def _in_child() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-in_each_child(_in_child)

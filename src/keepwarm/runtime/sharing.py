@@ -6,14 +6,15 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from weakref import WeakSet
 
 from keepwarm.accounting.events import Event
-from keepwarm.background import start_thread, when_this_worker_ends
+from keepwarm.background import Routine, when_this_worker_ends
 from keepwarm.bounded import Bounded
 from keepwarm.engine.core import Engine
 from keepwarm.errors import KeepwarmError
-from keepwarm.forks import ForkLock, in_each_child
+from keepwarm.forks import ForkLock, ProcessLock, in_each_child
 from keepwarm.runtime.archive import MAX_ACCOUNTS, Archive, batches_in
 from keepwarm.runtime.folders import expand_home
 from keepwarm.sharing.learned import Batch, Snapshot, pack
@@ -22,7 +23,6 @@ from keepwarm.sharing.lessons import LessonStore, Newer, StoreBusy, StoreError, 
 log = logging.getLogger("keepwarm")
 
 EVERY = 0.25  # seconds between exchanges
-IDLE_AFTER = 30.0  # seconds with no call, after which the thread ends
 RETRY_AFTER = 30.0
 PATIENCE = 2.0  # seconds to wait for another thread's exchange
 # A new process replays the log that no snapshot covers, so that part is kept short. Under heavy
@@ -35,15 +35,18 @@ MOST_UNSENT = 16  # batches kept for a store that can be read but not added to
 class Exchange:
     """One serves any number of engines. None of its public methods raises."""
 
+    _LULL: float | None = None  # the seconds with no call that end its thread, if not the usual
+
     def __init__(self, archive: Archive, clock: Callable[[], float]) -> None:
         self.archive = archive
         self.learner = Engine(None, clock, secret=archive.key)  # it serves no call
         self.members: WeakSet[Engine] = WeakSet()  # those that do, with the same memory
         self._lock = ForkLock(before=self._let_go)
+        self._routine = Routine("learning", self._step, self._rest, every=EVERY, lull=self._LULL)
         self._shipped: Snapshot | None = None
         self._begun = self._closed = self._warned = self._shipped_checked = False
         self._inherited = False  # the engine holds lessons of the log, as a forked child's does
-        self._retry_at = self._rested_at = self._busy_at = 0.0
+        self._retry_at = self._rested_at = 0.0
         self._all_accounts: Bounded[str, None] = Bounded(MAX_ACCOUNTS)
         self._start_afresh()
         with _listing:
@@ -55,11 +58,11 @@ class Exchange:
         self._own: set[bytes] = set()  # batches that the engine knows, and will meet in the log
         self._accounts: deque[str] = deque(maxlen=256)
         self._backlog = 0
-        self._running = False
 
     def before_call(self) -> None:
-        self._busy_at = time.monotonic()
-        if not self._running:  # the first call, or the first after a lull
+        if self._routine.is_awake:
+            self._keep_awake()
+        else:  # the first call, or the first after a lull
             self._attempt(self._arrive)
 
     def sync(self, timeout: float = PATIENCE) -> None:
@@ -77,6 +80,7 @@ class Exchange:
         """Flush and end the thread. A call that finishes later hands its lesson over at once."""
         self._closed = True
         self.flush()
+        self._routine.stop()
         self._attempt(self._let_go)
 
     def after_call(self, event: Event) -> None:
@@ -86,14 +90,32 @@ class Exchange:
         if record.usage is not None:
             self._accounts.append(record.account)
             self._check_shipped(record.account)
-        self._carry_on()
-
-    def _carry_on(self) -> None:
-        self._busy_at = time.monotonic()
         if self._closed:
-            self.close()
-        elif not self._running:
-            self._attempt(self._start)
+            self._hand_over_late()
+        self._keep_awake()
+
+    def _hand_over_late(self) -> None:
+        self.close()
+
+    def _keep_awake(self, *, hurry: bool = False) -> bool:
+        if self._closed or self.archive.store is None:
+            return False
+        when_this_worker_ends(_close_all)
+        return self._routine.use(hurry=hurry)
+
+    def _step(self) -> None:
+        if not self._closed:
+            self.sync()
+            self._tidy(rested=time.monotonic() >= self._rested_at)
+
+    def _rest(self) -> None:
+        if not self._closed:
+            self._tidy(rested=True)
+        self._attempt(self._let_go)
+
+    def _tidy(self, rested: bool) -> None:
+        if self._backlog > (SHORT_LOG if rested else LONG_LOG):
+            self._attempt(self._compact)
 
     def _check_shipped(self, account: str) -> None:
         if self._shipped and not self._shipped_checked and account not in self._shipped.accounts:
@@ -117,6 +139,9 @@ class Exchange:
             self._retry_at = time.monotonic() + self._pause()
             self._report(error)
         finally:
+            if not self._routine.is_awake:  # so no thread would close the store later
+                with suppress(Exception):
+                    self._let_go()
             lock.release()
 
     def _pause(self) -> float:
@@ -158,42 +183,11 @@ class Exchange:
         return self.archive.store if time.monotonic() >= self._retry_at else None
 
     def _arrive(self) -> None:
-        if not self._running:
-            try:
-                if store := self._usable_store():
-                    self._receive(store)
-            finally:
-                self._start()
-
-    def _start(self) -> None:
-        if self._running or self._closed:
-            return
-        if self.archive.store is not None:
-            self._start_thread()
-        else:
-            self._running = self._begun  # there is nothing to trade, now or later
-
-    def _start_thread(self) -> None:
-        when_this_worker_ends(_close_all)
-        self._running = start_thread("learning", self._run)
-
-    def _run(self) -> None:
-        while True:
-            time.sleep(EVERY)
-            with self._lock:
-                if self._closed:
-                    return
-                idle = time.monotonic() - self._busy_at > IDLE_AFTER
-                self._running = not idle
-                self.sync()
-                self._tidy(rested=idle or time.monotonic() >= self._rested_at)
-                if idle:
-                    self._attempt(self._let_go)
-                    return
-
-    def _tidy(self, rested: bool) -> None:
-        if self._backlog > (SHORT_LOG if rested else LONG_LOG):
-            self._attempt(self._compact)
+        try:
+            if not self._routine.is_awake and (store := self._usable_store()):
+                self._receive(store)
+        finally:
+            self._keep_awake()
 
     def _trade(self) -> None:
         if store := self._usable_store():
@@ -291,7 +285,7 @@ class Exchange:
 
 
 _exchanges: WeakSet[Exchange] = WeakSet()
-_listing = ForkLock()
+_listing = ProcessLock()
 
 
 def flush_exchanges(timeout: float) -> None:
