@@ -17,6 +17,7 @@ from keepwarm.runtime import outer
 from keepwarm.runtime.folders import data_dir
 from tests.ledger.records import sql
 from tests.support.calls import claude, gpt, markers, sse
+from tests.support.redis import redis_running
 
 TOKEN = "0123456789abcdef"
 TENANTS = "SELECT tenant FROM keepwarm_calls"
@@ -44,9 +45,9 @@ async def calls_until_refused(client, refusal):
     return None
 
 
-async def tokens_used(rig, limit="day_tokens", **hints):
+async def tokens_used(rig, limit="day_tokens", store=None, **hints):
     """What the shared total has, as the refusal of a direct call gives it."""
-    settings = Settings(budgets={limit: 0})
+    settings = Settings(budgets={limit: 0}, **(store or {}))
     async with wrapped(rig.upstream, settings=settings, **hints) as client:
         with pytest.raises(keepwarm.BudgetExceeded) as refusal:
             await client.messages.create(**claude())
@@ -192,7 +193,35 @@ async def test_a_first_call_that_gets_no_reply_has_one_row_and_one_charge(rig, m
     await rig.proxy.stop()
     keepwarm.flush()
     assert len(sql(data_dir() / "ledger.db", TENANTS)) == 1
-    assert 0 < await tokens_used(rig) < 2 * rig.records[0].estimated_input + 1024
+    assert 0 < await tokens_used(rig) < 2 * rig.records[0].estimated_input
+
+
+async def test_a_distant_proxy_is_taken_to_share_the_servers(rig, monkeypatch, postgres, tmp_path):
+    monkeypatch.setattr(outer, "_is_announced", lambda *_: False)
+    with redis_running(tmp_path) as redis:
+        store = {"shared_state": redis.url, "secret": "dummy", "ledger": postgres.url}
+        shared = {**store, "budgets": {"day_tokens": 10**6}}
+        await rig.start(proxy={"token": TOKEN}, **shared)
+        options = {"settings": Settings(**shared), "session": "s"}
+        async with wrapped(f"{rig.url}/anthropic", {"x-keepwarm-token": TOKEN}, **options) as ours:
+            await give_up_waiting(rig, ours)
+        await rig.proxy.stop()
+        assert keepwarm.session_totals("s").calls == 1
+        assert 0 < await tokens_used(rig, store=store) < 2 * rig.records[0].estimated_input
+
+
+async def test_a_session_pays_once_through_two_proxies(rig):
+    await rig.start()
+    budgets = {"session_tokens": 3000}  # a call has about 2,000
+    anthropic_at = {"anthropic": {"base_url": f"{rig.url}/anthropic"}}
+    front = Proxy(Settings(providers=anthropic_at, budgets=budgets))
+    await front.start()
+    try:
+        own = Settings(budgets=budgets)
+        async with wrapped(f"{front.url}/anthropic", settings=own, session="s") as client:
+            assert await calls_until_refused(client, keepwarm.BudgetExceeded) == 2
+    finally:
+        await front.stop(0)
 
 
 async def test_a_call_with_no_reply_is_in_the_stores_that_the_proxy_lacks(rig):
