@@ -135,7 +135,6 @@ def test_openai_still_reads_bodies_itself(connect):
 async def test_default_hint_headers_count_and_never_leave(connect, upstream, records):
     headers = {"X-Keepwarm-Tenant": "acme", "x-mine": "1"}
     client = connect(OPENAI, default_headers=headers)
-    assert "X-Keepwarm-Tenant" not in client.default_headers  # which WebSockets send
     await OPENAI.ask(client.with_options(timeout=5))
     await OPENAI.ask(client.with_options(default_headers={"x-keepwarm-tenant": "other"}))
     await GENAI.ask(connect(GENAI, headers=headers))
@@ -177,7 +176,6 @@ def test_genai_still_closes_with_its_last_reference(upstream):
         (ANTHROPIC, "HTTP_CLIENT"),
         (OPENAI, "SIGN"),
         (GENAI, "API_CLIENT"),
-        (GENAI, "HTTP_OPTIONS"),
         (KINDS["genai-aiohttp"], "GET_AIOHTTP_SESSION"),
         (CONVERSE, "RAW_STREAM"),
     ],

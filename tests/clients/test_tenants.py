@@ -10,11 +10,9 @@ import pytest
 from google import genai
 
 import keepwarm
-from keepwarm.clients import in_place
 from keepwarm.clients.attempt import Hook, run_now
 from tests.clients.sdks import KINDS, PATHS, for_kinds
 
-HOOKED_IN_PLACE = [name for name in KINDS if name.startswith(("genai", "boto3"))]
 SYNC = ["genai", "boto3-converse"]
 CONVERSE = KINDS["boto3-converse"]
 MODEL = "gemini-2.5-flash"
@@ -46,7 +44,7 @@ def named(kind, upstream):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@for_kinds(sorted({*PATHS, *HOOKED_IN_PLACE}))
+@for_kinds([*PATHS, "genai-vertex", "genai-vertex-aiohttp"])
 async def test_each_copy_keeps_its_own(kind, stream, original, named, records):
     a = keepwarm.wrap(original, tenant="a", session="of-a", settings=named("first"))
     b = keepwarm.wrap(original, tenant="b", settings=named("second"))
@@ -93,30 +91,15 @@ async def test_chats_and_the_async_half_of_genai(kind, original, records):
     assert sorted(record.tenant for record in records) == ["a", "b", "c"]
 
 
-@for_kinds(HOOKED_IN_PLACE)
-async def test_the_result_may_be_ignored(kind, original, named, records):
-    keepwarm.wrap(original, settings=named("mine"))
-    keepwarm.wrap(original, tenant="acme")
-    gc.collect()
+@for_kinds(PATHS)
+async def test_the_original_is_left_alone(kind, original, named, upstream, records):
+    first = keepwarm.wrap(original, tenant="a", settings=named("first"))
     await kind.ask(original)
-    assert [(record.tenant, record.provider) for record in records] == [("acme", "mine")]
-
-
-@for_kinds(HOOKED_IN_PLACE)
-async def test_a_shared_original_is_no_tenants(kind, original, named, records, caplog):
-    in_place._warn_once.cache_clear()
-    keepwarm.wrap(original, settings=named("common"))
-    keepwarm.wrap(original, tenant="a", session="of-a", settings=named("first"))
-    b = keepwarm.wrap(original, tenant="b")
-    keepwarm.wrap(original, tenant="c")
-    await kind.ask(b)
-    assert "called directly" not in caplog.text
-    await kind.ask(original)
-    assert [(r.tenant, session_of(r), r.provider) for r in records] == [
-        ("b", None, "common"),
-        (None, None, "common"),
-    ]
-    assert "called directly" in caplog.text
+    assert not records
+    assert not upstream.seen[0].edited
+    await kind.ask(first)
+    await kind.ask(keepwarm.wrap(original))
+    assert [(r.tenant, r.provider == "first") for r in records] == [("a", True), (None, False)]
 
 
 @for_kinds(SYNC)
@@ -158,11 +141,12 @@ def test_default_hint_headers_reach_every_copy(kind, upstream, records):
 
 @for_kinds(["boto3-converse"])
 def test_boto3_keeps_patches_paginators_and_nested_calls(kind, original, upstream, records):
-    other, converse, traced = CONVERSE.make(upstream.url), original.converse, []
-    keepwarm.wrap(other, tenant="other")
+    plain, converse, traced = CONVERSE.make(upstream.url), original.converse, []
+    other = keepwarm.wrap(plain, tenant="other")
 
     def tracing(**request):
         traced.append(CONVERSE.send(other, False, None))
+        CONVERSE.send(plain, False, None)
         return converse(**request)
 
     original.converse = tracing

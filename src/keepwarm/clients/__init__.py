@@ -7,6 +7,7 @@ from typing import TypeVar, cast
 
 from keepwarm.clients.ambient import with_layer
 from keepwarm.clients.attempt import Hook
+from keepwarm.clients.everywhere import keep_hints_off_websockets
 from keepwarm.clients.private import OutOfReach
 from keepwarm.engine.hinting import Hints
 from keepwarm.runtime import runtime_for
@@ -18,8 +19,7 @@ __all__ = ["wrap"]
 ClientT = TypeVar("ClientT")
 
 # A client is known by the names of its base classes, so that no SDK is imported to ask.
-# An adapter offers `hook_of(client)`, `sees_calls(client)` and `attach(client, hook)`, and
-# `original_of(client)` if it hooks the original as well as the copy.
+# An adapter offers `hook_of(client)`, `sees_calls(client)` and `attach(client, hook)`.
 _ADAPTERS = {
     ("anthropic", "BaseClient"): "stainless",
     ("openai", "BaseClient"): "stainless",
@@ -42,10 +42,12 @@ def wrap(
     """Cache and meter the model calls of an anthropic, openai, google-genai or boto3 client.
 
     Use the result: a copy with its own settings and hints, which shares the original's connections.
+    The original is left as it was.
     Wrapping a wrapped client replaces the settings and hints that are given, and keeps the rest.
     """
     adapter = adapter_for(client)
     hints = Hints(session, tenant, stable_prefix, cache, label)
+    keep_hints_off_websockets()
     try:
         hook = _hook_for(client, adapter, settings, hints)
         if hook.runtime.settings.keep_alive:
@@ -61,14 +63,12 @@ def wrap(
 
 
 def _hook_for(client: object, adapter: ModuleType, settings: Settings | None, hints: Hints) -> Hook:
-    if hasattr(adapter, "original_of") and (original := adapter.original_of(client)):
-        return cast(Hook, original.wrapped(settings, hints))
     earlier: Hook | None = adapter.hook_of(client)
     if earlier is None:
-        return Hook(runtime_for(settings), hints, {}, with_layer((), settings))
+        return Hook(runtime_for(settings), hints, with_layer((), settings))
     runtime = runtime_for(settings, earlier.runtime)
     layers = with_layer(earlier.layers, settings)
-    return Hook(runtime, hints.over(earlier.hints), earlier.hint_headers, layers)
+    return Hook(runtime, hints.over(earlier.hints), layers)
 
 
 def adapter_for(client: object) -> ModuleType:

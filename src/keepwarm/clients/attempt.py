@@ -55,7 +55,6 @@ class Hook(NamedTuple):
 
     runtime: "Runtime"
     hints: Hints
-    hint_headers: Mapping[str, str]  # taken out of the client's default headers
     layers: ambient.Layers = ()  # the settings that `runtime` was made from
 
     def begin(
@@ -67,7 +66,7 @@ class Hook(NamedTuple):
         """
         if any(name in request.headers for name in CREDENTIAL_HEADERS):
             account = None
-        under, headers = ambient.current, {**self.hint_headers, **request.headers}
+        under, headers = ambient.current, request.headers
         if under is None and self is EVERYWHERE:
             return Attempt(request, None)
         hints = self.hints.over(under.hints) if under else self.hints
@@ -92,16 +91,9 @@ class Hook(NamedTuple):
             calls.append(call)
         return Attempt(request, call, loop, may_wait=loop is not None or not is_async)
 
-    def taking_hints_from(self, headers: Mapping[str, Any]) -> tuple["Hook", dict[str, Any]]:
-        """Move hints out of a client's default headers, which its WebSockets send past our hook."""
-        found = {name.lower(): value for name, value in headers.items() if is_hint(name)}
-        merged = {**self.hint_headers, **found}
-        kept = {name: value for name, value in merged.items() if isinstance(value, str)}
-        return self._replace(hint_headers=kept), without_hints(headers)
-
 
 # For a client that only `instrument` reaches. It adds nothing to what that was given.
-EVERYWHERE = Hook(cast("Runtime", None), NO_HINTS, {})
+EVERYWHERE = Hook(cast("Runtime", None), NO_HINTS)
 
 
 class Attempt:

@@ -1,6 +1,7 @@
 """boto3's bedrock-runtime client, hooked through botocore's events.
 
-Copies share the original's handlers, and tell them whose call is being made.
+Copies share the original's handlers, and tell them whose call is being made. The handlers leave
+the original's own calls alone, unless `instrument` is on.
 """
 
 from base64 import b64encode
@@ -23,9 +24,9 @@ from keepwarm.clients.attempt import (
     lowered,
     run_now,
 )
-from keepwarm.clients.in_place import Original
 from keepwarm.clients.pinging import Sender
 from keepwarm.clients.standin import StandIn
+from keepwarm.forks import ForkLock
 
 # The name of our entry in a copy of a client, in the original's `meta` and in a request's context.
 _KEY = "keepwarm"
@@ -48,15 +49,12 @@ class _Copy(NamedTuple):
 
 
 _calling: ContextVar[_Copy | None] = ContextVar("keepwarm_calling", default=None)
+_registering = ForkLock()
 
 
 def hook_of(client: Any) -> Hook | None:
     copy: _Copy | None = vars(client).get(_KEY)
-    return copy.hook if copy else Original.on(client.meta).hook
-
-
-def original_of(client: Any) -> Original | None:
-    return None if _KEY in vars(client) else Original.on(client.meta)
+    return copy.hook if copy else None
 
 
 def sees_calls(client: Any) -> bool:
@@ -78,11 +76,9 @@ def attach(client: Any, hook: Hook) -> Any:
 
 def listen_to(client: Any) -> None:
     if not hasattr(client.meta, _KEY):
-        original = Original.on(client.meta)
-        with original.lock:
+        with _registering:
             if not hasattr(client.meta, _KEY):
-                _register_handlers(client, original)
-                setattr(client.meta, _KEY, True)
+                setattr(client.meta, _KEY, _register_handlers(client))
 
 
 def _on_behalf_of(copy: _Copy, method: str) -> Callable[..., Any]:
@@ -96,14 +92,16 @@ def _on_behalf_of(copy: _Copy, method: str) -> Callable[..., Any]:
     return call
 
 
-def _register_handlers(client: Any, original: Original) -> None:
-    endpoint = vars(client).get(private.ENDPOINT)
+def _register_handlers(client: Any) -> object:
+    """Returns a mark by which the handlers know the copies of this client."""
+    endpoint, mark = vars(client).get(private.ENDPOINT), object()
 
-    def current_hook() -> Hook:
+    def current_hook() -> Hook | None:
         copy = _calling.get()
         # A handler of the user's may call one client in the middle of another's call.
-        hook = copy.hook if copy and Original.on(copy.source.meta) is original else original.hook
-        return hook or EVERYWHERE
+        if copy and getattr(copy.source.meta, _KEY) is mark:
+            return copy.hook
+        return EVERYWHERE if ambient.current else None
 
     def before_sign(
         request: Any, request_signer: Any = None, operation_name: str = "", **_: Any
@@ -113,9 +111,9 @@ def _register_handlers(client: Any, original: Original) -> None:
             request.headers = type(request.headers).from_dict(ping.headers)
             return
         hook = current_hook()
-        if hook is EVERYWHERE and ambient.current is None and _RESEND not in request.context:
+        if hook is None and _RESEND not in request.context:
             return
-        _prepare(hook, request, request_signer)
+        _prepare(hook or EVERYWHERE, request, request_signer)
         if (attempt := request.context.get(_KEY)) is not None:
             sender = partial(_sender, endpoint, request_signer, operation_name, request)
             attempt.ping_through(sender, request.headers)
@@ -123,7 +121,7 @@ def _register_handlers(client: Any, original: Original) -> None:
     def before_send(request: Any, **_: Any) -> None:
         if attempt := getattr(request, "context", {}).get(_KEY):
             attempt.leave(request.headers)
-        elif original.hook or ambient.current:
+        elif current_hook():
             drop_hints(request.headers)
 
     handlers = {
@@ -136,6 +134,7 @@ def _register_handlers(client: Any, original: Original) -> None:
     }
     for event, handler in handlers.items():
         client.meta.events.register_last(event, handler, unique_id=f"{_KEY}-{event}")
+    return mark
 
 
 def _prepare(hook: Hook, request: Any, signer: Any) -> None:

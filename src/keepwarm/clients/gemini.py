@@ -8,18 +8,17 @@ import asyncio
 import sys
 import weakref
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from inspect import getattr_static, iscoroutinefunction, isfunction
 from types import MethodType
 from typing import Any
 
 from keepwarm.clients import private
 from keepwarm.clients.attempt import Hook, drop_hints, running_loop
-from keepwarm.clients.in_place import Original
 from keepwarm.clients.over_aiohttp import AiohttpDelegate
 from keepwarm.clients.over_httpx import HttpxDelegate, hook_on
 from keepwarm.clients.pinging import TokenSource
-from keepwarm.clients.private import need, warn_unmetered
+from keepwarm.clients.private import need, warn_unmetered_once
 from keepwarm.clients.standin import StandIn, bare
 
 
@@ -27,40 +26,16 @@ def hook_of(client: Any) -> Hook | None:
     return hook_on(need(need(client, private.API_CLIENT), private.HTTPX_CLIENTS[0]))
 
 
-def original_of(client: Any) -> Original | None:
-    api = need(client, private.API_CLIENT)
-    return None if isinstance(api, _View) else Original.on(api)
-
-
 def sees_calls(client: Any) -> bool:
-    return not getattr(getattr(client, private.API_CLIENT), private.USES_REQUESTS, bool)()
+    return not _uses_requests(getattr(client, private.API_CLIENT))
 
 
 def attach(client: Any, hook: Hook) -> Any:
     api = need(client, private.API_CLIENT)
-    if original := original_of(client):
-        with original.lock:
-            in_place = _hook_original(client, original)
-        hook = hook._replace(hint_headers=in_place.hint_headers)
-    view = _View(bare(api), client if original else api.owner)
+    view = _View(bare(api), api.owner if isinstance(api, _View) else client)
     vars(view).update(_hooked_parts(bare(api), hook))
+    _warn_of_unmetered_calls(bare(api))
     return _copy(client, api, view)
-
-
-def _hook_original(client: Any, original: Original) -> Hook:
-    api, earlier = getattr(client, private.API_CLIENT), hook_of(client)
-    options = need(api, private.HTTP_OPTIONS)
-    assert original.hook is not None
-    hook, headers = original.hook.taking_hints_from(options.headers or {})
-    if hook != earlier or type(hook) is not type(earlier):
-        parts = _hooked_parts(api, hook)
-        setattr(api, private.HTTP_OPTIONS, options.model_copy(update={"headers": headers}))
-        for name, part in parts.items():
-            setattr(api, name, part)
-    if earlier is None:
-        _guard_unmetered_calls(api)
-    original.hook = hook
-    return hook
 
 
 def token_sources(api: Any) -> list[TokenSource]:
@@ -90,23 +65,36 @@ def _hooked_parts(api: Any, hook: Hook) -> dict[str, Any]:
     }
     if hasattr(sdk, private.GET_AIOHTTP_SESSION):
         parts[private.GET_AIOHTTP_SESSION] = get_session
+    if _uses_requests(api):
+        send = without_hints_over_requests(need(sdk, private.REQUEST_ONCE))
+        parts[private.REQUEST_ONCE] = MethodType(send, api)
     return parts
 
 
-def _guard_unmetered_calls(api: Any) -> None:
-    sdk, owner = type(api), weakref.ref(api)
+def without_hints_over_requests(send: Callable[..., Any]) -> Callable[..., Any]:
+    """For the API client's sync method. With mutual TLS, it sends past the HTTP client."""
 
-    def request_without_hints(request: Any, *args: Any, **kwargs: Any) -> Any:
-        drop_hints(request.headers)
-        return getattr(sdk, private.REQUEST_ONCE)(owner(), request, *args, **kwargs)
+    @wraps(send)
+    def send_without_hints(api: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        if _uses_requests(api):
+            drop_hints(request.headers)
+        return send(api, request, *args, **kwargs)
 
+    return send_without_hints
+
+
+def _uses_requests(api: Any) -> bool:
+    return bool(getattr(api, private.USES_REQUESTS, bool)())
+
+
+def _warn_of_unmetered_calls(api: Any) -> None:
+    sdk = type(api)
     has_aiohttp = getattr(sys.modules[sdk.__module__], private.HAS_AIOHTTP, False)
     uses_aiohttp = getattr(api, private.USES_AIOHTTP, lambda: has_aiohttp)()
     if uses_aiohttp and not hasattr(sdk, private.GET_AIOHTTP_SESSION):
-        warn_unmetered("async calls over aiohttp, as this version of the SDK has no hook for them")
-    if getattr(api, private.USES_REQUESTS, lambda: False)():
-        setattr(api, private.REQUEST_ONCE, request_without_hints)
-        warn_unmetered("sync calls, as they use google-auth's own mutual TLS session")
+        warn_unmetered_once("async calls over aiohttp, as this version of the SDK has no hook")
+    if _uses_requests(api):
+        warn_unmetered_once("sync calls, as they use google-auth's own mutual TLS session")
 
 
 class _View(StandIn):

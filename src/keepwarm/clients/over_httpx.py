@@ -19,6 +19,7 @@ from keepwarm.clients.attempt import (
     Message,
     drop_hints,
     exchange,
+    is_hint,
     run_now,
     settled,
 )
@@ -56,7 +57,9 @@ class HttpxDelegate(StandIn):
         if not self.sees_replies or not (is_call or is_watched(request.method, str(request.url))):
             drop_hints(request.headers)
             return request
-        attempt = self._begin(Message(str(request.url), dict(request.headers.items()), body))
+        # A call's hint follows the client's default, and httpx would join the two with a comma.
+        hints = {name: value for name, value in request.headers.multi_items() if is_hint(name)}
+        attempt = self._begin(Message(str(request.url), dict(request.headers) | hints, body))
         request = _rewritten(request, attempt.original, attempt.message)
         if attempt.is_open:
             self._attempts[request] = attempt

@@ -12,7 +12,6 @@ STAINLESS_MODULES = (
 )
 HTTP_CLIENT = "_client"
 MODULE_CLIENT = "_ModuleClient"  # a class of openai's
-DEFAULT_HEADERS = "_custom_headers"
 SIGN = "_prepare_request"
 WORKLOAD_IDENTITY = "_workload_identity_auth"
 # Where a client keeps the user's source of tokens, and the method that asks it.
@@ -24,7 +23,6 @@ _TOKEN_SOURCES = {
 # google-genai: the first is on the client, the rest on what it names
 API_CLIENT = "_api_client"
 HTTPX_CLIENTS = ("_httpx_client", "_async_httpx_client")
-HTTP_OPTIONS = "_http_options"
 USES_AIOHTTP = "_use_aiohttp"
 HAS_AIOHTTP = "has_aiohttp"  # on its module
 GET_AIOHTTP_SESSION = "_get_aiohttp_session"

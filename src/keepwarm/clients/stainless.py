@@ -26,7 +26,6 @@ def sees_calls(client: Any) -> bool:
 
 def attach(client: Any, hook: Hook) -> Any:
     need(client, private.SIGN)
-    need(client, private.DEFAULT_HEADERS)
     if _bypasses_send(client):
         warn_unmetered(PAST_THE_HTTP_CLIENT)
     try:
@@ -50,8 +49,6 @@ def _restore_settings(client: Any, twin: Any) -> None:
 
 
 def _install(client: Any, hook: Hook) -> Any:
-    hook, headers = hook.taking_hints_from(getattr(client, private.DEFAULT_HEADERS))
-    setattr(client, private.DEFAULT_HEADERS, headers)
     delegate = HttpxDelegate(getattr(client, private.HTTP_CLIENT), hook, signer=client)
     delegate.sees_replies = not _bypasses_send(client)
     setattr(client, private.HTTP_CLIENT, delegate)
@@ -69,6 +66,4 @@ def _install(client: Any, hook: Hook) -> Any:
 
 
 def _copy(client: Any, hook: Hook, /, **options: Any) -> Any:
-    if options.get("set_default_headers") is not None:
-        hook = hook._replace(hint_headers={})
     return _install(type(client).copy(client, **options), hook)

@@ -7,7 +7,8 @@ and its HTTP library, so neither is in the way when the other is removed.
 
 import logging
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from importlib import import_module
 from types import ModuleType
 
@@ -51,6 +52,13 @@ def uninstrument() -> None:
         _watcher.stop()
 
 
+@cache
+def keep_hints_off_websockets() -> None:
+    """The one part of `instrument` that `wrap` needs too, as no client has a hook for them."""
+    with suppress(ImportError):
+        _COVERS[_WEBSOCKETS](import_module(_WEBSOCKETS))
+
+
 def _cover(home: str, name: str, module: ModuleType) -> None:
     try:
         cover = getattr(import_module(f"{__name__}.{home}"), name)
@@ -66,12 +74,14 @@ def _cover(home: str, name: str, module: ModuleType) -> None:
         )
 
 
+_WEBSOCKETS = "websockets.client"
 _COVERED = "_keepwarm_covered"
 _COVERS: dict[str, Callable[[ModuleType], None]] = {
     **dict.fromkeys(private.STAINLESS_MODULES, partial(_cover, "sdks", "cover_stainless")),
     "openai": partial(_cover, "sdks", "cover_openai"),
     private.GEMINI_MODULE: partial(_cover, "sdks", "cover_gemini"),
     private.INTERACTIONS_MODULE: partial(_cover, "sdks", "cover_interactions"),
+    _WEBSOCKETS: partial(_cover, "sdks", "cover_websockets"),
     "botocore.client": partial(_cover, "sdks", "cover_botocore"),
     "botocore.auth": partial(_cover, "litellm", "note_signers"),
     private.LITELLM_HTTPX_MODULE: partial(_cover, "litellm", "cover_httpx"),

@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import Any
 
 from keepwarm.clients import ambient, bedrock, gemini, private, stainless
-from keepwarm.clients.attempt import EVERYWHERE
+from keepwarm.clients.attempt import EVERYWHERE, drop_hints
 from keepwarm.clients.everywhere.handing import Delegate, admit, hand_out, is_httpx
 from keepwarm.clients.over_aiohttp import AiohttpDelegate
 from keepwarm.clients.private import need
@@ -26,10 +26,10 @@ def _for_stainless(client: Any, http_client: Any) -> Any:
     if not is_httpx(http_client):
         return http_client
     sign = getattr(type(client), private.SIGN)
-    if not stainless.sees_calls(client):
-        private.warn_unmetered_once(stainless.PAST_THE_HTTP_CLIENT)
-        return http_client
     delegate = Delegate(http_client, signer=client)
+    delegate.sees_replies = stainless.sees_calls(client)
+    if not delegate.sees_replies:
+        private.warn_unmetered_once(stainless.PAST_THE_HTTP_CLIENT)
     if delegate.is_async and getattr(sign, _ADMITS, None) is not sign:
         _admit_before_signing(type(client))
     return delegate
@@ -53,6 +53,8 @@ def cover_gemini(module: ModuleType) -> None:
     kind = need(module, "BaseApiClient")
     for index, name in enumerate(private.HTTPX_CLIENTS):
         hand_out(kind, name, partial(_for_gemini, index))
+    if send := getattr(kind, private.REQUEST_ONCE, None):
+        setattr(kind, private.REQUEST_ONCE, gemini.without_hints_over_requests(send))
     if getattr(module, private.HAS_AIOHTTP, False):
         get = need(kind, private.GET_AIOHTTP_SESSION)
 
@@ -80,6 +82,19 @@ def cover_interactions(module: ModuleType) -> None:
 
 def _for_interactions(_: object, http_client: Any) -> Any:
     return Delegate(http_client) if is_httpx(http_client) else http_client
+
+
+def cover_websockets(module: ModuleType) -> None:
+    """The SDKs open WebSockets with this package. Only hint headers are taken from a handshake."""
+    kind = need(module, "ClientProtocol")
+    send = need(kind, "send_request")
+
+    @wraps(send)
+    def send_request(protocol: Any, request: Any) -> Any:
+        drop_hints(request.headers)
+        return send(protocol, request)
+
+    kind.send_request = send_request
 
 
 def cover_botocore(module: ModuleType) -> None:
