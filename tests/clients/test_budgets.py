@@ -8,9 +8,12 @@ import threading
 from contextlib import closing, nullcontext
 from decimal import Decimal
 
+import aiohttp
+import httpx
 import pytest
 
 import keepwarm
+from keepwarm.engine.faults import never_left
 from keepwarm.runtime.config import data_dir
 from tests.clients.sdks import KINDS, PATHS, each, either_way, for_kinds, settled
 from tests.support.redis import redis_running
@@ -110,6 +113,59 @@ async def test_a_cancelled_call_counts_by_estimate(connect, upstream, records):
     with pytest.raises(keepwarm.BudgetExceeded, match=r"\(budgets.day_tokens\), so"):
         await kind.ask(client)
     assert ["budget_estimated" in record.flags for record in records] == [True]
+
+
+async def cancelled(task):
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError) as caught:
+        await task
+    return caught.value
+
+
+async def test_a_call_that_is_cancelled_as_it_waits_for_a_connection_is_free(
+    connect, upstream, records
+):
+    kind, upstream.hold_at, leaving = KINDS["AsyncAnthropic"], "head", asyncio.Queue()
+    httpx2 = pytest.importorskip("httpx2")
+    limits, hooks = httpx2.Limits(max_connections=1), {"request": [leaving.put]}
+    pool = httpx2.AsyncClient(limits=limits, event_hooks=hooks, trust_env=False)
+    client = connect(kind, budgets={"day_tokens": 10**6}, http_client=pool)
+    first = asyncio.create_task(kind.ask(client))
+    await asyncio.to_thread(upstream.holding.wait, 10)
+    second = asyncio.create_task(kind.ask(client))
+    for _ in range(2):
+        await leaving.get()
+    for task in second, first:
+        await turns_of_the_loop()
+        await cancelled(task)
+    assert [record.budgeted.tokens > 0 for record in records] == [False, True]
+
+
+async def turns_of_the_loop():
+    for _ in range(20):
+        await asyncio.sleep(0)
+
+
+@pytest.mark.parametrize(
+    "one_connection",
+    [
+        lambda: httpx.AsyncClient(limits=httpx.Limits(max_connections=1), trust_env=False),
+        lambda: aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=1)),
+    ],
+    ids=["httpx", "aiohttp"],
+)
+async def test_a_wait_for_a_connection_is_told_from_a_wait_for_a_reply(upstream, one_connection):
+    upstream.hold_at = "head"
+    async with one_connection() as client:
+
+        async def post():
+            await client.post(f"{upstream.url}/v1/messages", json={})
+
+        first = asyncio.create_task(post())
+        await asyncio.to_thread(upstream.holding.wait, 10)
+        second = asyncio.create_task(post())
+        await turns_of_the_loop()
+        assert [never_left(await cancelled(task)) for task in (second, first)] == [True, False]
 
 
 @for_kinds([*PATHS, "OpenAI-responses"])

@@ -143,7 +143,7 @@ class Fleet:
         record = answer(call, job | {"status": "queued"})
         self.expect(record, "estimated")
         for state in {"status": "in_progress"}, ending:
-            yield
+            yield from [None] * self.rng.choice([1, 30])
             self.fetch(f"{RESPONSES}/{job['id']}", job | state)
         if how != "estimated":
             self.expect(record, how)
@@ -228,7 +228,7 @@ def test_budgets_count_what_the_ledger_says_and_keep_nothing_else(seed, tmp_path
     fleet = Fleet(seed, tmp_path / "ledger.db")
     assert set(+fleet.run()) == {*fleet.ways(), "ping"}
 
-    columns = "id tenant flags raw_usage cost_micro cost_femto".split()
+    columns = ["id", "tenant", "flags", "raw_usage", "cost_micro", "cost_femto"]
     rows = fleet.written().fetch(select(*(calls.c[name] for name in columns)))
     assert {row.id for row in rows} == set(fleet.expected)
     totals, dearest = {}, 0

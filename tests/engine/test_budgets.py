@@ -2,6 +2,8 @@
 
 import json
 import random
+import struct
+from contextlib import suppress
 from decimal import Decimal
 
 import pytest
@@ -12,7 +14,22 @@ from keepwarm.accounting.counters import Change, MemoryCounters, Spent
 from keepwarm.formats import DIALECTS
 from keepwarm.formats.document import Document
 from keepwarm.simulator import Simulator, VirtualClock
-from tests.support.calls import ANTHROPIC, CHAT, answer, claude, gpt, prepare, send, sse, text, user
+from tests.support.batches import CREATE, body_of, jsonl, succeeded
+from tests.support.calls import (
+    ANTHROPIC,
+    CHAT,
+    CONVERSE,
+    KEY,
+    RESPONSES,
+    answer,
+    claude,
+    gpt,
+    prepare,
+    send,
+    sse,
+    text,
+    user,
+)
 
 NOON = 20_800.5 * DAY
 # $0.0084, and 18,600 tokens.
@@ -192,6 +209,122 @@ def test_an_error_and_a_request_that_never_left_are_free():
     call.unsent = True
     assert call.finish().flags == ()
     assert world.today == Spent()
+
+
+@pytest.mark.parametrize(
+    ("error", "seconds", "is_free"),
+    [
+        (None, 0.01, True),
+        (None, 30, False),
+        (ConnectionRefusedError(), 30, True),
+        (TimeoutError(), 0.01, False),
+        (KeyboardInterrupt(), 0.01, False),
+        (ConnectionResetError(), 30, False),
+    ],
+)
+def test_where_a_program_does_not_say_whether_a_call_left_its_failure_does(error, seconds, is_free):
+    world = World(day_tokens=10**6)
+    call = world.open()
+    world.clock.advance(seconds)
+    with suppress(BaseException):
+        try:
+            if error:
+                raise error
+        finally:
+            call.finish()
+    assert (world.today == Spent()) == is_free
+
+
+def aws(*events):
+    payloads = (json.dumps(event).encode() for event in events)
+    return b"".join(struct.pack(">III", len(p) + 16, 0, 0) + p + bytes(4) for p in payloads)
+
+
+GOOGLE = "https://generativelanguage.googleapis.com/v1beta"
+ERROR = {"error": {"message": "Overloaded"}}
+# By address: a request, its framing, the events that open a reply, some output, and an error.
+STREAMS = {
+    ANTHROPIC: (
+        claude(),
+        sse,
+        [{"type": "ping"}],
+        {"type": "content_block_delta", "delta": {"text": "Hi"}},
+        {"type": "error"} | ERROR,
+    ),
+    CHAT: (
+        gpt(),
+        sse,
+        [{"choices": []}, {"choices": [{"delta": {"role": "assistant", "content": ""}}]}],
+        {"choices": [{"delta": {"content": "Hi"}}]},
+        ERROR,
+    ),
+    RESPONSES: (
+        {"model": "gpt-5", "input": "Hello"},
+        sse,
+        [{"type": "response.created", "response": {"error": None}}],
+        {"type": "response.output_item.added", "item": {}},
+        {"type": "response.failed", "response": ERROR},
+    ),
+    f"{CONVERSE}-stream": (
+        {"messages": [user([{"text": "Hello"}])]},
+        aws,
+        [{"role": "assistant"}],
+        {"delta": {"text": "Hi"}},
+        {"message": "Too many requests"},
+    ),
+    f"{GOOGLE}/models/gemini-2.5-flash:streamGenerateContent": (
+        {"contents": [{"parts": [{"text": "Hello"}]}]},
+        sse,
+        [],
+        {"candidates": [{"content": {"parts": [{"text": "Hi"}]}}]},
+        ERROR,
+    ),
+    f"{GOOGLE}/interactions": (
+        {"model": "gemini-2.5-flash", "input": "Hello"},
+        sse,
+        [{"event_type": "interaction.created", "interaction": {}}],
+        {"event_type": "step.delta", "delta": {"text": "Hi"}},
+        {"event_type": "error"} | ERROR,
+    ),
+}
+
+
+@pytest.mark.parametrize("url", STREAMS)
+def test_an_error_event_is_free_only_before_any_output(url):
+    world, (request, framed, opening, output, error) = World(day_usd=1), STREAMS[url]
+    for events in [error], [*opening, error]:
+        answer(world.open(request, url=url), framed(*events))
+    assert world.today == Spent()
+    record = answer(world.open(request, url=url), framed(*opening, output, error))
+    assert "budget_estimated" in record.flags
+    assert world.today.picodollars == record.budgeted.picodollars > 0
+
+
+def test_a_background_response_that_nobody_reads_holds_for_a_day_at_the_most():
+    world = World(session_usd=Decimal("0.10"))
+    request = {"model": "gpt-5", "input": "Hello", "background": True, "max_output_tokens": 50_000}
+    answer(world.open(request, url=RESPONSES), {"id": "resp_1", "status": "queued"})
+    world.engine = Engine(world.engine.settings, world.clock, counters=world.counters)
+    world.clock.advance(DAY - 1)
+    with pytest.raises(BudgetExceeded):
+        world.open(request, url=RESPONSES)
+    world.clock.advance(1)
+    world.open(request, url=RESPONSES)
+
+
+def test_a_batch_holds_across_midnight_and_counts_on_the_day_that_it_is_read():
+    world = World(day_tokens=20_000)
+    answer(world.engine.prepare(CREATE, KEY, body_of([claude(max_tokens=9000)] * 2)), {"id": "b"})
+    world.clock.advance(DAY * 0.6)
+    assert "the most that open calls may cost" in world.refusal()
+    answer(world.engine.prepare(f"{CREATE}/b/results", KEY, b""), jsonl([succeeded(0)]))
+    world.spend()
+    assert "29,700 of 20,000 tokens (budgets.day_tokens), so" in world.refusal()
+
+
+def test_a_used_up_budget_refuses_embeddings():
+    with pytest.raises(BudgetExceeded):
+        World(day_usd=0).open({"input": "Hi"}, url="https://api.openai.com/v1/embeddings")
 
 
 def test_a_call_that_is_sent_again_without_our_edits_counts_once():
