@@ -3,6 +3,7 @@
 import json
 import random
 from collections import Counter
+from contextlib import suppress
 from decimal import Decimal
 from functools import partial
 from itertools import count
@@ -143,7 +144,7 @@ class Fleet:
         record = answer(call, job | {"status": "queued"})
         self.expect(record, "estimated")
         for state in {"status": "in_progress"}, ending:
-            yield from [None] * self.rng.choice([1, 30])
+            yield from [None] * self.rng.choice([1, 100])
             self.fetch(f"{RESPONSES}/{job['id']}", job | state)
         if how != "estimated":
             self.expect(record, how)
@@ -197,7 +198,7 @@ class Fleet:
 
     def run(self):
         """The first day fills late, so that calls of every kind are open at midnight."""
-        under_way, begun, refusals = [], Counter(), 0
+        under_way, from_yesterday, begun, refusals = [], set(), Counter(), 0
         while self.clock() < MIDNIGHT + 400:
             self.pass_time(self.rng.uniform(0, 5))
             is_busy = abs(self.clock() - MIDNIGHT) < 30 or self.clock() > MIDNIGHT + 300
@@ -213,13 +214,24 @@ class Fleet:
                 pings = engine.due_pings()
                 under_way += map(self.ping, pings)
                 begun["ping"] += len(pings)
+            if self.clock() < MIDNIGHT:
+                from_yesterday.update(under_way)
             under_way = [
                 steps for steps in under_way if self.rng.random() < 0.8 or not next(steps, True)
             ]
-        for steps in under_way:
+        # Yesterday's work ends last, after today's calls have taken all the room that it left them.
+        for steps in sorted(under_way, key=from_yesterday.__contains__):
+            if steps in from_yesterday:
+                self.fill_the_day()
             list(steps)
         assert refusals
+        assert from_yesterday.intersection(under_way)
         return begun
+
+    def fill_the_day(self):
+        with suppress(BudgetExceeded):
+            while True:
+                list(self.ways()["whole"]())
 
 
 @pytest.mark.parametrize("seed", range(4))
