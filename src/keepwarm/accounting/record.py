@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Any, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from keepwarm.accounting.miss import Miss
 from keepwarm.accounting.price_overrides import is_dearer_tier
@@ -109,9 +110,8 @@ class Record(Struct, kw_only=True, dict=True):
     baseline: Usage | None = None
     projected: Usage | None = None
     projected_otherwise: Usage | None = None  # where a prefix is too near the minimum to tell
-    projected_ping_cost: Decimal | None = (
-        None  # of those that the account's last calls would have had
-    )
+    # Of the pings that the account's last calls would have had.
+    projected_ping_cost: Decimal | None = None
     modelled: Usage | None = None  # what the same model makes of the request that really went
     own_markers: OwnMarkers | None = None  # None where the prompt was not read
     estimated_input: int = 0  # before the call
@@ -231,13 +231,7 @@ class Record(Struct, kw_only=True, dict=True):
         if self.usage is None:
             return None
         whole = self.price_of(self.usage)
-        inputs = self.price_of(
-            Usage(
-                uncached=self.usage.uncached,
-                cache_read=self.usage.cache_read,
-                cache_write_by_ttl=self.usage.cache_write_by_ttl,
-            )
-        )
+        inputs = self.price_of(replace(self.usage, output=0))
         return None if whole is None or inputs is None else whole - inputs
 
     def _instead(self, usage: Usage | None) -> Decimal | None:

@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import TypeVar, cast
 
 from keepwarm.clients.ambient import with_layer
-from keepwarm.clients.attempt import Hook
+from keepwarm.clients.attempt import EVERYWHERE, Hook
 from keepwarm.clients.everywhere import keep_hints_off_websockets
 from keepwarm.clients.private import OutOfReach
 from keepwarm.engine.hinting import Hints
@@ -49,9 +49,11 @@ def wrap(
     hints = Hints(session, tenant, stable_prefix, cache, label)
     keep_hints_off_websockets()
     try:
-        hook = _hook_for(client, adapter, settings, hints)
-        if hook.runtime.settings.keep_alive:
-            keep_time_for(hook.runtime)
+        earlier = adapter.hook_of(client) or EVERYWHERE
+        runtime = runtime_for(settings, earlier.runtime)
+        if runtime.settings.keep_alive:
+            keep_time_for(runtime)
+        hook = Hook(runtime, hints.over(earlier.hints), with_layer(earlier.layers, settings))
         return cast(ClientT, adapter.attach(client, hook))
     except OutOfReach as reason:
         logging.getLogger("keepwarm").warning(
@@ -60,15 +62,6 @@ def wrap(
             reason,
         )
         return client
-
-
-def _hook_for(client: object, adapter: ModuleType, settings: Settings | None, hints: Hints) -> Hook:
-    earlier: Hook | None = adapter.hook_of(client)
-    if earlier is None:
-        return Hook(runtime_for(settings), hints, with_layer((), settings))
-    runtime = runtime_for(settings, earlier.runtime)
-    layers = with_layer(earlier.layers, settings)
-    return Hook(runtime, hints.over(earlier.hints), layers)
 
 
 def adapter_for(client: object) -> ModuleType:

@@ -1,7 +1,7 @@
 """One HTTP attempt through the engine, whatever the SDK. No fault of ours gets past this file."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Container, Coroutine, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from inspect import isawaitable
@@ -155,9 +155,7 @@ class Attempt:
 
     def leave(self, headers: MutableMapping[str, Any]) -> None:
         """The request is about to be sent with `headers`, which may have gained hints again."""
-        for name in [name for name in headers if is_hint(name)]:
-            if name.lower() not in self.message.headers:  # as it is for a keepwarm proxy
-                del headers[name]
+        drop_hints(headers, keep=self.message.headers)  # it has some for a keepwarm proxy
         if self._call is not None:
             self._call.unsent = False
 
@@ -304,8 +302,8 @@ def without_hints(headers: Mapping[str, T]) -> dict[str, T]:
     return {name: value for name, value in headers.items() if not is_hint(name)}
 
 
-def drop_hints(headers: MutableMapping[str, Any]) -> None:
-    for name in {name for name in headers if is_hint(name)}:
+def drop_hints(headers: MutableMapping[str, Any], keep: Container[str] = ()) -> None:
+    for name in {name for name in headers if is_hint(name) and name.lower() not in keep}:
         del headers[name]
 
 

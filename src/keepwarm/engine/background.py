@@ -15,6 +15,7 @@ _FROM_THE_START = (
     *("at", "model", "account", "conversation", "session", "tenant", "label", "streamed"),
     *("markers", "estimated_input", "estimated_read", "shared_tokens"),
 )
+_FROM_ANY_REQUEST = ("id", "provider", "profile", "dialect", "status", "simulated", "prices")
 
 
 def is_final(reply: Reply, record: Record) -> bool:
@@ -26,18 +27,8 @@ def is_final(reply: Reply, record: Record) -> bool:
 
 def as_pending(record: Record) -> Record:
     """The row that stands for the call until its usage is read, which may be never."""
-    known = {name: getattr(record, name) for name in _FROM_THE_START}
-    return Record(
-        id=record.id,
-        provider=record.provider,
-        profile=record.profile,
-        dialect=record.dialect,
-        status=record.status,
-        simulated=record.simulated,
-        prices=record.prices,
-        flags=(*record.flags, Flag.PENDING),
-        **known,
-    )
+    known = {name: getattr(record, name) for name in (*_FROM_THE_START, *_FROM_ANY_REQUEST)}
+    return Record(flags=(*record.flags, Flag.PENDING), **known)
 
 
 def begin(services: Services, parsed: Parsed, pending: Record, hold: Hold | None) -> None:
