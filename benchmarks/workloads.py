@@ -1,4 +1,4 @@
-"""The cost benchmark's workloads: real runs, real traces, and generated traffic.
+"""The cost benchmark's workloads: real programs, other real runs, and generated traffic.
 
 A generator yields (seconds, session, Chat request). Sizes are in tokens of 4 bytes.
 """
@@ -9,6 +9,7 @@ from functools import cache, partial
 from itertools import accumulate, pairwise, product
 
 from msgspec.json import encode
+from msgspec.structs import replace
 
 from keepwarm.simulator.clock import START
 from keepwarm.simulator.requests import home_url, usual_dialect
@@ -16,10 +17,11 @@ from keepwarm.simulator.translate import from_chat
 from keepwarm.tools.replay.counts import Counted, traffic_from
 from keepwarm.tools.replay.filler import prose
 from keepwarm.tools.replay.traffic import TextRequest, Timetable, Traffic
-from tests.support.data import workload
-from tests.support.workloads import timeline
+from tests.support.data import captured, workload
+from tests.support.workloads import as_chat, timeline
 
 BYTES_PER_TOKEN = 4
+CLAUDE, GPT = "claude-sonnet-4-6", "gpt-5.6"
 DAY = 86_400
 SHRINK = 8
 SHARED_TOOLS = 10_000  # tokens that open every session of the timing trace
@@ -242,6 +244,21 @@ def trace(name):
         )
 
 
+# Real programs: their logs, and frameworks' own requests with the model that each was sent to.
+LOGGED = {
+    "lightrag-index": partial(timeline, "lightrag-index"),
+    "pi-restarts": partial(timeline, "pi-restarts"),
+    "evolve": partial(timeline, "evolve"),
+    "miniswe": partial(timeline, "miniswe"),
+    "mooncake-toolagent": partial(trace, "mooncake-toolagent"),
+}
+CAPTURED = {
+    "dspy": CLAUDE,
+    "llamaindex": CLAUDE,
+    "mini-swe-agent": CLAUDE,
+    "strands": CLAUDE,
+    "vercel-ai": GPT,
+}
 WORKLOADS = {
     **{name: partial(timeline, name) for name in ("tau-airline", "swe-bash", "repoagent", "aider")},
     **{name: partial(trace, name) for name in ("mooncake-chat", "ragpulse")},
@@ -272,9 +289,31 @@ NEIGHBOURS = {
 }
 
 
+def programs(model):
+    """The real programs that can be sent to this model. Nothing translates from Responses."""
+    sendable = (CLAUDE, GPT) if usual_dialect(model) == usual_dialect(GPT) else (CLAUDE,)
+    return [*LOGGED, *(name for name in CAPTURED if CAPTURED[name] in sendable)]
+
+
 def traffic(name, model):
-    """A workload in the model's usual dialect, and its number of tasks (sessions)."""
-    return traffic_of(WORKLOADS[name](), model)
+    """A program's or a workload's requests to this model, and their number of sessions."""
+    if name not in CAPTURED:
+        return traffic_of((LOGGED | WORKLOADS)[name](), model)
+    rows, original = sorted(captured(name), key=lambda row: row["at"]), CAPTURED[name]
+    if usual_dialect(model) != usual_dialect(original):
+        return traffic_of(((row["at"], name, as_chat(row["request"])) for row in rows), model)
+    requests = []
+    for row in rows:
+        url, body = row["url"].replace(original, model), row["request"]
+        body = body | {"model": model} if "model" in body else body
+        requests.append(TextRequest(row["at"], url, encode(body), BYTES_PER_TOKEN))
+    return Traffic(requests, BYTES_PER_TOKEN), 1
+
+
+def daily(job, days):
+    """The same traffic, started again every 24 hours."""
+    requests = (replace(each, at=each.at + day * DAY) for day in range(days) for each in job)
+    return replace(job, requests=sorted(requests, key=lambda request: request.at))
 
 
 def traffic_of(rows, model):

@@ -34,6 +34,10 @@ def workload(name):
     return _lines(f"workloads/{name}.jsonl.xz")
 
 
+def captured(name):
+    return _lines(f"captured/{name}.jsonl.xz")
+
+
 def reply_bytes(exchange):
     if exchange.get("response_b64"):
         return base64.b64decode(exchange["response_b64"])
