@@ -1,3 +1,6 @@
+from functools import partial
+
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -72,13 +75,34 @@ def test_a_short_marker_reads_a_long_entry():
     assert cache.markers(visit(2, {2: SHORT}, now=3000)) == Charge(0, 2000)
 
 
-def test_a_longer_lifetime_is_paid_on_every_token_not_yet_held_that_long():
+@pytest.fixture(params=["markers", "breakpoints"])
+def charge(request):
     cache = Cache()
-    cache.markers(visit(5, {1: LONG, 5: SHORT}))
-    assert cache.markers(visit(6, {3: LONG, 6: SHORT})) == Charge(
-        0, 3000, {LONG: 2000, SHORT: 1000}
+    return (
+        cache.markers if request.param == "markers" else partial(cache.breakpoints, implicit=None)
     )
-    assert cache.markers(visit(6, {6: SHORT}, now=1000)).read == 3000
+
+
+def test_a_long_marker_reads_a_short_entry_and_renews_it_for_the_short_lifetime(charge):
+    charge(visit(2, {2: SHORT}))
+    for now in (299, 598):
+        assert charge(visit(2, {2: LONG}, now=now)) == Charge(0, 2000)
+    assert charge(visit(2, {2: LONG}, now=899)) == Charge(0, 0, {LONG: 2000})
+    assert charge(visit(2, {2: LONG}, now=4000)) == Charge(0, 2000)
+
+
+@pytest.mark.parametrize(("base", "read"), [(SHORT, 0), (LONG, 4000)])
+def test_an_entry_lasts_no_longer_than_the_one_it_was_written_on(charge, base, read):
+    charge(visit(2, {2: base}))
+    marks = {1: LONG, 2: LONG, 4: LONG, 5: SHORT}
+    assert charge(visit(5, marks)) == Charge(0, 2000, {LONG: 2000, SHORT: 1000})
+    assert charge(visit(5, marks, now=400)).read == read
+
+
+def test_a_long_entry_under_a_short_hit_keeps_its_lifetime(charge):
+    for now in (0, 200):
+        charge(visit(2, {1: LONG, 2: SHORT}, now=now))
+    assert charge(visit(2, {1: LONG, 2: SHORT}, now=3700)).read == 1000
 
 
 def test_a_marker_before_the_read_point_is_free():

@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import pytest
 
-from keepwarm.simulator import Simulator, VirtualClock, provider
+from keepwarm.simulator import Faults, Simulator, VirtualClock, provider
 
 MARK = {"cache_control": {"type": "ephemeral"}}
 HOUR = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
@@ -13,6 +13,7 @@ POINT = {"cachePoint": {"type": "default"}}
 BREAK = {"prompt_cache_breakpoint": {"mode": "explicit"}}
 LONG = "word" * 2000  # 2,000 tokens
 TOOL = {"name": "look", "description": LONG, "input_schema": {"type": "object"}}
+SCHEMA = {"type": "json_schema", "schema": {"type": "object"}}
 MESSAGES, CHAT, RESPONSES = "/v1/messages", "/v1/chat/completions", "/v1/responses"
 CONVERSE = "/model/us.anthropic.claude-sonnet-4-6/converse"
 
@@ -108,6 +109,7 @@ def test_caches_are_apart_by_credential_and_model(send):
         ({"output_config": {"effort": "low"}}, 2),
         ({"messages": [user(text(**MARK), {"type": "image", "source": {}})]}, 2),
         ({"speed": "fast"}, 1),
+        ({"output_config": {"format": SCHEMA}}, 1),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}, TOOL | MARK]}, 1),
         ({"tools": [TOOL | MARK | {"name": "seek"}]}, 0),
     ],
@@ -263,3 +265,89 @@ def test_thinking_is_bound_to_its_prefix(simulator, send):
     escape = {"type": "adaptive", "block_binding": {"prefix_mismatch_behavior": "drop_block"}}
     beta = ["thinking-binding-controls-2026-08-01"]
     assert status(system="New.", thinking=escape, anthropic_beta=beta) == 200
+
+
+@pytest.mark.parametrize(
+    ("change", "layers_kept"),
+    [
+        ({}, 3),
+        ({"outputConfig": {"effort": "low"}}, 2),
+        ({"outputConfig": {"textFormat": SCHEMA}}, 1),
+        ({"additionalModelRequestFields": {"output_config": {"format": SCHEMA}}}, 1),
+    ],
+)
+def test_invalidation_on_converse(send, change, layers_kept):
+    request = {
+        "toolConfig": {"tools": [{"toolSpec": TOOL}, POINT]},
+        "system": [{"text": LONG}, POINT],
+        "messages": [user({"text": LONG}, POINT)],
+    }
+    send(CONVERSE, request)
+    assert send(CONVERSE, request | change).bill.cache_read // 2000 == layers_kept
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES])
+@pytest.mark.parametrize(
+    ("change", "reads"),
+    [
+        ({"parallel_tool_calls": True, "service_tier": "auto"}, True),
+        ({"response_format": {"type": "text"}, "text": {"format": {"type": "text"}}}, True),
+        ({"response_format": SCHEMA, "text": {"format": SCHEMA}}, False),
+        ({"parallel_tool_calls": False}, False),
+        ({"service_tier": "flex"}, False),
+        ({"prompt_cache_key": "customer"}, False),
+    ],
+)
+def test_what_separates_openai_s_caches(send, path, change, reads):
+    request = (gpt if path == CHAT else responses)({"role": "developer", "content": LONG})
+    send(path, request)
+    assert bool(send(path, request | change).bill.cache_read) == reads
+
+
+def test_a_tool_result_is_the_same_as_a_string_or_one_text_block(send):
+    for content, output in (LONG, LONG), ([text()], [text(type="input_text")]):
+        result = {"type": "tool_result", "tool_use_id": "t", "content": content, **MARK}
+        replies = [
+            send(MESSAGES, claude(user(result))),
+            send(CHAT, gpt({"role": "tool", "tool_call_id": "t", "content": content})),
+            send(RESPONSES, responses({"type": "function_call_output", "output": output})),
+        ]
+    assert [reply.bill.cache_read for reply in replies] == [2000] * 3
+
+
+@pytest.mark.parametrize(("path", "body"), [(MESSAGES, claude()), (CHAT, gpt(model="gpt-4o"))])
+@pytest.mark.parametrize(
+    ("faults", "fewest", "most"),
+    [
+        (Faults(evictions=1), 40, 40),
+        (Faults(evictions=0.5), 10, 30),
+        (Faults(lifetime=0.01), 40, 40),
+        (Faults(lifetime=0.5), 0, 0),
+        (Faults(caches=3), 2, 15),
+    ],
+)
+def test_faults_cause_misses_until_switched_off(
+    simulator, clock, send, path, body, faults, fewest, most
+):
+    def misses(calls):
+        for _ in range(calls):
+            clock.advance(20)
+            send(path, body)
+        return sum(not bill.cache_read for bill in simulator.bills[-calls:])
+
+    assert misses(2) == 1
+    simulator.faults = faults
+    assert fewest <= misses(40) <= most
+    simulator.faults = None
+    assert misses(40) == 0
+
+
+def test_the_seed_fixes_the_faults():
+    def bills(seed):
+        simulator = Simulator(VirtualClock(), seed=seed)
+        simulator.faults = Faults(evictions=0.3, caches=2)
+        return [
+            simulator.respond(MESSAGES, {}, json.dumps(claude()).encode()).bill for _ in range(30)
+        ]
+
+    assert bills(1) == bills(1) != bills(2)

@@ -2,8 +2,8 @@
 
 from keepwarm.simulator.billing import Bill, Total
 from keepwarm.simulator.clock import VirtualClock
-from keepwarm.simulator.provider import Simulator
+from keepwarm.simulator.provider import Faults, Simulator
 from keepwarm.simulator.reply import Reply
 from keepwarm.simulator.wire.answer import ToolCall
 
-__all__ = ["Bill", "Reply", "Simulator", "ToolCall", "Total", "VirtualClock"]
+__all__ = ["Bill", "Faults", "Reply", "Simulator", "ToolCall", "Total", "VirtualClock"]

@@ -109,34 +109,39 @@ class Cache:
         write = kept[-1].tokens - read if kept and lifetime.write > 1 else 0
         return Charge(visit.total - read - write, read, {lifetime: write} if write else {})
 
+    def evict(self, visit: Visit, lifetime_share: float) -> None:
+        """Drop the visit's entries that have gone unused for this share of their lifetime."""
+        for position in visit.positions:
+            entry = self._entries.get(position.prefix)
+            if entry and entry.expires_at <= visit.now + entry.seconds * (1 - lifetime_share):
+                del self._entries[position.prefix]
+
     def _settle(self, visit: Visit, searched: Iterable[int], writes: dict[int, Lifetime]) -> Charge:
-        positions = visit.positions
-        hit = max((at for at in searched if self._live(positions[at], visit.now)), default=-1)
+        positions, now = visit.positions, visit.now
+        live = {at: entry for at in searched if (entry := self._live(positions[at], now))}
+        hit = max(live, default=None)
+        read = 0 if hit is None else positions[hit].tokens
         writes = {at: life for at, life in writes.items() if _long_enough(visit, at)}
         ends = {lifetime: positions[at].tokens for at, lifetime in sorted(writes.items())}
 
-        # A token is paid for at the longest lifetime asked of it, unless it is held that long.
+        # Only tokens past the hit are written, each at the longest lifetime asked of it.
         written: dict[Lifetime, int] = {}
-        covered = 0
+        covered = read
         for lifetime in sorted(ends, key=lambda lifetime: -lifetime.seconds):
-            start = max(covered, self._read(visit, hit, lifetime.seconds))
-            if ends[lifetime] > start:
-                written[lifetime] = ends[lifetime] - start
-            covered = max(covered, ends[lifetime])
-        covered = max(covered, self._read(visit, hit, 0))
+            if ends[lifetime] > covered:
+                written[lifetime] = ends[lifetime] - covered
+                covered = ends[lifetime]
 
-        for at, lifetime in writes.items():
-            self._keep(visit, [positions[at]], lifetime.seconds)
-        return Charge(visit.total - covered, covered - sum(written.values()), written)
-
-    def _read(self, visit: Visit, hit: int, seconds: int) -> int:
-        """Renew the deepest entry up to `hit` that lives at least this long; its tokens."""
-        for at in range(hit, -1, -1):
-            entry = self._live(visit.positions[at], visit.now)
-            if entry and entry.seconds >= seconds:
-                entry.expires_at = visit.now + entry.seconds
-                return visit.positions[at].tokens
-        return 0
+        # A live entry is renewed for the lifetime that it has, whatever its marker asks.
+        # A new entry rests on the one that was hit, and lasts no longer than that one.
+        for at, entry in live.items():
+            if at == hit or at in writes:
+                entry.expires_at = now + entry.seconds
+        for at in writes.keys() - live.keys():
+            asked = writes[at].seconds
+            seconds = asked if hit is None else min(asked, live[hit].seconds)
+            self._keep(visit, [positions[at]], seconds)
+        return Charge(visit.total - covered, read, written)
 
     def _live(self, position: Position, now: float) -> _Entry | None:
         entry = self._entries.get(position.prefix)

@@ -3,6 +3,7 @@
 import importlib
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -33,6 +34,14 @@ DEFAULT_TEXT = "This is a simulated reply."
 KEPT_BILLS = 100_000
 
 
+class Faults(msgspec.Struct, frozen=True, kw_only=True):
+    """Ways in which a provider breaks its own rules. It still bills every write."""
+
+    evictions: float = 0.0  # the share of calls that find their entries gone; at 1, none reads
+    lifetime: float = 1.0  # the share of its stated lifetime that an entry lasts
+    caches: int = 1  # each call lands on one of so many separate caches, at random
+
+
 class Simulator:
     """Stands in for every provider at once; the path picks the dialect. Thread-safe.
 
@@ -40,6 +49,7 @@ class Simulator:
     `reply` gets each decoded request, and returns text, a `ToolCall`, a list of those, or None
     for the default. `latency` is the time until a reply begins and its writes can be read.
     `batch_hit_rate` is the share of a batch's requests that can read the cache at all.
+    `faults` may be set, and set back to None, at any time. `seed` fixes what is left to chance.
     """
 
     def __init__(
@@ -50,6 +60,7 @@ class Simulator:
         reply: Script | None = None,
         latency: float = 0.0,
         batch_hit_rate: float = 1.0,
+        seed: int = 0,
     ) -> None:
         if bytes_per_token is not None and not bytes_per_token > 0:
             raise ValueError("bytes_per_token must be more than 0")
@@ -58,7 +69,8 @@ class Simulator:
         if not 0 <= batch_hit_rate <= 1:
             raise ValueError("batch_hit_rate must be from 0 to 1")
         self.latency = latency
-        self._batch_hit_rate, self._luck = batch_hit_rate, Random(0)
+        self.faults: Faults | None = None
+        self._batch_hit_rate, self._luck = batch_hit_rate, Random(seed)
         self._batches = Batches(clock)
         self.bills: list[Bill] = []  # at least the latest KEPT_BILLS; `total` covers all
         self._clock = clock
@@ -66,7 +78,7 @@ class Simulator:
         self._rates = (
             TokenRates(prose=bytes_per_token, tools=bytes_per_token) if bytes_per_token else None
         )
-        self._cache = Cache()
+        self._caches: defaultdict[int, Cache] = defaultdict(Cache)
         self._threads = Threads()
         self._dropped = Total()
         self._serials = count(1)
@@ -209,10 +221,14 @@ class Simulator:
             unasked = Lifetime(unasked.name, unasked.seconds, 1.0)  # only a marker's write is paid
         positions = prompt.positions(scope, pieces=control is Control.AUTOMATIC)
         with self._lock:
-            latency, cache = 0.0 if batch else self.latency, self._cache
+            latency = 0.0 if batch else self.latency
+            visit = Visit(positions, rules, self._clock(), latency, ceil(prompt.trailing))
+            cache = self._caches[0]
+            if faults := self.faults:
+                cache = self._caches[self._luck.randrange(faults.caches)]
+                cache.evict(visit, 0 if self._luck.random() < faults.evictions else faults.lifetime)
             if batch and self._luck.random() >= self._batch_hit_rate:
                 cache = Cache()  # it ran on a machine that has seen nothing
-            visit = Visit(positions, rules, self._clock(), latency, ceil(prompt.trailing))
             if control is Control.NONE:
                 charge = Charge(visit.total)
             elif control is Control.AUTOMATIC:

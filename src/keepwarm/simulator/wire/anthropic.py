@@ -16,7 +16,7 @@ BINDING_BETA = "thinking-binding-controls"
 def read(request: Request, prompt: Prompt) -> None:
     body = request.body
     _read_tools(body.get("tools") or [], prompt)
-    system_settings = prompt.setting(body.get("speed"))
+    system_settings = prompt.setting(body.get("speed"), output_format(body))
     for index, part in enumerate(listed(body.get("system") or None)):
         _read_block(prompt, "system", part, f"system.{index}")
 
@@ -56,7 +56,11 @@ def read(request: Request, prompt: Prompt) -> None:
         _read_max_tokens(request, prompt)
 
 
-def read_reasoning(request: Request, prompt: Prompt, fields: Json) -> tuple[object, ...]:
+def output_format(fields: Json) -> object:
+    return (fields.get("output_config") or {}).get("format")
+
+
+def read_reasoning(request: Request, prompt: Prompt, fields: Json) -> tuple[object, object]:
     """Note whether Claude thinks; the settings that its cached messages depend on."""
     thinking = fields.get("thinking") or {}
     prompt.thinks = thinking.get("type") in ("enabled", "adaptive")
@@ -178,7 +182,7 @@ def _read_max_tokens(request: Request, prompt: Prompt) -> None:
     conflicts = {
         "stream": request.streams,
         "thinking.type 'enabled'": (body.get("thinking") or {}).get("type") == "enabled",
-        "output_config.format": (body.get("output_config") or {}).get("format"),
+        "output_config.format": output_format(body),
         "a forced tool_choice": (body.get("tool_choice") or {}).get("type") in ("any", "tool"),
     }
     for name, present in conflicts.items():

@@ -18,15 +18,17 @@ def read(request: Request, prompt: Prompt) -> None:
     if 0 in (body.get("max_tokens"), body.get("max_completion_tokens")):
         raise Refusal("Invalid 'max_tokens': integer below minimum value. Expected a value >= 1.")
     # Claude keeps its tools and system text when these change; other models keep nothing.
-    reasoning = [body.get(key) for key in ("reasoning_effort", "reasoning", "thinking")]
+    settings = [body.get(key) for key in ("reasoning_effort", "reasoning", "thinking")]
+    settings.append(body.get("parallel_tool_calls") is False)
     is_claude = prompt.rules.control is Control.MARKERS
     if not is_claude:
-        prompt.setting(reasoning, body.get("response_format"), body.get("verbosity"))
+        prompt.setting(settings, body.get("verbosity"))
     for index, tool in enumerate(body.get("tools") or ()):
         name = tool.get("function", {}).get("name", "")
         block = prompt.tool(name, without(tool, "cache_control"))
         markers.cache_control(prompt, block, tool.get("cache_control"), f"tools.{index}")
         markers.breakpoint_on(request, prompt, None, tool, f"tools[{index}]")
+    markers.openai_schema(prompt, body.get("response_format"))
     choice = body.get("tool_choice") or "auto"
     if choice == "required":
         prompt.force(None)
@@ -39,7 +41,7 @@ def read(request: Request, prompt: Prompt) -> None:
     opened = False
     for index, message in enumerate(body["messages"]):
         if not opened and message["role"] not in ("system", "developer"):
-            prompt.open_messages([choice, reasoning] if is_claude else None)
+            prompt.open_messages([choice, settings] if is_claude else None)
             opened = True
         turns.append((message["role"], _read_message(request, prompt, message, index)))
     if prompt.rules.control is Control.BREAKPOINTS:

@@ -7,7 +7,7 @@ from msgspec.json import encode
 from keepwarm.simulator.prompt import MEDIA_TOKENS, Json, Prompt, Refusal
 from keepwarm.simulator.wire import markers
 from keepwarm.simulator.wire.answer import THOUGHT, Answer, Request, words
-from keepwarm.simulator.wire.anthropic import read_reasoning
+from keepwarm.simulator.wire.anthropic import output_format, read_reasoning
 
 COUNT_FIELD = "inputTokens"
 MEDIA = {"image", "document", "video", "audio"}
@@ -30,10 +30,12 @@ def read(request: Request, prompt: Prompt) -> None:
         prompt.force(choice.get("tool", {}).get("name"))
     if "nova" in request.model:  # in recordings, Nova loses its system entry with this too
         prompt.setting(choice)
+    fields, output = body.get("additionalModelRequestFields") or {}, body.get("outputConfig") or {}
+    prompt.setting(output.get("textFormat") or output_format(fields))
     _read_content(prompt, "system", body.get("system") or [], "system")
 
-    fields = body.get("additionalModelRequestFields") or {}
-    settings = prompt.open_messages(choice, *read_reasoning(request, prompt, fields))
+    thinking, effort = read_reasoning(request, prompt, fields)
+    settings = prompt.open_messages(choice, thinking, output.get("effort") or effort)
     for index, message in enumerate(body["messages"]):
         _read_content(prompt, message["role"], message["content"], f"messages.{index}.content")
         if any("image" in part for part in message["content"]):

@@ -73,9 +73,10 @@ def openai_options(request: Request, prompt: Prompt) -> None:
             f"Invalid 'prompt_cache_key': string too long. Expected a string with maximum length "
             f"{LONGEST_KEY}, but got a string with length {len(key)} instead."
         )
+    tier = body.get("service_tier")
     # Elsewhere the key only picks a route to a provider, whose cache does not see it.
     sees_key = request.profile in (*OPENAI_HOSTS, "bedrock")
-    prompt.setting(key if sees_key else None, body.get("service_tier"))
+    prompt.setting(key if sees_key else None, None if tier in ("auto", "default") else tier)
     is_older = rules.control is not Control.BREAKPOINTS
     if request.profile == "azure" and is_older and body.get("prompt_cache_retention") == "24h":
         if not AZURE_RETAINS.fullmatch(request.model):
@@ -94,6 +95,11 @@ def openai_options(request: Request, prompt: Prompt) -> None:
     prompt.warms_only = bool(options.get("prewarm"))
     if "prewarm" in options and request.route.dialect != "openai-responses":
         raise Refusal("Unknown parameter: 'prompt_cache_options.prewarm'.")
+
+
+def openai_schema(prompt: Prompt, output_format: Json | None) -> None:
+    """It follows the tools, and comes before the system or developer text."""
+    prompt.setting(None if output_format == {"type": "text"} else output_format)
 
 
 def breakpoint_on(

@@ -20,11 +20,13 @@ def read(request: Request, prompt: Prompt) -> None:
     limit = body.get("max_output_tokens")
     if limit is not None and limit < FEWEST_OUTPUT_TOKENS and request.profile == "openai":
         raise Refusal(f"Invalid 'max_output_tokens': expected {FEWEST_OUTPUT_TOKENS} or more.")
-    prompt.setting((body.get("reasoning") or {}).get("effort"), body.get("text"))
+    effort, text = (body.get("reasoning") or {}).get("effort"), body.get("text") or {}
+    prompt.setting(effort, text.get("verbosity"), body.get("parallel_tool_calls") is False)
     for index, tool in enumerate(body.get("tools") or ()):
         markers.breakpoint_on(request, prompt, None, tool, f"tools[{index}]")
         if not tool.get("defer_loading"):
             prompt.tool(tool.get("name", ""), tool)
+    markers.openai_schema(prompt, text.get("format"))
     choice = body.get("tool_choice")
     if choice == "required" or (isinstance(choice, dict) and "name" in choice):
         prompt.force(None if choice == "required" else choice["name"])
