@@ -17,7 +17,7 @@ from unittest.mock import Mock
 from msgspec.structs import replace
 
 from benchmarks import workloads
-from benchmarks.costs import ALL_TARGETS, BASELINE_SESSIONS, CLAUDE, GPT, TIMING, row
+from benchmarks.costs import BASELINE_SESSIONS, CLAUDE, GPT, STABILIZED, TIMING, row
 from keepwarm import Engine, Settings
 from keepwarm.accounting.budgets import SESSION_IDLE
 from keepwarm.accounting.counters import Change, Spent
@@ -119,7 +119,7 @@ def cases(names, model):
         else:
             traffic = workloads.traffic(name, model)[0]
         yield name, traffic, Settings()
-        if name in ALL_TARGETS[CLAUDE, True]:
+        if name in STABILIZED:
             yield f"{name}, stabilize", traffic, Settings(stabilize=True)
         if name == TIMING:
             yield f"{name}, keep_alive", traffic, Settings(keep_alive=True)

@@ -24,6 +24,7 @@ from keepwarm.tools.replay.play import HEADERS, pings_before, send
 from tests.support.data import recorded, reply_bytes
 
 TIMED_SESSIONS = 40
+NAMES = (*workloads.EDITED, *workloads.WORKLOADS, "timing")
 
 
 def with_fixed_markers(traffic):
@@ -42,6 +43,14 @@ def with_fixed_markers(traffic):
         return workloads.TextRequest(request.at, request.url, document.encode())
 
     return replace(traffic, requests=[marked(request) for request in traffic])
+
+
+def plain_and_marked(name, model, sessions=TIMED_SESSIONS):
+    if name == "timing":
+        traffic, _ = workloads.timing(model, sessions)
+    else:
+        traffic, _ = workloads.traffic(name, model)
+    return (name, traffic), (f"{name}, marked", with_fixed_markers(traffic))
 
 
 def records_of(traffic, simulator=Simulator, **settings):
@@ -67,12 +76,12 @@ def total(records, figure):
     return sum((getattr(record, figure) or 0 for record in records), Decimal(0))
 
 
-def savings(traffic, **settings):
-    """The true saving, and what shadow, a rollout of a tenth and being fully on each claim."""
+def savings(traffic, rollouts=(0.1,), **settings):
+    """The true saving, and what shadow, each rollout and being fully on claim."""
     shadow = records_of(traffic, prompt_cache="shadow", **settings)
     on = records_of(traffic, **settings)
     uncached = total(shadow, "uncached_cost") - total(shadow, "output_cost")
-    runs = shadow, records_of(traffic, rollout=0.1, **settings), on
+    runs = shadow, *(records_of(traffic, rollout=share, **settings) for share in rollouts), on
     claimed = [total(run, "baseline_cost") - total(run, "projected_cost") for run in runs]
     true = total(shadow, "cost") - total(on, "cost")
     return [float(saving / uncached) for saving in (true, *claimed)]
@@ -103,7 +112,7 @@ def on_recordings():
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("names", nargs="*", default=[*workloads.WORKLOADS, "timing"])
+    parser.add_argument("names", nargs="*", default=NAMES)
     parser.add_argument("--model", default="claude-sonnet-4-6")
     parser.add_argument("--set", nargs="*", default=[], help="settings to turn on")
     parser.add_argument("--recorded", action="store_true")
@@ -113,11 +122,7 @@ def main():
         return
     print(f"{'':<26}{'true saving':>12}   the error of shadow, of rollout 0.1, and fully on")
     for name in given.names:
-        if name == "timing":
-            traffic, _ = workloads.timing(given.model, TIMED_SESSIONS)
-        else:
-            traffic, _ = workloads.traffic(name, given.model)
-        for label, sent in (name, traffic), (f"{name}, marked", with_fixed_markers(traffic)):
+        for label, sent in plain_and_marked(name, given.model):
             true, *claimed = savings(sent, **dict.fromkeys(given.set, True))
             errors = "".join(f"{claim - true:>+12.4f}" for claim in claimed)
             print(f"{label:<26}{true:>12.4f}{errors}", flush=True)

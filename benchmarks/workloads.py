@@ -231,6 +231,26 @@ def busy_application():
         yield n, f"page-{n}", {"messages": [said("system", "Classify."), said("user", *parts)]}
 
 
+def stubbed_results():
+    """An agent keeps its three latest tool results, and replaces each older one with a stub."""
+    times, rows = Timetable(), []
+    system = said("system", text(3000, "agent rules"))
+    for agent in range(10):
+        session = f"agent-{agent}"
+        for steps in range(20):
+            messages = [system, said("user", text(200, "task", agent))]
+            for step in range(steps):
+                called = {"name": "read", "arguments": f'{{"page": {step}}}'}
+                call = {"id": f"call_{agent}_{step}", "type": "function", "function": called}
+                result = text(1000, "result", agent, step) if step >= steps - 3 else "[Removed]"
+                messages += [
+                    said("assistant", text(100, "thought", agent, step)) | {"tool_calls": [call]},
+                    said("tool", result) | {"tool_call_id": call["id"]},
+                ]
+            rows.append((times.next(session), session, {"messages": messages}))
+    return _in_order(rows)
+
+
 def trace(name):
     """Real times and sharing, with made-up text for each part. As real ones do, it ends a line."""
     made_up = cache(lambda part, tokens: text(max(tokens, 1), name, part)[:-1] + "\n")
@@ -282,6 +302,8 @@ WORKLOADS = {
     "shared-opening": partial(uploads, "chat", 60, turns=2, gap=50),
     "quiet-application": quiet_application,
 }
+# Only shadow's error is measured on these.
+EDITED = {"stubbed-results": stubbed_results}
 # What the same engine serves meanwhile, and whether on the same key. Its cost is not counted.
 NEIGHBOURS = {
     "shared-opening": (partial(uploads, "summary", 600, turns=1, gap=5), True),
@@ -298,7 +320,7 @@ def programs(model):
 def traffic(name, model):
     """A program's or a workload's requests to this model, and their number of sessions."""
     if name not in CAPTURED:
-        return traffic_of((LOGGED | WORKLOADS)[name](), model)
+        return traffic_of((LOGGED | WORKLOADS | EDITED)[name](), model)
     rows, original = sorted(captured(name), key=lambda row: row["at"]), CAPTURED[name]
     if usual_dialect(model) != usual_dialect(original):
         return traffic_of(((row["at"], name, as_chat(row["request"])) for row in rows), model)

@@ -3,4 +3,4 @@ if [[ ! -d "$DATA" ]]; then
     return
 fi
 dev_venv
-"$DEV/bin/python" -m benchmarks.costs --no-peers --check
+"$DEV/bin/python" -m benchmarks.costs --check

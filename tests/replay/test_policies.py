@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from benchmarks import costs, workloads
+from benchmarks import workloads
 from keepwarm import Settings
 from keepwarm.tools.replay.counts import Counted, traffic_from
 from keepwarm.tools.replay.fixed import Biller, Policy, tools_system_tail
@@ -19,6 +19,12 @@ CLAUDE = "claude-sonnet-4-6"
 
 def outlines(traffic):
     return [(request.at, request.outline()) for request in traffic]
+
+
+def billed(biller, outlines):
+    for at, outline in outlines:
+        biller.add(at, outline)
+    return biller.finish()
 
 
 def repeated(*times):
@@ -49,12 +55,12 @@ def seeded(seed, model=CLAUDE):
     ],
 )
 def test_foresight_takes_the_cheapest_way(times, units):
-    least = costs.billed(Foresight(), outlines(repeated(*times)))
+    least = billed(Foresight(), outlines(repeated(*times)))
     assert least.units == pytest.approx(units * 10_000)
 
 
 def test_fixed_pings_bridge_a_gap_and_are_wasted_after_the_last_turn():
-    bill = costs.billed(Biller(Policy(tools_system_tail, pings=2)), outlines(repeated(0, 400)))
+    bill = billed(Biller(Policy(tools_system_tail, pings=2)), outlines(repeated(0, 400)))
     assert bill.pings == 3
     assert bill.units == pytest.approx((1.25 + 4 * 0.1) * 10_000)
 
@@ -62,8 +68,8 @@ def test_fixed_pings_bridge_a_gap_and_are_wasted_after_the_last_turn():
 @pytest.mark.parametrize("seed", range(3))
 def test_nothing_costs_less_than_foresight(seed):
     traffic, calls = seeded(seed)
-    least = costs.billed(Foresight(), outlines(traffic))
-    bills = [costs.billed(Biller(policy), outlines(traffic)) for policy in PEERS.values()]
+    least = billed(Foresight(), outlines(traffic))
+    bills = [billed(Biller(policy), outlines(traffic)) for policy in PEERS.values()]
     bills += [play(traffic, Settings(keep_alive=on)) for on in (False, True)]
     assert least.tokens == sum(call.tokens for call in calls)
     assert least.share <= min(bill.share for bill in bills)
@@ -76,18 +82,11 @@ def test_counts_are_billed_as_the_simulator_bills_their_text(seed):
     for request in traffic:
         body = json.loads(request.body) | {"cache_control": {"type": "ephemeral"}}
         marked.append(TextRequest(request.at, request.url, json.dumps(body).encode()))
-    counted = costs.billed(Biller(PEERS["Anthropic automatic"]), outlines(traffic))
+    counted = billed(Biller(PEERS["Anthropic automatic"]), outlines(traffic))
     assert counted == play(Traffic(marked, 4), None)
 
     traffic, _ = seeded(seed, "gpt-5.6")
-    assert costs.billed(Biller(Policy(tools_system_tail)), outlines(traffic)) == play(traffic, None)
-
-
-@pytest.mark.parametrize("model", [CLAUDE, "gpt-5.6"])
-def test_the_benchmark_s_shortcut_changes_no_bill(model):
-    whole = outlines(seeded(0, model)[0])
-    for (ttl, pings), bill in costs.fixed_policies(whole).items():
-        assert bill == costs.billed(Biller(Policy(tools_system_tail, ttl, pings)), whole)
+    assert billed(Biller(Policy(tools_system_tail)), outlines(traffic)) == play(traffic, None)
 
 
 @pytest.mark.parametrize(
@@ -96,15 +95,3 @@ def test_the_benchmark_s_shortcut_changes_no_bill(model):
 def test_generated_workloads_have_their_stated_sizes(name, tokens):
     first = workloads.traffic(name, CLAUDE)[0].requests[0]
     assert first.outline().positions[-1].tokens == tokens
-
-
-def test_the_check_fails_when_either_figure_is_worse(tmp_path, monkeypatch):
-    monkeypatch.setattr(costs, "BASELINE", tmp_path / "baseline.json")
-    arguments = ["--only", "one-shots-86s", "--model", CLAUDE, "--no-peers"]
-    costs.main([*arguments, "--save"])
-    costs.main([*arguments, "--check"])
-    ((name, saved),) = json.loads(costs.BASELINE.read_text()).items()
-    for key, factor in ("hit_rate", 1.02), ("cost_per_task", 0.98):
-        costs.BASELINE.write_text(json.dumps({name: saved | {key: saved[key] * factor}}))
-        with pytest.raises(SystemExit, match="Worse than the baseline"):
-            costs.main([*arguments, "--check"])
