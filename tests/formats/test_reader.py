@@ -12,7 +12,15 @@ import msgspec
 from xxhash import xxh3_128_digest
 
 from keepwarm.formats import DIALECTS, dialect_for
-from keepwarm.formats.blocks import _MEDIA_KEYS, _MEDIA_TYPES, _UNREAD_KEYS, Block, Kind, Section
+from keepwarm.formats.blocks import (
+    _HIDDEN_TYPES,
+    _MEDIA_KEYS,
+    _MEDIA_TYPES,
+    _UNREAD_KEYS,
+    Block,
+    Kind,
+    Section,
+)
 from keepwarm.formats.common import take_markers
 from keepwarm.formats.document import Document
 from keepwarm.formats.history import Slicer
@@ -36,7 +44,9 @@ def weight(value):
             encoded = msgspec.json.encode(value)
             inline = re.search(rb'base64|"bytes"|"data"', encoded[:300])
             return 0, min(len(encoded), 4000) if inline else 4000
-        value = [inner for key, inner in value.items() if key not in _UNREAD_KEYS]
+        hides = str(value.get("type")) in _HIDDEN_TYPES or bool(value.get("encrypted_content"))
+        text, media = weight([inner for key, inner in value.items() if key not in _UNREAD_KEYS])
+        return text, media + 4 * hides
     if isinstance(value, list):
         return tuple(map(sum, zip((0, 0), *map(weight, value), strict=True)))
     return len(value.encode()) if isinstance(value, str) else 4 * (value is not None), 0
@@ -58,6 +68,7 @@ def plain_block(part, number, earlier, section):
         wording = keyed(repr(([w for w in words if not re.search(r"\d", w)][:80],)).encode())
     as_json = part.kind in (Kind.TOOL, Kind.TOOL_CALL)
     text, media = (len(msgspec.json.encode(value)), 0) if as_json else weight(value)
+    media += 4 * (part.kind is Kind.THINKING)
     merged = last and last.kind is part.kind and part.kind in (Kind.TOOL_CALL, Kind.TOOL_RESULT)
     return Block(
         kind=part.kind,

@@ -11,7 +11,7 @@ from msgspec import json
 
 from keepwarm.errors import KeepwarmError
 from keepwarm.formats import stated_cost
-from keepwarm.formats.blocks import Block, Kind, Part, Request, Run, Section
+from keepwarm.formats.blocks import Block, Kind, Part, Request, Run, Section, Separator
 from keepwarm.formats.common import (
     Cheapest,
     any_server_tool,
@@ -57,6 +57,7 @@ class Dialect(ABC):
     """
 
     name: ClassVar[DialectName]
+    separators: ClassVar[tuple[Separator, ...]] = ()
     takes_edits: ClassVar[bool] = False
     text_type: ClassVar[str | None] = "text"  # the `type` of a text block
     tools_path: ClassVar[tuple[str, ...]] = ("tools",)
@@ -164,6 +165,10 @@ class Dialect(ABC):
     def stores_reply(self, document: Document) -> bool:
         """Whether a later request may continue from the id of this one's reply."""
         return self.in_thread(document)
+
+    def forbids_storing(self, document: Document) -> bool:
+        """Whether the caller has told the provider not to keep the request."""
+        return document.get("store") is False
 
     def in_thread(self, document: Document) -> bool:
         """Whether the provider keeps the tools and system text, and their markers, for later."""

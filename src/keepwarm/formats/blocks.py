@@ -1,6 +1,7 @@
 """The neutral form of a request: one sequence of blocks, in the order that the model reads."""
 
 from bisect import bisect_right
+from collections.abc import Callable
 from enum import IntEnum, StrEnum
 from operator import attrgetter
 from typing import Any
@@ -9,6 +10,7 @@ from msgspec import Raw, Struct, json
 
 from keepwarm.formats.document import Document, Path
 from keepwarm.formats.history import History
+from keepwarm.providers.rules import Rules
 
 IMAGES = "images"  # as a setting: whether the run has any
 
@@ -29,8 +31,22 @@ _MEDIA_TYPES = frozenset(
     ]
 )
 _MEDIA_KEYS = frozenset(
-    ["bytes", "image", "video", "audio", "inlineData", "inline_data", "fileData", "file_data"]
+    [
+        "bytes",
+        "image",
+        "video",
+        "audio",
+        "inlineData",
+        "inline_data",
+        "fileData",
+        "file_data",
+        "s3Location",
+    ]
 )
+# The model reads more than these show: content that is encrypted, summarised or kept by the
+# provider. Only a bill can tell how much, so each counts as about one token of media.
+_HIDDEN_BYTES = 4
+_HIDDEN_TYPES = frozenset(["item_reference", "web_search_call", "file_search_call"])
 _UNREAD_KEYS = frozenset(
     [
         "type",
@@ -53,6 +69,21 @@ class Section(IntEnum):
     MESSAGES = 2
 
 
+class Separator(Struct, frozen=True):
+    """A field outside the prompt whose change loses the cache, from `section` on.
+
+    It enters a prefix's hash only in requests that have it, so a new row changes no other hash.
+    """
+
+    field: str  # a path with dots, or `IMAGES`
+    section: Section
+    defaults: tuple[object, ...] = ()  # values that mean the same as leaving it out
+    only: Callable[[Rules], bool] | None = None  # elsewhere it takes effect at `slot`, if any
+    # Stored hashes have a place for it in this section, even where it is absent. Rows that have
+    # a slot must keep it, and their order. A new row needs none.
+    slot: Section | None = None
+
+
 class Kind(StrEnum):
     TOOL = "tool"
     TEXT = "text"
@@ -65,6 +96,7 @@ class Kind(StrEnum):
 
 
 _START = attrgetter("start")
+_THINKING = Kind.THINKING  # an enum is slow to give up a member
 _WEIGHED_AS_JSON = frozenset((Kind.TOOL, Kind.TOOL_CALL))
 
 
@@ -109,7 +141,9 @@ class Run(Struct):
     items: list[Raw] | History
     bare: bool = False  # written as its one item, with no list around it
     stretch: range | None = None  # the items that belong to it, if not all do
-    settings: tuple[str, ...] = ()  # fields whose change loses the cache from here on
+    # The reader fills in the rest.
+    separators: tuple[str, ...] = ()  # fields whose change loses the cache from here on
+    settings: tuple[str, ...] = ()  # fields that enter the prefix's hash here
     start: int = 0  # of its first block in the request
 
     def item_path(self, block: Block) -> Path:
@@ -121,8 +155,9 @@ class Request(Struct):
     runs: list[Run]  # those with blocks
     blocks: list[Block]
     markers: list[tuple[int, str]]  # the caller's: block index and lifetime, in order
-    settings: dict[str, int]  # a hash of each field that a run names
+    settings: dict[str, int]  # a hash of each separator that it has
     marked: list[Path] = []  # the items that hold those markers, in order
+    forbids_storing: bool = False  # the caller has told the provider not to keep it
 
     def run_of(self, index: int) -> Run:
         return self.runs[bisect_right(self.runs, index, key=_START) - 1]
@@ -137,10 +172,13 @@ class Request(Struct):
 
 
 def weigh(part: Part) -> tuple[int, int]:
-    """The bytes that stand for a part in token estimates: of its text, and of its media."""
+    """The bytes that stand for a part in token estimates: of its text, and of its media.
+
+    The second is a guess, and is 0 only if the first tells the whole size.
+    """
     if part.kind in _WEIGHED_AS_JSON:
         return len(json.encode(part.value)), 0
-    size = media = 0
+    size, media = 0, _HIDDEN_BYTES * (part.kind is _THINKING)
     values = [part.value]
     for value in values:  # it grows by what each one holds
         if type(value) is str:
@@ -149,9 +187,11 @@ def weigh(part: Part) -> tuple[int, int]:
             values += value
         elif type(value) is not dict:
             size += 0 if value is None else 4
-        elif str(value.get("type")) in _MEDIA_TYPES or not _MEDIA_KEYS.isdisjoint(value):
+        elif (name := str(value.get("type"))) in _MEDIA_TYPES or not _MEDIA_KEYS.isdisjoint(value):
             media += _weigh_media(json.encode(value))
         else:
+            if name in _HIDDEN_TYPES or value.get("encrypted_content"):
+                media += _HIDDEN_BYTES
             for key in value:
                 if key not in _UNREAD_KEYS:
                     values.append(value[key])

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from msgspec import Raw, Struct, json
 
 from keepwarm.formats.base import Dialect
-from keepwarm.formats.blocks import Block, Kind, Part, Request, Run, Section
+from keepwarm.formats.blocks import Block, Kind, Part, Request, Run, Section, Separator
 from keepwarm.formats.common import take_markers, text_part
 from keepwarm.formats.document import Document, opened
 from keepwarm.formats.reply import Counts, by_lifetime, count, dig
@@ -35,6 +35,23 @@ _FEES = {
     ),
     Fee.OTHER: ("server_side_tool_usage_details.x_search_calls", "num_sources_used"),
 }
+
+
+def is_claude(rules: Rules) -> bool:
+    """Behind a gateway, Claude keeps its tools and system text where other models keep nothing."""
+    return rules.control is Control.MARKERS
+
+
+def is_not_claude(rules: Rules) -> bool:
+    return not is_claude(rules)
+
+
+PLAIN_TEXT = {"type": "text"}  # as the format of the output
+SEPARATORS = (
+    Separator(KEY_FIELD, Section.TOOLS, only=lambda rules: rules.key_separates),
+    Separator("service_tier", Section.TOOLS, ("auto", "default"), only=is_not_claude),
+    Separator("parallel_tool_calls", Section.TOOLS, (True,), only=is_not_claude),
+)
 
 
 class _Role(Struct):
@@ -154,13 +171,13 @@ def takes_late_system(endpoint: Endpoint) -> bool:
     return endpoint.profile in ("openai", "azure") and not endpoint.guessed
 
 
-def message_runs(document: Document, key: str, settings: tuple[str, ...]) -> list[Run]:
+def message_runs(document: Document, key: str) -> list[Run]:
     """The list at `key`, cut where its opening system messages end."""
     items, bare = document.items(key)
     opening = next((at for at, item in enumerate(items) if not _is_system(item)), len(items))
     return [
         Run(Section.SYSTEM, (key,), items, bare, range(opening)),
-        Run(Section.MESSAGES, (key,), items, bare, range(opening, len(items)), settings),
+        Run(Section.MESSAGES, (key,), items, bare, range(opening, len(items))),
     ]
 
 

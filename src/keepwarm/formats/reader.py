@@ -12,7 +12,17 @@ from msgspec.json import decode, encode
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from keepwarm.formats.base import Dialect
-from keepwarm.formats.blocks import IMAGES, Block, Kind, Part, Request, Run, Section, weigh
+from keepwarm.formats.blocks import (
+    IMAGES,
+    Block,
+    Kind,
+    Part,
+    Request,
+    Run,
+    Section,
+    Separator,
+    weigh,
+)
 from keepwarm.formats.document import Document
 from keepwarm.formats.history import History, cut
 from keepwarm.providers.rules import Rules
@@ -92,6 +102,8 @@ class Reader:
         if len(self._young) > self._capacity:
             self._old, self._young = self._young, {}
         request = Request(document, [], [], [], {})
+        request.forbids_storing = dialect.forbids_storing(document)
+        has_images = False
         for run in dialect.runs(document, rules):
             run.start = len(request.blocks)
             notes = _Notes()
@@ -100,12 +112,28 @@ class Reader:
             request.marked += [run.path if run.bare else (*run.path, at) for at in notes.marked]
             if end.count:
                 request.runs.append(run)
-            if end.images and IMAGES in run.settings:
-                request.settings[IMAGES] = 1
-            for name in run.settings:
-                if (value := document.get(*name.split("."))) is not None:
-                    request.settings[name] = self._keyed.of_bytes(encode(value, order="sorted"))
+            has_images |= end.images and run.section is Section.MESSAGES
+        for separator in dialect.separators:
+            self._separate(request, separator, rules, has_images)
         return request
+
+    def _separate(self, request: Request, row: Separator, rules: Rules, has_images: bool) -> None:
+        """Hash the field, and name it on the first run that its change would lose."""
+        section = row.section if row.only is None or row.only(rules) else row.slot
+        if section is None:
+            return
+        name = row.field
+        if name == IMAGES:
+            if has_images:
+                request.settings[name] = 1
+        elif (value := request.document.get(*name.split("."))) not in (None, *row.defaults):
+            request.settings[name] = self._keyed.of_bytes(encode(value, order="sorted"))
+        first = next((run for run in request.runs if run.section >= section), None)
+        for run in request.runs:
+            if run is first:
+                run.separators += (name,)
+            if run.section is row.slot or (run is first and name in request.settings):
+                run.settings += (name,)
 
     def _read_run(self, dialect: Dialect, run: Run, blocks: list[Block], notes: _Notes) -> _Item:
         items, young, old, item = run.items, self._young, self._old, _Item()

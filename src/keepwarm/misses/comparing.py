@@ -79,7 +79,7 @@ class Comparison:
             yield Divergence(Cause.MODEL_CHANGED, "model", 0)
         for section in Section if before.dialect is self._dialect else ():
             for run in layout.request.runs:
-                for name in run.settings if run.section is section else ():
+                for name in run.separators if run.section is section else ():
                     if before.settings.get(name) != layout.request.settings.get(name):
                         yield Divergence(Cause.SETTINGS_CHANGED, name, run.start)
             if history or section is not Section.MESSAGES:

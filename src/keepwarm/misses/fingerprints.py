@@ -146,7 +146,7 @@ class HashComparison:
         names = section_names(layout)
         for section in Section:
             for run in layout.request.runs:
-                for name in run.settings if run.section is section else ():
+                for name in run.separators if run.section is section else ():
                     if before.settings.get(name) != layout.request.settings.get(name):
                         yield Divergence(Cause.SETTINGS_CHANGED, name, run.start)
             if section in _OPENING and names[section] != before.sections[section]:

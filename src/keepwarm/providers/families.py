@@ -51,6 +51,7 @@ FREE_5M = Lifetime("5m", 300, 1.0)
 FREE_30M = Lifetime("30m", 1800, 1.0)
 # 24 hours is the most that it is kept. OpenAI's guide gives 30 minutes as the usual time.
 FREE_24H = Lifetime("24h", 1800, 1.0)
+IN_MEMORY = Lifetime("in_memory", 300, 1.0)
 LIFETIME_NAMES = ("5m", "30m", "1h", "12h", "24h")
 
 # These APIs do not document `prompt_cache_key`, and a gateway may pass it straight on to them.
@@ -131,7 +132,7 @@ CACHES = (
     Case("gemini", since=(4, 0), read=0.05),
     Case("gemini", "latest", read=0.1),  # these aliases still lead to 3.x
     #
-    Case("nova", read=0.25, marks_tools=False),
+    Case("nova", read=0.25, marks_tools=False, tool_choice_precedes_system=True),
     Case("nova", "micro lite pro premier", on="converse", control=Control.MARKERS),
     #
     Case("deepseek", minimum=128, step=128, read=0.02, lifetimes=(Lifetime("2h", 7200, 1.0),)),

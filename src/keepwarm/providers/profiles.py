@@ -1,9 +1,20 @@
 """The providers that keepwarm knows: where they are, and how they differ from a model's maker."""
 
+from typing import Any
+
 from msgspec import Struct
 from msgspec.structs import replace
 
-from keepwarm.providers.families import FREE_5M, FREE_24H, PAID_1H, PAID_5M, PAID_30M, Case
+from keepwarm.providers.families import (
+    FREE_5M,
+    FREE_24H,
+    FREE_30M,
+    IN_MEMORY,
+    PAID_1H,
+    PAID_5M,
+    PAID_30M,
+    Case,
+)
 from keepwarm.providers.names import GPT_SIDE_LINES
 from keepwarm.providers.rules import Control, DialectName, Lifetime, Routing
 
@@ -29,11 +40,26 @@ _OPENAI = "openai-chat openai-responses"
 _STREAM_USAGE = Case(on=_CHAT, asks_stream_usage=True)
 _GPT_WITHOUT_BREAKPOINTS = Case("gpt", since=(5, 6), control=Control.AUTOMATIC)
 _GPT_30M_ONLY = Case("gpt", since=(5, 6), lifetimes=(PAID_30M,))
+# Before GPT-5.6 the key only picks the machine, but another machine has another cache.
+_KEY_SEPARATES = Case("gpt o", key_separates=True)
 _NO_KEY = Case(routing=Routing.NONE)
 _CLAUDE_UNMARKED = Case("claude", on=_OPENAI, control=Control.AUTOMATIC, lifetimes=(PAID_5M,))
 _CLAUDE_DOCS = "https://platform.claude.com/docs/en/build-with-claude/prompt-caching"
 _GEMINI_DOCS = "https://ai.google.dev/gemini-api/docs/caching"
 _PRICES = "genai-prices 0.4.2"
+
+
+def _extended_retention(usual: Lifetime, other: Lifetime) -> tuple[Case, ...]:
+    """The models on which a request chooses its retention. From GPT-5.5 it is always 24h."""
+    listed: dict[str, Any] = {"lifetimes": (usual,), "retention": other}
+    unlisted = f"mini nano pro chat {GPT_SIDE_LINES}"
+    return (
+        Case("gpt", since=(4, 1), before=(4, 2), **listed),
+        Case("gpt", since=(5, 0), before=(5, 5), **listed),
+        Case("gpt", unlisted, before=(5, 5), lifetimes=(FREE_5M,), retention=None),
+        Case("gpt", "chat codex", since=(5, 1), before=(5, 2), **listed),
+    )
+
 
 _VERTEX = Profile(
     name="vertex",
@@ -109,6 +135,7 @@ _ALL = (
             _GPT_WITHOUT_BREAKPOINTS,
             _GPT_30M_ONLY,
             _NO_KEY,
+            _KEY_SEPARATES,
             Case(
                 "gpt",
                 since=(5, 6),
@@ -137,6 +164,9 @@ _ALL = (
         families=("gpt", "o"),
         cases=(
             _STREAM_USAGE,
+            _KEY_SEPARATES,
+            # It is the default, except for organisations with zero data retention.
+            *_extended_retention(usual=FREE_30M, other=IN_MEMORY),
             Case("gpt", since=(5, 6), on="openai-responses", diagnoses=True, appended_tools=True),
         ),
         price_tables=("openai",),
@@ -153,12 +183,9 @@ _ALL = (
             # Other makers' models on Azure may refuse fields that they do not know.
             Case("claude deepseek kimi llama mistral", asks_stream_usage=False),
             _CLAUDE_UNMARKED,
+            _KEY_SEPARATES,
             Case("gpt", since=(5, 6), routing=Routing.PREFIX_KEY),
-            # Azure lists the models with extended retention. From 5.5 it is the default.
-            Case("gpt", since=(4, 1), before=(4, 2), retention=FREE_24H),
-            Case("gpt", since=(5, 0), before=(5, 5), retention=FREE_24H),
-            Case("gpt", f"mini nano pro chat {GPT_SIDE_LINES}", retention=None),
-            Case("gpt", "chat codex", since=(5, 1), before=(5, 2), retention=FREE_24H),
+            *_extended_retention(usual=FREE_5M, other=FREE_24H),
         ),
         price_tables=("azure", "openai", "anthropic", "deepseek", "x-ai", "moonshotai"),
         sources=("https://learn.microsoft.com/en-us/azure/foundry/openai/how-to/prompt-caching",),

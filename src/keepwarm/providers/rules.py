@@ -52,7 +52,8 @@ class Rules(Struct, frozen=True, kw_only=True):
     # Shortest first. The first is what the provider gives unasked; only those after it can be
     # asked for by name. Never empty: an automatic cache lists its usual lifetime.
     lifetimes: tuple[Lifetime, ...] = (Lifetime("5m", 300, 1.0),)
-    # It changes how long the provider keeps data, so it joins them only if the user names it.
+    # A request can choose it in place of the first. It changes how long the provider keeps data,
+    # so it joins them only if the user's settings name it.
     retention: Lifetime | None = None
     step: int = 1  # an automatic cache reports reads in multiples of this
     max_markers: int = 4
@@ -61,6 +62,8 @@ class Rules(Struct, frozen=True, kw_only=True):
     readable_at_end: bool = False  # an entry can be read only once its reply is complete
     marks_tools: bool = True
     caches_instructions: bool = True  # false where Responses puts `instructions` after `input`
+    tool_choice_precedes_system: bool = False  # so changing it loses the system text too
+    key_separates: bool = False  # calls with different `prompt_cache_key`s share no entries
     routing: Routing = Routing.NONE
     session_header: str | None = None
     asks_stream_usage: bool = False  # Chat needs, and is known to accept, `include_usage`
@@ -73,6 +76,11 @@ class Rules(Struct, frozen=True, kw_only=True):
     deferred_tools: bool = False
     appended_tools: bool = False  # Responses takes an `additional_tools` item
     tokens: TokenRates = TokenRates()
+
+    def lifetime(self, name: str | None) -> Lifetime:
+        """What a request gets by asking for `name`, or else what the provider gives unasked."""
+        offered = filter(None, (*self.lifetimes, self.retention))
+        return next((each for each in offered if each.name == name), self.lifetimes[0])
 
 
 class Endpoint(Struct, frozen=True, kw_only=True):

@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 from keepwarm.formats.anthropic import billing
 from keepwarm.formats.base import Dialect, NotePlace
-from keepwarm.formats.blocks import IMAGES, Kind, Part, Request, Run, Section
+from keepwarm.formats.blocks import IMAGES, Kind, Part, Request, Run, Section, Separator
 from keepwarm.formats.common import (
     Cheapest,
     any_server_tool,
@@ -48,12 +48,20 @@ _INVOKE = ("/invoke", "/invoke-with-response-stream")
 _PREDICT = (":rawPredict", ":streamRawPredict")
 # While one of these is under way, the next turn may hold nothing but results.
 _SERVER_CALLS = (b'"server_tool_use"', b'"mcp_tool_use"', b'"code_execution_')
-_SYSTEM_SETTINGS = ("speed",)
-_MESSAGE_SETTINGS = ("tool_choice", "thinking", "output_config.effort", IMAGES)
+_SEPARATORS = (
+    Separator("speed", Section.SYSTEM, slot=Section.SYSTEM),
+    Separator("output_config.format", Section.SYSTEM),
+    Separator("output_format", Section.SYSTEM),  # its earlier spelling
+    Separator("tool_choice", Section.MESSAGES, slot=Section.MESSAGES),
+    Separator("thinking", Section.MESSAGES, slot=Section.MESSAGES),
+    Separator("output_config.effort", Section.MESSAGES, slot=Section.MESSAGES),
+    Separator(IMAGES, Section.MESSAGES, slot=Section.MESSAGES),
+)
 
 
 class Anthropic(Dialect):
     name = "anthropic"
+    separators = _SEPARATORS
     limit_fields = ("max_tokens", "inferenceConfig.maxTokens")  # the second is Nova's
     takes_edits = probes_markers = True
     writer_name = "AnthropicWriter"
@@ -88,11 +96,10 @@ class Anthropic(Dialect):
         return None
 
     def runs(self, document: Document, rules: Rules) -> list[Run]:
-        messages, bare = document.items("messages")
         return [
             Run(Section.TOOLS, ("tools",), *document.items("tools")),
-            Run(Section.SYSTEM, ("system",), *document.items("system"), settings=_SYSTEM_SETTINGS),
-            Run(Section.MESSAGES, ("messages",), messages, bare, settings=_MESSAGE_SETTINGS),
+            Run(Section.SYSTEM, ("system",), *document.items("system")),
+            Run(Section.MESSAGES, ("messages",), *document.items("messages")),
         ]
 
     def parts(self, run: Run, item: Any) -> list[Part]:
@@ -220,5 +227,9 @@ def _part(block: Any, index: int | None, role: str) -> Part:
         part.frame = block.get("citations") or None
         return part
     kind, markable = _BLOCKS.get(name, _UNKNOWN_BLOCK)
+    if kind is Kind.TOOL_RESULT:
+        match block.get("content"):
+            case [{"type": "text", "text": str(text), **more}] if not any(more.values()):
+                block["content"] = text  # the model reads one text block as the plain string
     part = Part(kind, block, index, role, markable, markers)
     return tie_to_call(part, block.get("tool_use_id") or block.get("id"), block.get("caller"))

@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 from keepwarm.formats.anthropic import claude_note_place
 from keepwarm.formats.base import Dialect, NotePlace
-from keepwarm.formats.blocks import IMAGES, Kind, Part, Request, Run, Section
+from keepwarm.formats.blocks import IMAGES, Kind, Part, Request, Run, Section, Separator
 from keepwarm.formats.common import (
     Cheapest,
     any_server_tool,
@@ -31,16 +31,26 @@ _BLOCKS = {
     "reasoningContent": (Kind.THINKING, False),
 }
 _SIGNATURE = ("reasoningContent", "reasoningText", "signature")
-_SETTINGS = (
-    "toolConfig.toolChoice",
-    "additionalModelRequestFields.thinking",
-    "additionalModelRequestFields.output_config.effort",
-    IMAGES,
+_CLAUDE = "additionalModelRequestFields"  # holds fields of Claude's own format
+_SEPARATORS = (
+    Separator("outputConfig.textFormat", Section.SYSTEM),
+    Separator(f"{_CLAUDE}.output_config.format", Section.SYSTEM),
+    Separator(
+        "toolConfig.toolChoice",
+        Section.SYSTEM,
+        only=lambda rules: rules.tool_choice_precedes_system,
+        slot=Section.MESSAGES,
+    ),
+    Separator(f"{_CLAUDE}.thinking", Section.MESSAGES, slot=Section.MESSAGES),
+    Separator(f"{_CLAUDE}.output_config.effort", Section.MESSAGES, slot=Section.MESSAGES),
+    Separator("outputConfig.effort", Section.MESSAGES),
+    Separator(IMAGES, Section.MESSAGES, slot=Section.MESSAGES),
 )
 
 
 class Converse(Dialect):
     name = "converse"
+    separators = _SEPARATORS
     text_type = None
     limit_fields = ("inferenceConfig.maxTokens",)
     takes_edits = probes_markers = True
@@ -72,7 +82,7 @@ class Converse(Dialect):
         return [
             Run(Section.TOOLS, self.tools_path, *document.items(*self.tools_path)),
             Run(Section.SYSTEM, ("system",), *document.items("system")),
-            Run(Section.MESSAGES, ("messages",), *document.items("messages"), settings=_SETTINGS),
+            Run(Section.MESSAGES, ("messages",), *document.items("messages")),
         ]
 
     def parts(self, run: Run, item: Any) -> Iterator[Part]:

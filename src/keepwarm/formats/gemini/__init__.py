@@ -7,7 +7,7 @@ from urllib.parse import unquote
 from msgspec import json
 
 from keepwarm.formats.base import Dialect, NotePlace
-from keepwarm.formats.blocks import Block, Kind, Part, Request, Run, Section
+from keepwarm.formats.blocks import Block, Kind, Part, Request, Run, Section, Separator
 from keepwarm.formats.common import Cheapest, limited
 from keepwarm.formats.document import Document, Json, Path, objects, opened
 from keepwarm.formats.reply import Counts, Reply, count, dig
@@ -30,7 +30,10 @@ _DETAILS = {
     "read": "cacheTokensDetails",
     "output": "candidatesTokensDetails",
 }
-_SETTINGS = ("toolConfig", "tool_config")
+_SEPARATORS = (
+    Separator("toolConfig", Section.MESSAGES, slot=Section.MESSAGES),
+    Separator("tool_config", Section.MESSAGES, slot=Section.MESSAGES),
+)
 
 
 def _in_config(*names: str) -> tuple[str, ...]:
@@ -41,6 +44,7 @@ def _in_config(*names: str) -> tuple[str, ...]:
 
 class Gemini(Dialect):
     name = "gemini"
+    separators = _SEPARATORS
     text_type = None
     limit_fields = _in_config("maxOutputTokens", "max_output_tokens")
     choices_fields = _in_config("candidateCount", "candidate_count")
@@ -74,7 +78,7 @@ class Gemini(Dialect):
         return [
             Run(Section.TOOLS, ("tools",), *document.items("tools")),
             Run(Section.SYSTEM, (system,), *document.items(system)),
-            Run(Section.MESSAGES, ("contents",), *document.items("contents"), settings=_SETTINGS),
+            Run(Section.MESSAGES, ("contents",), *document.items("contents")),
         ]
 
     def parts(self, run: Run, item: Any) -> Iterator[Part]:

@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 from keepwarm.formats import stated_cost
 from keepwarm.formats.base import MARKED, NotePlace
-from keepwarm.formats.blocks import Block, Kind, Part, Request, Run, Section
+from keepwarm.formats.blocks import Block, Kind, Part, Request, Run, Section, Separator
 from keepwarm.formats.common import (
     FEW_TOKENS,
     Cheapest,
@@ -17,9 +17,13 @@ from keepwarm.formats.common import (
 )
 from keepwarm.formats.document import Document, Json, Path, is_string, objects, opened
 from keepwarm.formats.openai import (
+    PLAIN_TEXT,
+    SEPARATORS,
     SYSTEM_ROLES,
     OpenAIStyle,
     content_parts,
+    is_claude,
+    is_not_claude,
     message_runs,
     takes_late_system,
     tool_part,
@@ -30,11 +34,21 @@ from keepwarm.providers.names import identify
 from keepwarm.providers.rules import Endpoint, Rules
 
 _THINKING = (b'"reasoning_details"', b'"thinking_blocks"', b'"signature"')
-_SETTINGS = ("reasoning_effort", "response_format", "verbosity", "thinking", "reasoning")
+_SEPARATORS = (
+    *SEPARATORS,
+    Separator("reasoning_effort", Section.TOOLS, only=is_not_claude, slot=Section.MESSAGES),
+    Separator("response_format", Section.SYSTEM, (PLAIN_TEXT,), slot=Section.MESSAGES),
+    Separator("verbosity", Section.TOOLS, only=is_not_claude, slot=Section.MESSAGES),
+    Separator("thinking", Section.MESSAGES, slot=Section.MESSAGES),
+    Separator("reasoning", Section.TOOLS, only=is_not_claude, slot=Section.MESSAGES),
+    Separator("tool_choice", Section.MESSAGES, ("auto",), only=is_claude),
+    Separator("parallel_tool_calls", Section.MESSAGES, (True,), only=is_claude),
+)
 
 
 class OpenAIChat(OpenAIStyle):
     name = "openai-chat"
+    separators = _SEPARATORS
     limit_fields = ("max_completion_tokens", "max_tokens")
     choices_fields = ("n",)
     input_name = "prompt"
@@ -62,7 +76,7 @@ class OpenAIChat(OpenAIStyle):
 
     def runs(self, document: Document, rules: Rules) -> list[Run]:
         tools = Run(Section.TOOLS, ("tools",), *document.items("tools"))
-        return [tools, *message_runs(document, "messages", _SETTINGS)]
+        return [tools, *message_runs(document, "messages")]
 
     def parts(self, run: Run, item: Any) -> Iterator[Part]:
         if run.section is Section.TOOLS:

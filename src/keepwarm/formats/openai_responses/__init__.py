@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from keepwarm.formats import stated_cost
 from keepwarm.formats.base import NotePlace
-from keepwarm.formats.blocks import Block, Kind, Part, Request, Run, Section
+from keepwarm.formats.blocks import Block, Kind, Part, Request, Run, Section, Separator
 from keepwarm.formats.common import (
     FEW_TOKENS,
     Cheapest,
@@ -21,6 +21,8 @@ from keepwarm.formats.common import (
 )
 from keepwarm.formats.document import Document, Json, Path, closed, is_string, objects
 from keepwarm.formats.openai import (
+    PLAIN_TEXT,
+    SEPARATORS,
     SYSTEM_ROLES,
     OpenAIStyle,
     content_parts,
@@ -32,7 +34,12 @@ from keepwarm.formats.reply import Reply, count, dig
 from keepwarm.formats.usage import Fee
 from keepwarm.providers.rules import Control, Endpoint, Rules
 
-_SETTINGS = ("reasoning.effort", "text.format", "text.verbosity")
+_SEPARATORS = (
+    *SEPARATORS,
+    Separator("reasoning.effort", Section.TOOLS, slot=Section.MESSAGES),
+    Separator("text.format", Section.SYSTEM, (PLAIN_TEXT,), slot=Section.MESSAGES),
+    Separator("text.verbosity", Section.TOOLS, slot=Section.MESSAGES),
+)
 _CALLS = ("function_call", "custom_tool_call")
 _OUTPUTS = ("function_call_output", "custom_tool_call_output")
 _MISS_REASONS = {
@@ -60,6 +67,7 @@ _TERMINAL = ("response.completed", "response.incomplete", "response.failed", "re
 
 class OpenAIResponses(OpenAIStyle):
     name = "openai-responses"
+    separators = _SEPARATORS
     text_type = "input_text"
     limit_fields = ("max_output_tokens",)
     input_name = "input"
@@ -88,7 +96,7 @@ class OpenAIResponses(OpenAIStyle):
         runs = [Run(Section.TOOLS, ("tools",), *document.items("tools"))]
         if rules.caches_instructions:
             runs.append(Run(Section.SYSTEM, ("instructions",), *document.items("instructions")))
-        return runs + message_runs(document, "input", _SETTINGS)
+        return runs + message_runs(document, "input")
 
     def parts(self, run: Run, item: Any) -> Iterator[Part]:
         if run.section is Section.TOOLS:

@@ -57,7 +57,7 @@ def read(request: Request, prompt: Prompt) -> None:
 
 
 def output_format(fields: Json) -> object:
-    return (fields.get("output_config") or {}).get("format")
+    return (fields.get("output_config") or {}).get("format") or fields.get("output_format")
 
 
 def read_reasoning(request: Request, prompt: Prompt, fields: Json) -> tuple[object, object]:

@@ -82,6 +82,8 @@ def openai_options(request: Request, prompt: Prompt) -> None:
         if not AZURE_RETAINS.fullmatch(request.model):
             raise Refusal("prompt_cache_retention is not supported on this model")
         prompt.lifetime = RETAINED
+    elif is_older:
+        prompt.lifetime = rules.lifetime(body.get("prompt_cache_retention"))
 
     options = body.get("prompt_cache_options")
     if options is None or not _has_breakpoints(request, prompt, "prompt_cache_options"):
