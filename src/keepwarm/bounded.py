@@ -1,6 +1,7 @@
 """A mapping that forgets, so that no amount of traffic makes memory grow."""
 
 from collections import OrderedDict
+from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 K = TypeVar("K")
@@ -10,8 +11,8 @@ V = TypeVar("V")
 class Bounded(OrderedDict[K, V]):
     """Past `capacity`, `put` drops the entry that was put longest ago."""
 
-    def __init__(self, capacity: int) -> None:
-        super().__init__()
+    def __init__(self, capacity: int, items: Mapping[K, V] = {}) -> None:
+        super().__init__(items)
         self.capacity = capacity
 
     def put(self, key: K, value: V) -> V:
@@ -20,3 +21,7 @@ class Bounded(OrderedDict[K, V]):
         if len(self) > self.capacity:
             self.popitem(last=False)
         return value
+
+    def put_all(self, items: Iterable[tuple[K, V]]) -> None:
+        for key, value in items:
+            self.put(key, value)

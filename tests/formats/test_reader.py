@@ -82,7 +82,7 @@ def plain_block(part, number, earlier, section):
         chain=keyed((last.chain if last else 0).to_bytes(8) + digest.to_bytes(8)),
         size=(last.size if last else 0) + text + media,
         position=(last.position if last else 0) + (not merged),
-        after_media=bool(media or (last and last.after_media)),
+        opaque=bool(media) + (last.opaque if last else 0),
         wording=wording,
     )
 

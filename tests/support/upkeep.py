@@ -1,27 +1,22 @@
 """Fixes the planner's verdict on pings, so that a test of their delivery needs no history."""
 
-from msgspec.structs import replace
-
-from keepwarm.engine import deciding
-from keepwarm.planning.balances import Balance
-from keepwarm.planning.fixed import fixed_plan
-from keepwarm.planning.layout import Mark
-from keepwarm.planning.plan import Upkeep
+from keepwarm.planning import search
+from keepwarm.planning.balance import Balances
 
 
 def insisting_on(pings, keep="messages"):
-    """A stand-in for `decide`: fixed placement, and pings for the end of one section."""
+    """A stand-in for `search.cheapest`: fixed markers, and pings for the end of one section."""
 
-    def decide(situation, *_):
-        layout = situation.layout
-        lifetime = situation.lifetime or layout.rules.lifetimes[0]
-        mark = Mark(getattr(layout, keep).stop - 1, lifetime)
-        upkeep = Upkeep(mark, pings) if situation.ping_for else None
-        return replace(fixed_plan(situation), upkeep=upkeep)
+    def cheapest(layout, entries, limits, _):
+        index, marking = getattr(layout, keep).stop - 1, search.fixed(layout, entries, limits)
+        interval = search.ping_interval((marking.lifetime or limits.lifetimes[0]).seconds)
+        count = min(pings, int(limits.ping_for // interval))
+        cost = layout.tokens(index) * layout.rules.read
+        return marking, search.Pings(index, count, cost) if count else None
 
-    return decide
+    return cheapest
 
 
 def insist(monkeypatch, pings=3, keep="messages"):
-    monkeypatch.setattr(deciding, "decide", insisting_on(pings, keep))
-    monkeypatch.setattr(Balance, "left_at", lambda *_: 1e12)  # however little they save
+    monkeypatch.setattr(search, "cheapest", insisting_on(pings, keep))
+    monkeypatch.setattr(Balances, "room", lambda *_: 1e12)  # however little they save

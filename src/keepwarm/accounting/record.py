@@ -34,7 +34,10 @@ class Flag(StrEnum):
     LINES_MOVED = "lines_moved"
     SYSTEM_SPLIT = "system_split"
     MESSAGE_SPLIT = "message_split"
-    STOOD_DOWN = "stabilize_stood_down"  # for signed thinking, or a turn that nothing may follow
+    STABILIZE_STOOD_DOWN = "stabilize_stood_down"  # for signed thinking, or a turn with no room
+    STOOD_DOWN_UNREAD = "stood_down_unread"  # it went as it came: see `StandDown` for all three
+    STOOD_DOWN_LOSSES = "stood_down_losses"
+    STOOD_DOWN_RISK = "stood_down_risk"
     THINKING_DROPPED = "thinking_dropped"  # the provider was allowed to, as edits were lost
     ESTIMATED = "budget_estimated"  # its usage never came whole, so the budgets count an estimate
     RELAYED = "relayed"  # it went to a keepwarm proxy, which did the planning

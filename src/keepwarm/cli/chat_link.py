@@ -103,13 +103,11 @@ class Link:
             return None
         if billed := [life for life in rules.lifetimes if life.name in usage.cache_write_by_ttl]:
             return record.at + billed[0].seconds
-        expected = call.planned.expected if call.planned else None
-        if expected is None or not expected.writes:
+        decision = call.planned.decision if call.planned else None
+        if decision is None or not (kept := [*decision.real.bill.kept.values()]):
             return record.at + rules.lifetimes[0].seconds if usage.cache_read else None
-        lifetime = expected.writes[-1].lifetime
-        unbilled = lifetime.write <= 1 or not expected.paid
-        kept = usage.cache_read or (unbilled and usage.total_input >= rules.minimum)
-        return record.at + lifetime.seconds if kept else None
+        is_unbilled = decision.real.bill.is_free and usage.total_input >= rules.minimum
+        return record.at + kept[-1] if usage.cache_read or is_unbilled else None
 
 
 def _read(

@@ -35,7 +35,7 @@ def stabilize(
             print(f"{count:,} requests", end="\r", file=sys.stderr)
         if not repairs:
             continue
-        edited += any(repair.kind is not Flag.STOOD_DOWN for repair in repairs)
+        edited += any(repair.kind is not Flag.STABILIZE_STOOD_DOWN for repair in repairs)
         sent = {"body": json.loads(body)} if bodies else {}
         if as_json:
             rows.append({"line": number, "edits": repairs, **sent})

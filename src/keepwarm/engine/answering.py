@@ -1,24 +1,37 @@
-"""From the third value to the record: the bill, and what it would have been without keepwarm."""
+"""From the third value to the record: the bill, and what it would have been in other worlds."""
+
+from decimal import Decimal
+
+from msgspec.structs import replace
 
 from keepwarm.accounting.price_overrides import region_of
 from keepwarm.accounting.record import Flag, Record
-from keepwarm.engine import settling
+from keepwarm.cache.bill import Entry
+from keepwarm.cache.layout import Layout
+from keepwarm.cache.tree import World
 from keepwarm.engine.diagnosing import miss_of
+from keepwarm.engine.keepalive.pinging import token_price
 from keepwarm.engine.own_markers import own_markers
-from keepwarm.engine.projecting import project
 from keepwarm.engine.services import Services
 from keepwarm.engine.values import Answered, Planned
 from keepwarm.formats import stated_cost
 from keepwarm.formats.blocks import format_path
-from keepwarm.formats.reply import Reply
+from keepwarm.formats.reply import Counts, Reply
 from keepwarm.formats.usage import Usage
+from keepwarm.planning.decisions import Decision, Option, is_alike, recounted
+from keepwarm.planning.lessons import Billed, booked, checked
+from keepwarm.providers.names import identify
 
 _REUSED = 8  # earlier turns have named the entries before these
+_ESTIMATE_ERROR = 1.3  # the factor by which a length that is estimated from bytes may be out
+_UNCACHED_TAIL = 16  # tokens, at most, that follow the entry which GPT writes by itself
+_NEAR = 0.05  # an estimate cannot tell on which side of the minimum a prefix this near to it lies
+_MISCOUNTED = frozenset((Flag.CACHE_UNREPORTED, Flag.SERVER_TOOLS, Flag.CLAMPED, Flag.UNBILLED))
 
 
-def record_of(services: Services, answered: Answered) -> Record:
+def record_of(services: Services, answered: Answered) -> tuple[Record, Billed | None]:
     """Never raises: after a fault, the record has what was known by then."""
-    planned, parsed = answered.planned, answered.planned.parsed
+    planned, parsed, lesson = answered.planned, answered.planned.parsed, None
     repairs = dict.fromkeys(repair.kind for repair in planned.repairs)
     record = Record(
         id=parsed.id,
@@ -44,42 +57,34 @@ def record_of(services: Services, answered: Answered) -> Record:
     if not answered.unsent and services.budgeting.proxy_keeps(parsed, "ledger"):
         record.flags += (Flag.RECORDED_BY_PROXY,)
     try:
-        if planned.prompt is not None:
-            _add_estimates(record, planned)
+        if (decision := planned.decision) is not None:
+            _add_estimates(record, planned, decision)
         if answered.reply is not None:
             _add_reply(record, answered, answered.reply)
-        if services.settings.prompt_cache == "off" or _is_beyond_the_model(record, planned):
-            record.projected = None
-        elif record.usage and services.imagined_pings is not None:
-            record.projected_ping_cost = services.imagined_pings.take_cost(parsed.account)
-        if record.usage:
-            record.own_markers = own_markers(planned, record.usage, services.memory.keyed)
-        if answered.accepted and record.usage and Flag.CACHE_UNREPORTED not in record.flags:
-            _name_entries(record, planned, record.usage)
-            if Flag.UNBILLED not in record.flags:
-                record.miss = miss_of(services, answered, record, record.usage)
+        if (usage := record.usage) is not None:
+            record.baseline = usage
+            record.projected = None if services.settings.prompt_cache == "off" else usage
+            if decision is not None:
+                lesson = _compare(services, answered, decision, record, usage)
     except Exception as error:
         services.notices.fault("A call's usage could not be read", error)
-    return record
+    return record, lesson
 
 
-def _is_beyond_the_model(record: Record, planned: Planned) -> bool:
-    """A shadowed call whose prompt is partly unseen. To project no saving would be a guess too."""
-    unseen = Flag.SERVER_TOOLS in record.flags or planned.parsed.stateful
-    return Flag.SHADOW in record.flags and unseen and not planned.parsed.relayed
-
-
-def _add_estimates(record: Record, planned: Planned) -> None:
-    dialect, rules, layout = planned.parsed.dialect, planned.parsed.rules, planned.view.layout
+def _add_estimates(record: Record, planned: Planned, decision: Decision) -> None:
+    layout, theirs = planned.layout, {marker.index for marker in planned.layout.theirs.markers}
     record.estimated_input = layout.total
-    record.estimated_read = layout.tokens(planned.expected.read) if planned.expected else 0
-    record.shared_tokens = layout.tokens(planned.shared)
-    apart = dialect.uncached_bytes(layout.request.document, rules)
-    record.uncacheable_tokens = round(apart / rules.tokens.prose)
+    record.estimated_read = layout.tokens(decision.real.bill.read)
+    record.shared_tokens = layout.tokens(decision.shared)
+    record.uncacheable_tokens = planned.parsed.layout.apart
     record.markers = tuple(
-        f"{format_path(dialect.path(layout.request, mark.index))} {mark.lifetime.name}"
-        for mark in (planned.plan.marks if planned.plan else ())
+        f"{format_path(planned.parsed.dialect.path(layout.request, at))} {marker.lifetime.name}"
+        for marker in planned.marking.markers
+        if (at := marker.index) not in theirs
     )
+
+
+# What the reply says, and what it leaves open
 
 
 def _add_reply(record: Record, answered: Answered, reply: Reply) -> None:
@@ -96,37 +101,174 @@ def _add_reply(record: Record, answered: Answered, reply: Reply) -> None:
         record.reported_cost = stated_cost.of(reply, answered.headers)
         return
     counts.region = counts.region or region_of(parsed.endpoint.origin)
-    counts.total_input = settling.total_input(counts, planned)
-    # A server tool's own writes are of the default lifetime, whatever the markers asked for.
+    counts.total_input = _total_input(counts, planned)
+    real = planned.decision.real if planned.decision else None
     default = parsed.rules.lifetimes[0].name
-    asked = settling.lifetimes_asked(planned) or [default]
+    asked = (real and _lifetimes_asked(real)) or [default]
+    # A server tool's own writes are of the default lifetime, whatever the markers asked for.
     assumed = default if counts.server_tools and counts.write_by_ttl else asked[-1]
-    unsplit = counts.write > sum(counts.write_by_ttl.values())
-    guessed = unsplit and (bool(counts.write_by_ttl) or set(asked) != {default})
-    if unsplit and not counts.write_by_ttl and len(set(asked)) > 1:
-        counts.write_by_ttl = settling.split_by_markers(counts, planned)
+    is_unsplit = counts.write > sum(counts.write_by_ttl.values())
+    is_guessed = is_unsplit and (bool(counts.write_by_ttl) or set(asked) != {default})
+    if real and is_unsplit and not counts.write_by_ttl and len(set(asked)) > 1:
+        counts.write_by_ttl = _split_by_markers(counts, real)
     usage = record.enter(counts, assumed)
-    writes = planned.expected.writes if planned.expected and answered.accepted else ()
-    shorter = writes and writes[-1].lifetime.name != default and default in usage.cache_write_by_ttl
-    if guessed:
+    is_shorter = asked[-1] != default and default in usage.cache_write_by_ttl
+    if is_guessed:
         record.flags += (Flag.TTL_ASSUMED,)
-    elif shorter and not (counts.server_tools or counts.impossible):
+    elif is_shorter and answered.compared and not (counts.server_tools or counts.impossible):
         record.flags += (Flag.TTL_SHORTER,)
-    project(record, answered, usage)
 
 
-def _name_entries(record: Record, planned: Planned, usage: Usage) -> None:
+def _total_input(counts: Counts, planned: Planned) -> int:
+    """Of two readings, the usual one, unless the prompt's length or the counts rule it out."""
+    usual, gross, layout = counts.total_input, counts.total_if_gross, planned.prompt
+    if gross is None or identify(planned.parsed.model).family != "gpt":
+        return usual
+    # An estimate cannot tell two lengths apart that are near each other, or measure an image.
+    if layout and usual > 1.5 * gross and not layout.opaque(layout.last):
+        nearer = min(usual, gross, key=lambda total: _apart(total, layout.total))
+        if _apart(nearer, layout.total) <= _ESTIMATE_ERROR:
+            return nearer
+    # It would be a rare chance for new tokens to outnumber the cached ones by so few.
+    return gross if 0 < gross - (usual - gross) <= _UNCACHED_TAIL else usual
+
+
+def _lifetimes_asked(real: Option) -> list[str]:
+    """By the markers that were sent, and by the one that the provider adds to them."""
+    markers = [*real.marking.markers, *real.bill.writes[-1:]]
+    lifetimes = [each.lifetime for each in markers] or filter(None, [real.marking.lifetime])
+    return [lifetime.name for lifetime in lifetimes]
+
+
+def _split_by_markers(counts: Counts, real: Option) -> dict[str, int]:
+    """Writes begin where the read ended, and each stretch lasts as the marker that ends it asks."""
+    covered, end = counts.read or 0, (counts.read or 0) + counts.write
+    uncached = counts.total_input - end
+    usage = Usage(uncached=uncached, cache_read=covered, cache_write_by_ttl={"": counts.write})
+    layout, by_ttl = recounted(real, usage, is_real=True), dict[str, int]()
+    for marker in real.marking.markers:
+        reached = min(layout.tokens(marker.index), end)
+        # A read ends where an entry does, so a marker this near to it has written nothing.
+        if reached > covered * 1.02 and layout.is_cacheable(marker.index):
+            by_ttl[marker.lifetime.name] = by_ttl.get(marker.lifetime.name, 0) + reached - covered
+            covered = reached
+    return by_ttl
+
+
+def _apart(one: float, other: float) -> float:
+    return max(one, other) / max(min(one, other), 1)
+
+
+# The same call in other worlds
+
+
+def _compare(
+    services: Services, answered: Answered, decision: Decision, record: Record, usage: Usage
+) -> Billed | None:
+    planned, parsed = answered.planned, answered.planned.parsed
+    if parsed.kind == "ping":
+        if parsed.projects:
+            record.projected = Usage()  # the projection has pings of its own, for both groups
+        lesson = booked(decision, Usage(), {World.REAL: usage})
+        expected = decision.real.layout.tokens(decision.real.bill.read)
+        return replace(lesson, read=min(1, usage.cache_read / max(expected, 1)))
+    if not parsed.stateful:
+        record.own_markers = own_markers(planned, decision, usage, services.memory.keyed)
+    if answered.compared is None:
+        return None
+    if parsed.relayed:  # what was sent on is the proxy's to know
+        lesson = booked(decision, usage, {World.REAL: usage})
+    elif parsed.stateful or Flag.SERVER_TOOLS in record.flags:
+        record.baseline = _baseline_if_unseen(planned, decision, usage)
+        if Flag.SHADOW in record.flags:  # to project no saving would be a guess too
+            record.projected = None
+        lesson = booked(decision, record.baseline, {World.REAL: usage})
+    else:
+        lesson = _model(services, planned, decision, record, usage)
+    if Flag.CACHE_UNREPORTED not in record.flags and Flag.UNBILLED not in record.flags:
+        record.miss = miss_of(services, answered, record, usage)
+    return None if Flag.UNBILLED in record.flags else lesson
+
+
+def _baseline_if_unseen(planned: Planned, decision: Decision, usage: Usage) -> Usage:
+    """The usage counts stored turns, or a server tool's inner ones, which no model here follows."""
+    thread = planned.parsed.thread if planned.parsed.stateful else None
+    own, is_marked = decision.options[World.OWN], bool(planned.marking.markers)
+    if not is_marked or own.marking.markers or own.bill.kept:
+        return usage
+    read = min(usage.cache_read, thread.marked_tokens) if thread else 0
+    return Usage(uncached=usage.total_input - read, cache_read=read, output=usage.output)
+
+
+def _model(
+    services: Services, planned: Planned, decision: Decision, record: Record, usage: Usage
+) -> Billed:
+    """Where the model sees no difference, as with a routing key, the bill stands for both."""
+    parsed, options, real = planned.parsed, decision.options, decision.real
+    counted = {id(real.layout): recounted(real, usage, is_real=True)}
+
+    def lengths(option: Option) -> Layout:
+        if id(option.layout) not in counted:
+            counted[id(option.layout)] = recounted(option, usage, is_real=False)
+        return counted[id(option.layout)]
+
+    def modelled(option: Option) -> Usage:
+        return usage if is_alike(option, real) else option.usage(lengths(option), usage.output)
+
+    record.modelled = real.usage(lengths(real), usage.output)
+    own = modelled(options[World.OWN]) if parsed.endpoint.rollout > 0 else usage
+    record.baseline = own = _read_up_to_note(planned, options[World.OWN], own, usage)
+    ours = {World.REAL: usage}
+    if (projected := options.get(World.PROJECTED)) is not None:
+        record.projected = ours[World.PROJECTED] = modelled(projected)
+        if record.projected is not usage:
+            record.projected_otherwise = _near_minimum(projected, lengths(projected), usage.output)
+        if pings := services.memory.planner.unrecorded_pings.pop(real.layout.cache, 0):
+            record.projected_ping_cost = round(Decimal(pings * token_price(services, parsed)), 12)
+    lesson = booked(decision, own, ours)
+    if Flag.TTL_SHORTER in record.flags:  # some gateways drop the lifetime
+        entry = Entry(parsed.at, parsed.rules.lifetimes[0].seconds)
+        lesson = replace(
+            lesson, shortened=[(real.layout.ids[m.index], entry) for m in real.bill.writes]
+        )
+    if _MISCOUNTED.intersection(record.flags):
+        return lesson
+    _name_entries(record, real, lengths(real), usage)
+    return checked(lesson, real, usage, list(counted.values()))
+
+
+def _read_up_to_note(planned: Planned, own: Option, modelled: Usage, usage: Usage) -> Usage:
+    """An automatic cache would have read as far as the first line that `stabilize` moved."""
+    if planned.note is None or not own.bill.is_free:
+        return modelled
+    layout, (index, characters) = own.layout, planned.note.taken_from
+    read = layout.tokens(index - 1) + round(characters / layout.rules.tokens.prose * layout.scale)
+    read = min(read - read % layout.rules.step, usage.cache_read)
+    if read < max(layout.rules.minimum, modelled.cache_read):
+        return modelled
+    return Usage(uncached=usage.total_input - read, cache_read=read, output=usage.output)
+
+
+def _near_minimum(option: Option, layout: Layout, output: int) -> Usage | None:
+    """The usage if a prefix that is near the minimum lies on its other side."""
+    minimum, usual = layout.rules.minimum, option.usage(layout, output)
+    if any(abs(layout.tokens(each.index) / minimum - 1) < _NEAR for each in option.marking.markers):
+        for factor in 1 - _NEAR, 1 + _NEAR:
+            other = layout.counted(layout.counts, layout.scale)
+            other.rules = replace(layout.rules, minimum=round(minimum * factor))
+            if (usage := option.usage(other, output)) != usual:
+                return usage
+    return None
+
+
+def _name_entries(record: Record, real: Option, layout: Layout, usage: Usage) -> None:
     """So that the ledger can tell, later, which writes were never read."""
-    expected, layout = planned.expected, planned.view.layout
-    if expected is None:
-        return
     if usage.cache_read:
-        read = [at for at in planned.view.held if at <= expected.read][-_REUSED:]
+        read = [at for at in real.held if at <= real.bill.read][-_REUSED:]
         record.reused = tuple(f"{layout.ids[at]:016x}" for at in read)
-    covered, cached = usage.cache_read, usage.cache_read + usage.cache_write
-    for mark in expected.writes if usage.cache_write else ():
-        end = round(layout.tokens(mark.index) * usage.total_input / max(layout.total, 1))
-        end = cached if mark is expected.writes[-1] else min(end, cached)
-        if end > covered and (mark.index > expected.read or not usage.cache_read):
-            record.wrote[f"{layout.ids[mark.index]:016x}"] = end - covered
+    covered = usage.cache_read
+    for index in real.bill.kept if usage.cache_write else ():
+        end = min(layout.tokens(index), usage.cache_read + usage.cache_write)
+        if end > covered and (index > real.bill.read or not usage.cache_read):
+            record.wrote[f"{layout.ids[index]:016x}"] = end - covered
             covered = end

@@ -4,16 +4,15 @@ from typing import NamedTuple
 
 from msgspec import Raw
 
+from keepwarm.cache.layout import Layout, Marker
 from keepwarm.engine import editing
 from keepwarm.engine.services import Services
 from keepwarm.engine.trust import Edits
-from keepwarm.engine.viewing import their_markers
 from keepwarm.formats.base import Dialect
 from keepwarm.formats.batches import LARGEST_BATCH, requests_in, with_requests
 from keepwarm.formats.document import Document
 from keepwarm.formats.reader import Reader
 from keepwarm.planning.batches import Member, Terms, plan_batch
-from keepwarm.planning.layout import Layout, Mark
 from keepwarm.providers.rules import Control, Endpoint, Rules
 
 _MOST_COMMAS = 1_000_000  # in a request: more than a model reads, and each value costs an object
@@ -30,7 +29,6 @@ class _Cache(NamedTuple):
     name: int
     rules: Rules
     terms: Terms
-    scale: float
     paused: Edits
 
 
@@ -60,7 +58,7 @@ class BatchMarker:
                 return None
             document = Document.parse(body)
             layout, cache = self._lay_out(document)
-            theirs, _ = their_markers(dialect, layout)
+            theirs = layout.theirs.markers
             self._ours_alone &= not theirs
             # A thread has markers that are out of sight, and a retry must repeat its first try.
             is_bound = dialect.in_thread(document) or dialect.redeems(document)
@@ -70,7 +68,7 @@ class BatchMarker:
         except Exception:  # the provider will say what is wrong with it; the rest can be marked
             return None
 
-    def _write(self, request: Raw, marks: list[Mark]) -> bytes | None:
+    def _write(self, request: Raw, marks: list[Marker]) -> bytes | None:
         if not marks:
             return None
         # Read again: to keep every request's blocks would take several times the batch's memory.
@@ -85,8 +83,9 @@ class BatchMarker:
     def _lay_out(self, document: Document) -> tuple[Layout, _Cache]:
         dialect, cache = self._dialect, self._cache_of(document)
         rules, paused = cache.rules, cache.paused
+        request = self._reader.read(dialect, document, rules)
         layout = Layout(
-            self._reader.read(dialect, document, rules),
+            request,
             rules,
             keyed=self._services.memory.keyed,
             cache=cache.name,
@@ -94,7 +93,7 @@ class BatchMarker:
                 dialect.accepts(block, rules)
                 and not (paused and editing.marker_on(block) in paused)
             ),
-            scale=cache.scale,
+            theirs=editing.marking_in(dialect, request, rules),
         )
         return layout, cache
 
@@ -110,8 +109,8 @@ class BatchMarker:
         rules = services.catalog.rules(endpoint, self._dialect.name, model)
         name, now = memory.keyed(self._account, self._dialect.name, model), services.clock()
         with memory.lock:
-            paused, scale = memory.trust.paused(name, "", name, now), memory.scales.get(name, 1.0)
-            short_billed = memory.short_billed.get(name, now) > now
+            paused = memory.trust.paused(name, "", name, now)
+            short_billed = memory.planner.lifetimes(name).short_until > now
         lifetimes = rules.lifetimes
         if editing.LONG_LIFETIME in paused or (short_billed and endpoint.ttl == "auto"):
             lifetimes = lifetimes[:1]
@@ -119,4 +118,4 @@ class BatchMarker:
             lifetimes = (
                 tuple(each for each in lifetimes if each.name == endpoint.ttl) or lifetimes[:1]
             )
-        return _Cache(name, rules, Terms(lifetimes, rules.read, rules.max_markers), scale, paused)
+        return _Cache(name, rules, Terms(lifetimes, rules.read, rules.max_markers), paused)

@@ -11,6 +11,7 @@ from xxhash import xxh3_128_digest
 from keepwarm.accounting.record import Flag, Record
 from keepwarm.engine import rollout
 from keepwarm.engine.batch_marking import BatchMarker
+from keepwarm.engine.batch_starts import BatchNamed, BatchStart
 from keepwarm.engine.budgeting import Bounds, bounds_by_size
 from keepwarm.engine.call import Call
 from keepwarm.engine.hinting import Hints
@@ -18,7 +19,6 @@ from keepwarm.engine.once import count_once, row_id
 from keepwarm.engine.parsing import addressed
 from keepwarm.engine.promptless import Promptless
 from keepwarm.engine.services import Services
-from keepwarm.engine.trust import announce
 from keepwarm.engine.values import Incoming, Parsed
 from keepwarm.formats import DIALECTS
 from keepwarm.formats.batches import (
@@ -34,7 +34,6 @@ from keepwarm.formats.batches import (
 from keepwarm.formats.codings import Decoder, decoder_for
 from keepwarm.formats.reply import Reply
 from keepwarm.formats.usage import Usage
-from keepwarm.planning.lesson import BatchStart, Lesson
 from keepwarm.providers.names import identify
 
 _EDITS = frozenset(["markers in a batch"])
@@ -75,7 +74,9 @@ def _name(services: Services, provider_id: str | None) -> int:
 
 
 def _start_of(services: Services, name: int) -> BatchStart | None:
-    return services.memory.batches.get(name) or services.memory.batches.get(name ^ 1)
+    return services.memory.batches.by_name.get(name) or services.memory.batches.by_name.get(
+        name ^ 1
+    )
 
 
 class _Reading(Promptless):
@@ -176,8 +177,8 @@ class _Look(_Reading):
                     self._note_creation(name)
                 start = _start_of(self._services, name)
                 file = _name(self._services, state.output_file)
-                if start and state.output_file and file not in memory.batches:
-                    memory.tell(Lesson(at=parsed.at, conversation="", batch=(file, start)))
+                if start and state.output_file and file not in memory.batches.by_name:
+                    memory.tell(BatchNamed(parsed.at, file, start))
 
     def _note_creation(self, name: int) -> None:
         memory, parsed, hints = self._services.memory, self.parsed, self.parsed.hints
@@ -191,15 +192,14 @@ class _Look(_Reading):
             ours_alone=self._ours_alone,
         )
         # A proxy knows better what was sent, so its note has the name, and its client's stands by.
-        lesson = Lesson(at=parsed.at, conversation="", batch=(name ^ bool(parsed.relayed), start))
+        memory.tell(BatchNamed(parsed.at, name ^ bool(parsed.relayed), start))
         if self._was_rejected:
-            lesson.rejections = memory.trust.blame(
-                self._cache, self._session, self._prompt, _EDITS, parsed.at
+            scope = self._cache, self._session, self._prompt
+            memory.tell(
+                memory.trust.blame(*scope, _EDITS, parsed.at, parsed.endpoint.name, "a batch")
             )
-            announce(parsed.endpoint.name, "a batch", lesson.rejections)
         elif self.body is not parsed.body:
             memory.trust.accept(self._cache, _EDITS)
-        memory.tell(lesson)
 
 
 class _Download(_Reading):

@@ -264,20 +264,22 @@ def bounds_by_size(parsed: Parsed, output_limit: int | None) -> Bounds:
 
 def bounds_of(planned: Planned, likely: Usage | None = None, tier: str | None = None) -> Bounds:
     """All that budgets know of the planner. `likely` is for a caller that knows better."""
-    parsed, expected = planned.parsed, planned.expected
+    parsed, real = planned.parsed, planned.decision and planned.decision.real
     by_size = bounds_by_size(parsed, parsed.output_limit)
     if likely is None and planned.prompt is not None:
-        layout, output = planned.view.layout, by_size.likely.output
+        layout, output = planned.layout, by_size.likely.output
         stored = (parsed.before and parsed.before.tokens) or 0  # the part that the provider keeps
         plain = Usage(uncached=layout.total + stored, output=output)
-        likely = expected.usage(layout, layout.total, output) if expected else plain
+        likely = real.bill.usage(layout, output) if real and not parsed.stateful else plain
     likely = likely or by_size.likely
 
     # At worst the cache has lost everything, and all of the prompt is written.
     tokens, output = round(likely.total_input * INPUT_MARGIN), by_size.most.output
     if _has_unseen_input(planned):
         tokens += UNSEEN_INPUT
-    written = [mark.lifetime for mark in expected.writes] if expected else []
+    written = [each.lifetime for each in (*real.marking.markers, *real.bill.writes)] if real else []
+    if real and real.bill.kept and not real.bill.is_free:
+        written.append(real.marking.lifetime or parsed.rules.lifetimes[0])
     dearest = max(written, key=lambda lifetime: lifetime.write, default=None)
     if dearest is None or dearest.write <= 1:
         return Bounds(likely, Usage(uncached=tokens, output=output), tier)
@@ -287,6 +289,6 @@ def bounds_of(planned: Planned, likely: Usage | None = None, tier: str | None = 
 def _has_unseen_input(planned: Planned) -> bool:
     if planned.parsed.stateful and not (planned.parsed.before and planned.parsed.before.tokens):
         return True
-    blocks = planned.view.layout.blocks if planned.prompt else []
-    has_media = bool(blocks) and blocks[-1].after_media
-    return has_media and any(each.kind is Kind.DOCUMENT and each.after_media for each in blocks)
+    blocks = planned.layout.blocks if planned.prompt else []
+    has_media = bool(blocks) and blocks[-1].opaque > 0
+    return has_media and any(each.kind is Kind.DOCUMENT and each.opaque for each in blocks)

@@ -4,10 +4,12 @@ import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from os import urandom
+from typing import Literal
 
 from msgspec.structs import replace
 
 from keepwarm.accounting.record import Flag, Record
+from keepwarm.cache.tree import World
 from keepwarm.engine import background
 from keepwarm.engine.answering import record_of
 from keepwarm.engine.budgeting import Hold
@@ -15,28 +17,27 @@ from keepwarm.engine.deciding import next_try, plan
 from keepwarm.engine.diagnosing import accept
 from keepwarm.engine.editing import STREAM_USAGE
 from keepwarm.engine.faults import gave_up, never_left
-from keepwarm.engine.keepalive.schedule import Schedule
+from keepwarm.engine.keepalive.pinging import Warm
 from keepwarm.engine.learning import learn_from_reply, learn_from_request
 from keepwarm.engine.meter import Meter
 from keepwarm.engine.once import row_id
 from keepwarm.engine.parallel import Lead, Wake
 from keepwarm.engine.parsing import outgoing_headers, parse
 from keepwarm.engine.services import Services
-from keepwarm.engine.values import Accepted, Answered, Incoming, Parsed, Planned
+from keepwarm.engine.values import Answered, Compared, Incoming, Parsed, Planned
+from keepwarm.planning.lessons import Billed
 
 _AT_ONCE = 0.25  # seconds: a refused connection takes less, and a useful timeout more
 
 Step = Callable[[], None]
 
 
-def begin(services: Services, incoming: Incoming) -> "Call":
+def begin(services: Services, incoming: Incoming, kind: Literal["call", "warm"] = "call") -> "Call":
     """The call to send in place of a request. Never raises."""
     try:
         with services.memory.lock:
-            if services.imagined_pings is not None:
-                services.imagined_pings.catch_up(services.clock())
             if (parsed := parse(services, incoming)) is not None:
-                call = Call.of(services, planned := plan(services, parsed))
+                call = Call.of(services, planned := plan(services, replace(parsed, kind=kind)))
                 in_shadow = parsed.endpoint.edits and not parsed.endpoint.rollout
                 goes_at_once = incoming.relayed or in_shadow or Flag.SHADOW in planned.flags
                 if services.settings.hold_parallel and not goes_at_once:
@@ -56,9 +57,9 @@ class Call:
     def __init__(self, services: Services, url: str, headers: dict[str, str], body: bytes) -> None:
         self.url, self.headers, self.body = url, headers, body
         self.planned: Planned | None = None  # None for a path that is no model call
-        self.accepted: Accepted | None = None
+        self.compared: Compared | None = None
         self.budget_hold: Hold | None = None  # where a budget applies
-        self.schedule: Schedule | None = None  # the pings that it began, or is one of
+        self.series: Warm | None = None  # the pings that it began, or is one of
         self.sender: object = None  # given to `prepare`, and handed back on this call's pings
         self.may_ping = False
         self.unsent: bool | None = None  # whether the request never left; None has it inferred
@@ -74,7 +75,6 @@ class Call:
         self._reply_headers: dict[str, str] = {}
         self._meter: Meter | None = None
         self._waiting = b""
-        self._imagined: Schedule | None = None
         self._postponed: list[Step] | None = None
         self._record: Record | None = None
         self._awaits_id = False  # it runs in the background, and its reply has yet to name it
@@ -117,6 +117,8 @@ class Call:
                 self._held_until = now + services.settings.hold_parallel_seconds
             patient = now < self._held_until
             waits, self._lead = services.leads.queue(self.planned, wake if patient else None, now)
+            if waits:
+                self._unstake()
             return self._held_until - now if waits else None
         except Exception as error:
             services.notices.fault("A call was not held for a parallel one", error)
@@ -126,27 +128,24 @@ class Call:
         """After a wait, the call planned afresh. It stands for this one, which leaves no record."""
         if self._incoming is not None and not self.is_answered and self._replacement is None:
             self._let_others_go()
+            self._unstake()
             self._hand_over_to(call := begin(self._services, self._incoming))
-            if call.planned and (
-                first := self.planned
-            ):  # without keepwarm it would not have waited
-                call.planned = replace(
-                    call.planned,
-                    expected_without_us=first.expected_without_us,
-                    held_without_us=first.held_without_us,
-                )
+            first, second = (each and each.decision for each in (self.planned, call.planned))
+            if first and second:  # without keepwarm it would not have waited
+                second.options[World.OWN] = first.options[World.OWN]
         return self._replacement or self
 
     @property
     def is_late(self) -> bool:
         """Whether this is a ping whose entry has expired while it waited to be sent."""
-        return self._pinging is not None and self._services.clock() >= self._pinging.expired_at
+        return self._pinging is not None and self._services.clock() >= self._pinging.deadline
 
     def withdraw(self) -> None:
         """In place of `finish`, for a ping that is not sent: no record, and no more like it."""
         if self._pinging is not None and not self.is_answered:
             self._services.keep_alive.stop(self._pinging)
-            self.schedule = None
+            self.series = None
+            self._unstake()
             self._settle()
 
     # The reply
@@ -163,9 +162,9 @@ class Call:
                 self._meter = Meter(dialect, self._reply_headers, hide_usage, notices)
                 document = planned.parsed.document
                 self._awaits_id = document is not None and dialect.runs_in_background(document)
-                if planned.prompt is not None and planned.parsed.kind == "call":
+                if planned.decision is not None and planned.parsed.kind == "call":
                     with memory.lock:
-                        self.accepted = accept(self._services, planned)
+                        self.compared = accept(self._services, planned)
                 self._soon(partial(self._learn_from_request, planned))
                 # `body` has the edits. A second copy of a large prompt would last the whole reply.
                 self.planned = replace(planned, document=planned.parsed.document)
@@ -182,7 +181,8 @@ class Call:
         planned = self.planned
         if planned is None or self._record is not None:
             return None
-        if self._replacement is None and self._status in planned.parsed.rules.rejections:
+        is_rejected = self._status in planned.parsed.rules.rejections
+        if self._replacement is None and is_rejected and planned.parsed.kind == "call":
             with self._services.memory.lock:
                 instead = next_try(self._services, planned)
             if instead is not None:
@@ -240,8 +240,9 @@ class Call:
             self._note_background()
         answered = self._answered()
         with services.memory.lock:
-            self._record = record = record_of(services, answered)
-        self._soon(partial(self._learn_from_reply, answered, record))
+            record, billed = record_of(services, answered)
+        self._record = record
+        self._soon(partial(self._learn_from_reply, answered, record, billed))
         if Flag.BACKGROUND in record.flags:
             self._finish_background(answered, record)
         elif self._close(planned.parsed, record) and self._replacement is None:
@@ -282,7 +283,7 @@ class Call:
             status=self._status,
             headers=self._reply_headers,
             unsent=bool(self.unsent),
-            accepted=self.accepted,
+            compared=self.compared,
             reply=meter.reply if meter else None,
             streamed=meter is not None and meter.streamed,
             size=meter.size if meter else 0,
@@ -299,7 +300,7 @@ class Call:
         )
         self.planned = replace(planned, parsed=parsed)
         with services.memory.lock:
-            record = record_of(services, replace(self._answered(), reply=None))
+            record, _ = record_of(services, replace(self._answered(), reply=None))
             record.streamed = self._meter.streamed
             pending = services.memory.begun.put(record.id, background.as_pending(record))
         hold, self.budget_hold = self.budget_hold, None
@@ -336,21 +337,18 @@ class Call:
             return
         services = self._services
         with services.memory.lock:
-            learn_from_request(services.memory, planned, self.accepted)
-            if services.imagined_pings and self.accepted and planned.if_on and self.may_ping:
-                self._imagined = services.imagined_pings.start(planned.if_on)
-        if self.may_ping and Flag.SHADOW not in planned.flags:
-            self.schedule = services.keep_alive.start(planned, self.headers, self.sender)
+            learn_from_request(services, planned, self.compared)
+        if self.may_ping and self.compared is not None:
+            self.series = services.keep_alive.start(planned, self.headers, self.sender)
 
-    def _learn_from_reply(self, answered: Answered, record: Record) -> None:
-        self._let_others_go()
-        if self.schedule is not None:
-            self._services.keep_alive.finished(self.schedule, record)
-        with self._services.memory.lock:
-            learn_from_reply(self._services.memory, answered, record)
-            imagined, pings = self._imagined, self._services.imagined_pings
-            if imagined and pings:
-                pings.finished(imagined, record)
+    def _learn_from_reply(self, answered: Answered, record: Record, billed: Billed | None) -> None:
+        try:
+            if self.series is not None:
+                self._services.keep_alive.finished(self.series, record)
+            with self._services.memory.lock:
+                learn_from_reply(self._services.memory, answered, record, billed)
+        finally:
+            self._let_others_go()
 
     # Its state
 
@@ -369,14 +367,20 @@ class Call:
         return self if self._replacement is None else self._replacement.current
 
     @property
-    def _pinging(self) -> Schedule | None:
-        return self.schedule if self.planned and self.planned.parsed.kind == "ping" else None
+    def _pinging(self) -> Warm | None:
+        return self.series if self.planned and self.planned.parsed.kind == "ping" else None
 
     def _hand_over_to(self, call: "Call") -> None:
         self._replacement = call
         call.sender, call.run_errand = self.sender, self.run_errand
         call.budget_hold, self.budget_hold = self.budget_hold, None
         call._held_until, call._postponed = self._held_until, self._postponed
+
+    def _unstake(self) -> None:
+        """It will not be sent, so it is no risk to the balance."""
+        with self._services.memory.lock:
+            if self.planned and self.planned.decision:
+                self._services.memory.planner.in_flight.discard(self.planned.decision)
 
     def _let_others_go(self) -> None:
         lead, self._lead = self._lead, None

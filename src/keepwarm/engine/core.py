@@ -91,7 +91,7 @@ class Engine:
     ) -> Call:
         """The cheapest call that caches this request's prompt. Raises `KeepwarmError` if none."""
         relayed, hints = relayed and relayed._replace(edits=True), replace(hints, cache=True)
-        call = begin(self.services, Incoming(url, headers, body, hints, account, relayed))
+        call = begin(self.services, Incoming(url, headers, body, hints, account, relayed), "warm")
         warming = Call.of(self.services, warming_for(call.planned, call.headers))
         return self._budgeted(warming, admit)
 
@@ -106,9 +106,9 @@ class Engine:
     def due_pings(self) -> list[Call]:
         """Calls to send at once, and to finish like any other. Each is given out only once."""
         calls, keep_alive = [], self.services.keep_alive
-        for schedule, ping, hold in keep_alive.take_due(self.clock()):
+        for warm, ping, hold in keep_alive.take_due(self.clock()):
             call = Call.of(self.services, ping)
-            call.sender, call.schedule, call.budget_hold = schedule.sender, schedule, hold
+            call.sender, call.series, call.budget_hold = warm.transport, warm, hold
             calls.append(call)
         return calls
 

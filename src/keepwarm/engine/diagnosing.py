@@ -4,10 +4,11 @@ from functools import lru_cache
 
 from keepwarm.accounting.miss import Cause, Miss
 from keepwarm.accounting.record import Flag, Record
+from keepwarm.cache.layout import Layout
+from keepwarm.cache.tree import World
 from keepwarm.engine import fingerprinting
 from keepwarm.engine.services import Services
-from keepwarm.engine.values import Accepted, Answered, Planned
-from keepwarm.engine.viewing import foresee, looked_up
+from keepwarm.engine.values import Answered, Compared, Planned
 from keepwarm.formats.base import MARKED
 from keepwarm.formats.blocks import Kind
 from keepwarm.formats.usage import Usage
@@ -16,7 +17,6 @@ from keepwarm.misses.causes import diagnose
 from keepwarm.misses.fixes import KEY_MOVED, fix_for
 from keepwarm.misses.loss import pricer
 from keepwarm.misses.recent import SentRequest
-from keepwarm.planning.layout import Layout
 from keepwarm.providers.names import identify
 
 _NOW_MOVED = (
@@ -25,18 +25,23 @@ _NOW_MOVED = (
 )
 
 
-def accept(services: Services, planned: Planned) -> Accepted:
+def accept(services: Services, planned: Planned) -> Compared:
     """Call this when the reply begins, before the call's own entries are believed in."""
-    parsed, view, layout = planned.parsed, planned.view, planned.view.layout
-    memory, if_on, raced = services.memory, planned.if_on, -1
+    parsed, layout, memory, decision = (
+        planned.parsed,
+        planned.layout,
+        services.memory,
+        planned.decision,
+    )
+    assert decision is not None
     in_time = services.clock() - parsed.at <= services.settings.hold_parallel_seconds
-    if if_on is not None and services.settings.hold_parallel and in_time:
-        # It would have waited for the entries of any call that was ahead of it.
-        if_on = foresee(memory, looked_up(if_on, memory.entries_if_on))
-    for mark in planned.expected.writes if planned.expected else ():
-        entry = memory.entries.entries.get(layout.ids[mark.index])
-        if entry is not None and mark.index not in view.held and entry.expires_at > parsed.at:
-            raced = mark.index
+    if parsed.projects and services.settings.hold_parallel and in_time:
+        memory.planner.project_again(decision)
+    new = (at for at in decision.real.bill.kept if at not in decision.real.held)
+    raced = max(
+        (at for at in new if memory.planner.tree.holds(layout.ids[at], World.REAL, parsed.at)),
+        default=-1,
+    )
     sent = SentRequest(
         record=parsed.id,
         conversation=parsed.conversation.id,
@@ -51,40 +56,44 @@ def accept(services: Services, planned: Planned) -> Accepted:
         key=planned.key or parsed.dialect.cache_key(layout.request.document),
         stateful=parsed.stateful,
     )
-    if planned.repairs and parsed.view is not None:
-        sent.as_written = memory.recent.keep_system_text(parsed.view.layout.request, parsed.dialect)
+    if planned.repairs and parsed.prompt is not None:
+        sent.as_written = memory.recent.keep_system_text(parsed.layout.request, parsed.dialect)
     sibling = None
-    if parsed.before is None and (found := (planned.if_on or planned).assessment) is not None:
-        sibling = memory.recent.sibling(sent, parsed.account, found.app)
-    return Accepted(if_on, sent, sibling, raced, fingerprinting.earlier(memory, planned, sent))
+    if parsed.before is None and not parsed.stateful:
+        sibling = memory.recent.sibling(sent, parsed.account, decision.question.sender.application)
+    return Compared(sent, sibling, raced, fingerprinting.earlier(memory, planned, sent))
 
 
 def miss_of(services: Services, answered: Answered, record: Record, usage: Usage) -> Miss | None:
-    planned, accepted, reply = answered.planned, answered.accepted, answered.reply
-    parsed, view, thread = planned.parsed, planned.view, planned.parsed.thread
-    if not (accepted and reply) or parsed.hints.cache is False or Flag.SERVER_TOOLS in record.flags:
+    planned, accepted, reply = answered.planned, answered.compared, answered.reply
+    parsed, decision, thread = planned.parsed, planned.decision, planned.parsed.thread
+    if (
+        not (accepted and reply and decision)
+        or parsed.hints.cache is False
+        or Flag.SERVER_TOOLS in record.flags
+    ):
         return None
     case = Case(
         at=parsed.at,
-        layout=view.layout,
+        layout=planned.layout,
         dialect=parsed.dialect,
         model=parsed.model,
         before=parsed.before,
         rewritten=parsed.rewritten,
         sibling=accepted.sibling,
         earlier=accepted.earlier,
-        as_written=(parsed.view or view).layout if planned.repairs else None,
+        as_written=parsed.layout if planned.repairs else None,
         moved=[repair.text for repair in planned.repairs if repair.kind is Flag.LINES_MOVED],
         served_model=reply.model,
         stateful=parsed.stateful,
         in_thread=parsed.in_thread,
         # In a thread that was not seen from its start, there may be a marker on the request.
-        marked=bool(record.markers or view.theirs) or thread is None or thread.automatic,
-        shared=planned.shared,
-        shared_at=planned.shared_at,
-        written=view.written,
+        marked=bool(planned.marking.markers) or thread is None or thread.automatic,
+        shared=decision.shared,
+        shared_at=decision.shared_at,
+        written=decision.real.written,
         raced=accepted.raced,
-        expected=planned.expected,
+        expected=None if parsed.stateful else decision.real.bill,
         key=accepted.sent.key,
         key_is_ours=planned.key is not None,
         knows_model=_is_known(services.catalog.resolve(parsed.model)[0]),
@@ -94,7 +103,7 @@ def miss_of(services: Services, answered: Answered, record: Record, usage: Usage
     if (miss := diagnose(case, usage, memory.recent, memory.fingerprints)) is None:
         return None
     editing = parsed.endpoint.edits and Flag.SHADOW not in planned.flags
-    markable = _is_markable(view.layout, planned.shared)
+    markable = _is_markable(planned.layout, decision.shared)
     miss.fix = fix_for(miss, parsed.rules, services.settings, editing=editing, markable=markable)
     if planned.key and miss.path and miss.path == parsed.dialect.key_field:
         miss.fix = KEY_MOVED

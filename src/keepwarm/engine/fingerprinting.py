@@ -1,20 +1,25 @@
 """Leaves a fingerprint of each call, and finds those that a new call is to be compared with."""
 
 from keepwarm.accounting.record import Flag, Record
-from keepwarm.engine.lineage import resembles, sketch
+from keepwarm.cache.conversations import resembles, sketch
 from keepwarm.engine.memory import Memory
 from keepwarm.engine.values import Answered, Planned
 from keepwarm.misses.case import Earlier
-from keepwarm.misses.fingerprints import bytes_through, extends, section_names
+from keepwarm.misses.fingerprints import (
+    Fingerprint,
+    Fingerprinted,
+    bytes_through,
+    extends,
+    section_names,
+)
 from keepwarm.misses.recent import SentRequest
-from keepwarm.planning.lesson import Fingerprint, Lesson
 
 _MISCOUNTED = frozenset((Flag.CACHE_UNREPORTED, Flag.SERVER_TOOLS, Flag.CLAMPED, Flag.UNBILLED))
 _MOST_TOKENS = 2**40  # a garbled count must not be too large to save
 
 
 def earlier(memory: Memory, planned: Planned, sent: SentRequest) -> Earlier:
-    parsed, layout, known = planned.parsed, planned.view.layout, memory.fingerprints
+    parsed, layout, known = planned.parsed, planned.layout, memory.fingerprints
     last = known.latest.get(parsed.conversation.id)
     if last is None:
         if parsed.before is not None or parsed.stateful:
@@ -34,19 +39,23 @@ def earlier(memory: Memory, planned: Planned, sent: SentRequest) -> Earlier:
         return Earlier()  # that one's reply has yet to end
     if not last.tail or extends(layout, last):
         return Earlier(last if last.tail else None)
-    uncut = (parsed.view or planned.view).layout
+    uncut = parsed.layout
     turn = uncut.previous_turn
     branches = turn is not None and parsed.found_at == uncut.blocks[turn].chain ^ parsed.owner
     return Earlier(last, not branches and resembles(last.sketch, uncut, parsed.owner))
 
 
-def lesson_of(memory: Memory, answered: Answered, sent: SentRequest, record: Record) -> Lesson:
+def lesson_of(
+    memory: Memory, answered: Answered, sent: SentRequest, record: Record
+) -> Fingerprinted:
     planned, keyed, reply = answered.planned, memory.keyed, answered.reply
-    parsed, layout, expected = planned.parsed, planned.view.layout, planned.expected
-    writes, whole = (
-        expected.writes if expected else (),
-        bool(layout.messages and not parsed.stateful),
+    parsed, layout = planned.parsed, planned.layout
+    kept = (
+        [*planned.decision.real.bill.kept.values()]
+        if planned.decision and not parsed.stateful
+        else []
     )
+    whole = bool(layout.messages and not parsed.stateful)
     tokens, cached, is_exact = _counts(planned, record)
     size, sections = bytes_through(layout, len(layout.blocks) - 1), section_names(layout)
     fingerprint = Fingerprint(
@@ -63,32 +72,29 @@ def lesson_of(memory: Memory, answered: Answered, sent: SentRequest, record: Rec
         sections=sections,
         messages=len(layout.messages),
         tail=layout.blocks[-1].chain if whole else 0,
-        sketch=sketch((parsed.view or planned.view).layout, parsed.owner) if whole else [],
+        sketch=sketch(parsed.layout, parsed.owner) if whole else [],
         size=size,
         history=size - bytes_through(layout, layout.messages.start - 1),
         tokens=tokens,
         cached=cached,
         is_exact=is_exact,
-        seconds=(writes[-1].lifetime if writes else parsed.rules.lifetimes[0]).seconds,
+        seconds=kept[-1] if kept else parsed.rules.lifetimes[0].seconds,
     )
-    return Lesson(
+    return Fingerprinted(
         at=parsed.at,
-        conversation="",
         fingerprint=fingerprint,
-        found_by=[*_application(memory, planned, sent), *_session(memory, planned)]
-        if whole
-        else [],
+        names=[*_application(memory, planned, sent), *_session(memory, planned)] if whole else [],
         sections=memory.fingerprints.new_sections(layout, parsed.dialect, sections),
     )
 
 
 def _counts(planned: Planned, record: Record) -> tuple[int, int, bool]:
     """Its tokens, those that it left in the cache, and whether the provider reported the latter."""
-    usage, rules, expected = record.usage, planned.parsed.rules, planned.expected
+    usage, rules, decision = record.usage, planned.parsed.rules, planned.decision
     if usage is None or usage.total_input > _MOST_TOKENS or _MISCOUNTED.intersection(record.flags):
         return 0, 0, False
     reported = usage.cache_read + usage.cache_write
-    if usage.cache_write or (expected.paid if expected else rules.lifetimes[0].write > 1):
+    if usage.cache_write or (decision and not decision.real.bill.is_free):
         return usage.total_input, reported, True
     noted = len(planned.note.text) / rules.tokens.prose if planned.note else 0
     kept = usage.total_input - record.uncacheable_tokens - round(noted)
@@ -98,16 +104,23 @@ def _counts(planned: Planned, record: Record) -> tuple[int, int, bool]:
 
 def _application(memory: Memory, planned: Planned, sent: SentRequest) -> list[int]:
     """A deploy may change any one of its tools, its system text and that text's opening words."""
-    layout, found = planned.view.layout, (planned.if_on or planned).assessment
+    layout, found = planned.layout, planned.decision.question.sender if planned.decision else None
     if found is None:
         return []
     tools, system = section_names(layout)
-    names = [found.app, system and system ^ layout.cache, tools and tools ^ layout.cache]
+    names = [found.application, system and system ^ layout.cache, tools and tools ^ layout.cache]
     if ending := memory.recent.ending(sent):
         names.append(layout.cache ^ memory.keyed.of_bytes(ending.encode(errors="surrogatepass")))
     return list(filter(None, names))
 
 
 def _session(memory: Memory, planned: Planned) -> list[int]:
-    session, found = planned.parsed.hints.session, (planned.if_on or planned).assessment
-    return [memory.keyed(planned.parsed.owner, found.app, session)] if session and found else []
+    session, found = (
+        planned.parsed.hints.session,
+        planned.decision.question.sender if planned.decision else None,
+    )
+    return (
+        [memory.keyed(planned.parsed.owner, found.application, session)]
+        if session and found
+        else []
+    )

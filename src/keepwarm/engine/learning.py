@@ -1,141 +1,97 @@
-"""What a call teaches: one lesson when the provider accepts it, and a few more from the reply."""
+"""What a call teaches: some lessons when the provider accepts it, and more from the reply."""
+
+from msgspec.structs import replace
 
 from keepwarm.accounting.record import Flag, Record
+from keepwarm.cache.conversations import Followed, sketch
+from keepwarm.cache.tree import World
 from keepwarm.engine import fingerprinting, retries, rollout
-from keepwarm.engine.keepalive import payback
-from keepwarm.engine.lineage import sketch
+from keepwarm.engine.keepalive.pinging import daily_cap
 from keepwarm.engine.memory import Memory
+from keepwarm.engine.services import Services
 from keepwarm.engine.stabilize import forms
-from keepwarm.engine.trust import announce
-from keepwarm.engine.values import Accepted, Answered, Planned
+from keepwarm.engine.stabilize.drift import Drifted
+from keepwarm.engine.stabilize.repairs import Formed
+from keepwarm.engine.values import Answered, Compared, Planned
 from keepwarm.formats.reply import Reply
-from keepwarm.planning.layout import Layout
-from keepwarm.planning.lesson import Lesson
-
-_CALIBRATION_RATE = 0.3
-_WORTH_TELLING = 0.02
-_DISTORTING = frozenset((Flag.SERVER_TOOLS, Flag.CLAMPED))
-_UNASSESSED = 1  # in place of an application, for a call that was only metered
+from keepwarm.planning import lessons
+from keepwarm.planning.decisions import Decision
 
 
-def learn_from_request(memory: Memory, planned: Planned, accepted: Accepted | None) -> None:
+def learn_from_request(services: Services, planned: Planned, compared: Compared | None) -> None:
     """The reply has begun, so the provider took the request and its entries can be read."""
-    parsed, layout = planned.parsed, planned.view.layout
-    lesson = Lesson(
-        at=parsed.at,
-        conversation=parsed.conversation.id,
-        holds=planned.expected.entries_used(layout) if planned.expected else [],
-        marked=planned.expected is not None and planned.expected.paid,
-    )
-    if (if_on := planned.if_on) is not None and if_on.expected is not None:
-        lesson.holds_if_on = if_on.expected.entries_used(if_on.view.layout)
-        lesson.marked_if_on = if_on.expected.paid
+    memory, parsed, layout = services.memory, planned.parsed, planned.layout
     memory.trust.accept(layout.cache, planned.edits)
     if planned.rejected:
-        lesson.rejections = memory.trust.blame(
-            layout.cache, lesson.conversation, layout.prompt, planned.rejected, parsed.at
-        )
+        scope = layout.cache, parsed.conversation.id, layout.prompt
         # Not the endpoint's URL: some gateways take their key in the path.
-        announce(parsed.endpoint.name, parsed.model, lesson.rejections)
-    if accepted is not None:  # a ping or a warming request says nothing about the traffic
-        _add_traffic(memory, planned, accepted, lesson)
-    parsed.conversation.key = planned.key or parsed.conversation.key
+        names = parsed.endpoint.name, parsed.model
+        memory.tell(memory.trust.blame(*scope, planned.rejected, parsed.at, *names))
+    if (decision := planned.decision) is None:
+        return
+    if compared is None:  # a ping or a warming request says nothing about the traffic
+        worlds = {World.REAL, World.PROJECTED} & {*decision.options}
+        entries = {world: decision.options[world].entries(parsed.at) for world in worlds}
+        memory.tell(lessons.Accepted(parsed.at, decision.question.sender, entries))
+        return
+    sender, projected = decision.question.sender, decision.options.get(World.PROJECTED)
+    cap = daily_cap(services, parsed) if projected and projected.pings else 0
+    memory.tell(lessons.accepted(decision, memory.planner.application(sender).reliability, cap))
+    memory.recent.keep(compared.sent, parsed.account, parsed.owner, sender.application)
+    _follow(memory, planned)
+    if planned.seen and (found := memory.drift.compare(planned.seen, parsed.conversation.id)):
+        memory.tell(Drifted(parsed.at, found))
+    if planned.studied is not None:
+        memory.tell(planned.studied)
+    recipes = [(retries.prompt_name(parsed), planned.recipe)] if planned.recipe else []
+    if (named := forms.forms_of(memory, planned)) or recipes:
+        memory.tell(Formed(parsed.at, recipes, named))
+
+
+def _follow(memory: Memory, planned: Planned) -> None:
+    parsed, own, conversation = planned.parsed, planned.parsed.layout, planned.parsed.conversation
+    conversation.key = planned.key or conversation.key
+    draw = rollout.draw(memory, parsed) if 0 < parsed.endpoint.rollout < 1 else None
+    lesson = Followed(parsed.at, replace(conversation, stored=(), thread=None), draw=draw)
+    if own.messages and not parsed.stateful:
+        tail, sketched = own.blocks[-1].chain ^ parsed.owner, sketch(own, parsed.owner)
+        lesson = replace(lesson, tail=tail, found_at=parsed.found_at, sketch=sketched)
     memory.tell(lesson)
 
 
-def _add_traffic(memory: Memory, planned: Planned, accepted: Accepted, lesson: Lesson) -> None:
-    parsed, layout, conversation = planned.parsed, planned.view.layout, planned.parsed.conversation
-    # The planner learns from the prompt as it would send it, so that shadow's lessons carry over.
-    ours = planned.if_on or planned
-    found = memory.assess(ours.unassessed) if ours.unassessed else ours.assessment
-    memory.reusable.put(conversation.id, ours.reusable)
-    memory.recent.keep(accepted.sent, parsed.account, parsed.owner, found.app if found else None)
-    if ours.seen is not None:
-        lesson.drift = memory.drift.compare(ours.seen, conversation.id)
-    if (studied := ours.studied) is not None:
-        lesson.texts, lesson.cuts, lesson.endings = studied.texts, studied.cuts, studied.endings
-    payback.add_call(memory, ours, lesson)
-    if planned.recipe is not None:
-        lesson.recipe = retries.prompt_name(parsed), planned.recipe
-    lesson.app = found.app if found else _UNASSESSED
-    lesson.standing = rollout.standing_of(memory, parsed)
-    lesson.forms = forms.forms_of(memory, planned)
-    if planned.expected_without_us is not None and parsed.view is not None:
-        lesson.holds_without_us = planned.expected_without_us.entries_used(parsed.view.layout)
-    lesson.opening, lesson.key = conversation.opening, planned.key or conversation.key
-    if layout.messages and not parsed.stateful:
-        uncut = (parsed.view or planned.view).layout  # as its next turn will be looked up
-        lesson.tail = uncut.blocks[-1].chain ^ parsed.owner
-        lesson.found_at, lesson.sketch = parsed.found_at, sketch(uncut, parsed.owner)
-    if found is not None:
-        lesson.turn, lesson.replaces = found.turn, found.replaces
-        lesson.known = ours.view.layout.history(found.known)
-        lesson.passed, lesson.fresh = found.passed, found.fresh
-        lesson.watches, lesson.any_model, lesson.pool = found.watches, found.any_model, found.pool
-        lesson.suggested = ours.view.layout.blocks[-1].chain if ours.replaced else None
-    elif parsed.stateful:
-        lesson.passed = list(conversation.stored)
-
-
-def learn_from_reply(memory: Memory, answered: Answered, record: Record) -> None:
-    planned, reply, usage = answered.planned, answered.reply, record.usage
-    if answered.accepted is None or reply is None:
+def learn_from_reply(
+    memory: Memory, answered: Answered, record: Record, billed: lessons.Billed | None
+) -> None:
+    planned, reply, compared = answered.planned, answered.reply, answered.compared
+    if billed is not None:
+        memory.tell(billed)
+    if (decision := planned.decision) is None:
         return
-    parsed, layout, sent = planned.parsed, planned.view.layout, answered.accepted.sent
-    sent.reply = reply.id
-    _note_ways_back(memory, planned, reply)
-    memory.tell(fingerprinting.lesson_of(memory, answered, answered.accepted.sent, record))
-    if usage is None:
+    memory.planner.in_flight.discard(decision)
+    if compared is None or reply is None:
         return
-    if not {Flag.CACHE_UNREPORTED, Flag.SERVER_TOOLS}.intersection(record.flags):
-        sent.tokens = usage.total_input
-        payback.check_call(memory, planned, usage)
-        if parsed.in_thread or (planned.expected is not None and planned.expected.paid):
-            sent.cached = usage.cache_read + usage.cache_write
-    if not parsed.stateful and not _DISTORTING.intersection(record.flags):
-        _calibrate(memory, layout, usage.total_input, parsed.at)
-    if Flag.TTL_SHORTER in record.flags and planned.expected is not None:
-        # Some gateways drop the lifetime. Plans that count on it would then only lose.
-        seconds = parsed.rules.lifetimes[0].seconds
-        entries = [(layout.ids[mark.index], seconds) for mark in planned.expected.writes]
-        memory.tell(
-            Lesson(at=parsed.at, conversation="", short_billed=layout.cache, shortened=entries)
-        )
+    compared.sent.reply = reply.id
+    _note_ways_back(memory, planned, decision, reply)
+    memory.tell(fingerprinting.lesson_of(memory, answered, compared.sent, record))
+    if (usage := record.usage) and not {Flag.CACHE_UNREPORTED, Flag.SERVER_TOOLS} & {*record.flags}:
+        compared.sent.tokens = usage.total_input
+        if not decision.real.bill.is_free:
+            compared.sent.cached = usage.cache_read + usage.cache_write
 
 
-def _note_ways_back(memory: Memory, planned: Planned, reply: Reply) -> None:
+def _note_ways_back(memory: Memory, planned: Planned, decision: Decision, reply: Reply) -> None:
     """A later request may redeem this reply's tokens, hold its thinking or name its id."""
-    parsed, document = planned.parsed, planned.view.layout.request.document
-    if planned.recipe is not None:
+    parsed, document = planned.parsed, planned.layout.request.document
+    if planned.recipe is not None and reply.tokens:
         # Equal prompts can have had different edits, and a token tells them apart.
-        for token in reply.tokens:
-            name = retries.prompt_name(parsed) ^ memory.keyed(parsed.account, token)
-            memory.tell(Lesson(at=parsed.at, conversation="", recipe=(name, planned.recipe)))
+        prompt = retries.prompt_name(parsed)
+        names = (prompt ^ memory.keyed(parsed.account, token) for token in reply.tokens)
+        memory.tell(Formed(parsed.at, [(name, planned.recipe) for name in names]))
     if reply.signature:
         forms.learn_signature(memory, planned, reply.signature)
     if reply.id and parsed.dialect.stores_reply(document):
         # A request that continues from this reply has these prefixes, though it shows none.
-        found = (planned.if_on or planned).assessment
-        candidates = found.candidates if found else ()
+        stored = () if parsed.stateful else tuple(v.prefix for v in decision.visits if v.contexts)
+        conversation = replace(parsed.conversation, stored=stored, thread=parsed.thread)
         for reply_id in filter(None, (reply.id, parsed.dialect.continues(document))):
-            lesson = Lesson(
-                at=parsed.at,
-                conversation=parsed.conversation.id,
-                tail=memory.keyed(parsed.account, reply_id),
-                key=parsed.conversation.key,
-                stored=[each.watch.prefix for each in candidates],
-                thread=parsed.thread,
-            )
-            memory.tell(lesson)
-
-
-def _calibrate(memory: Memory, layout: Layout, reported: int, at: float) -> None:
-    # Short prompts are mostly overhead, and media sizes are guesses: neither teaches a rate.
-    if layout.total < 200 or layout.blocks[-1].after_media:
-        return
-    ratio = min(max(layout.scale * reported / layout.total, 0.4), 2.5)
-    known = memory.scales.get(layout.cache)
-    scale = ratio if known is None else known + _CALIBRATION_RATE * (ratio - known)
-    if known is None or abs(scale - known) > _WORTH_TELLING:
-        memory.tell(Lesson(at=at, conversation="", scale=(layout.cache, scale)))
-    memory.scales.put(layout.cache, scale)
+            memory.tell(Followed(parsed.at, conversation, memory.keyed(parsed.account, reply_id)))

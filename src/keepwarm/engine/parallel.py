@@ -8,6 +8,7 @@ from msgspec import Struct
 from keepwarm.bounded import Bounded
 from keepwarm.engine.faults import Listeners, Notices
 from keepwarm.engine.values import Planned
+from keepwarm.planning.decisions import StandDown
 
 Wake = Callable[[], object]
 
@@ -41,29 +42,31 @@ class Leads:
 
     def _ahead_of(self, planned: Planned, now: float) -> Lead | None:
         """The call that is writing the longest prefix of this one."""
-        if (expected := planned.expected) is None or not expected.writes:
+        if (decision := planned.decision) is None or not decision.wanted.bill.kept:
             return None
-        layout = planned.view.layout
-        leads = map(self._writing.get, reversed(layout.ids[max(expected.read, 0) :]))
+        wanted = decision.wanted
+        names = wanted.layout.ids[max(wanted.bill.read, 0) :]
+        if decision.stood_down is StandDown.RISK:  # the next bill will make room
+            names = [decision.question.sender.application, *names]
+        leads = map(self._writing.get, reversed(names))
         return next((lead for lead in leads if lead and lead.until > now), None)
 
     def _lead(self, planned: Planned, until: float) -> Lead | None:
         """Claim the entries that this call writes, where they are large enough to wait for."""
-        if (expected := planned.expected) is None:
+        if (decision := planned.decision) is None:
             return None
-        layout, began = planned.view.layout, planned.parsed.at
-        worthwhile = layout.tokens(expected.read) + layout.rules.minimum * (expected.read >= 0)
-        entries = [
-            layout.ids[mark.index]
-            for mark in expected.writes
-            if mark.index > expected.read and layout.tokens(mark.index) >= worthwhile
-        ]
+        layout, billed, began = planned.layout, decision.real.bill, planned.parsed.at
+        worthwhile = layout.tokens(billed.read) + layout.rules.minimum * (billed.read >= 0)
+        new = (at for at in billed.kept if at > billed.read and layout.tokens(at) >= worthwhile)
         # One that was written since this call was planned is no longer cold.
-        entries = [each for each in entries if self._written.get(each, -1.0) < began]
+        entries = [layout.ids[at] for at in new if self._written.get(layout.ids[at], -1.0) < began]
+        to_the_end = layout.rules.readable_at_end
+        if not entries and decision.risk:
+            entries, to_the_end = [decision.question.sender.application], True
         if not entries:
             return None
         followers: Listeners[Wake] = Listeners(self._notices, "A waiting task could not be woken")
-        lead = Lead(entries, until, layout.rules.readable_at_end, followers)
+        lead = Lead(entries, until, to_the_end, followers)
         for entry in entries:
             self._writing.put(entry, lead)
         return lead

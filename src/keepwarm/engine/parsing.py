@@ -8,17 +8,17 @@ from msgspec.structs import replace
 
 from keepwarm.access import TOKEN_HEADER
 from keepwarm.accounting.record import Flag
-from keepwarm.engine import accounts, threads
+from keepwarm.cache.conversations import Conversation, Thread
+from keepwarm.cache.layout import Layout
+from keepwarm.engine import accounts
+from keepwarm.engine.editing import lay_out
 from keepwarm.engine.hinting import for_upstream, hints_for
-from keepwarm.engine.lineage import Conversation
 from keepwarm.engine.memory import Memory
 from keepwarm.engine.services import Services
 from keepwarm.engine.values import Incoming, Parsed
-from keepwarm.engine.viewing import view_of
 from keepwarm.formats import dialect_for
 from keepwarm.formats.base import Dialect
 from keepwarm.formats.document import Document
-from keepwarm.planning.layout import Layout
 
 _SHARE_HEADER = "x-keepwarm-rollout"  # so that a client in shadow is not edited by its proxy
 
@@ -117,19 +117,32 @@ def _read_prompt(memory: Memory, parsed: Parsed, document: Document) -> Parsed:
         parsed = replace(parsed, in_thread=True)
     if (previous := parsed.dialect.continues(document)) is not None:
         parsed = _follow_stored(memory, parsed, document, previous)
-        return replace(parsed, view=view_of(memory, parsed, document))
-    view = view_of(memory, parsed, document)
-    thread = threads.created(parsed, view.layout) if parsed.in_thread else None
-    return replace(_follow(memory, parsed, view.layout), view=view, thread=thread)
+        return replace(parsed, prompt=lay_out(memory, parsed, document))
+    layout = lay_out(memory, parsed, document)
+    thread = _new_thread(parsed, layout) if parsed.in_thread else None
+    return replace(_follow(memory, parsed, layout), prompt=layout, thread=thread)
+
+
+def _new_thread(parsed: Parsed, layout: Layout) -> Thread:
+    dialect, request, rules = parsed.dialect, layout.request, parsed.rules
+    held = [(index, ttl) for index, ttl in request.markers if index < layout.messages.start]
+    return Thread(
+        markers=tuple(rules.lifetime(ttl).name for _, ttl in held[: rules.max_markers]),
+        automatic=dialect.request_marker(request.document) is not None,
+        runs_code=dialect.may_run_code(request.document),
+        marked_tokens=layout.tokens(held[-1][0]) if held else 0,
+    )
 
 
 def _follow(memory: Memory, parsed: Parsed, layout: Layout) -> Parsed:
     """Find the request's conversation, even if its history has been edited."""
-    conversation, found_at, depth = memory.lineage.find(layout, parsed.owner)
+    conversation, found_at, depth = memory.conversations.find(layout, parsed.owner)
     turn, edited = layout.previous_turn, None
     if turn is not None and depth < turn:
         edited = memory.recent.rewritten(layout, parsed.dialect, parsed.owner)
-        known = edited.conversation if edited else memory.lineage.resembling(layout, parsed.owner)
+        known = (
+            edited.conversation if edited else memory.conversations.resembling(layout, parsed.owner)
+        )
         conversation = replace(conversation, id=known or conversation.id)
     last = memory.recent.of(conversation.id)
     return replace(
@@ -144,7 +157,7 @@ def _follow(memory: Memory, parsed: Parsed, layout: Layout) -> Parsed:
 def _follow_stored(memory: Memory, parsed: Parsed, document: Document, previous: str) -> Parsed:
     """The provider has the earlier turns, and the request names the last reply."""
     stored = memory.keyed(parsed.account, previous)
-    conversation = memory.lineage.at(stored) or parsed.conversation
+    conversation = memory.conversations.at(stored) or parsed.conversation
     before = memory.recent.of(conversation.id)
     thread = conversation.thread if parsed.in_thread else None
     if thread is not None and parsed.dialect.may_run_code(document):

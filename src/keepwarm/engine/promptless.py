@@ -73,13 +73,13 @@ class Promptless(Call):
             status=self._status,
             headers=self._reply_headers,
             unsent=bool(self.unsent),
-            accepted=None,
+            compared=None,
             reply=reply,
             streamed=self._meter is not None and self._meter.streamed,
             size=0,
         )
         with self._services.memory.lock:
-            record = record_of(self._services, answered)
+            record, _ = record_of(self._services, answered)
         record.request = None  # there is no prompt to capture
         return record
 

@@ -1,22 +1,21 @@
-"""`replace_markers`: the caller's markers are taken out, and kept as evidence for the planner."""
+"""`replace_markers`: the caller's markers are taken out, and the planner puts its own in."""
 
 from msgspec.structs import replace
 
 from keepwarm.engine import editing
+from keepwarm.engine.editing import with_prompt
 from keepwarm.engine.memory import Memory
 from keepwarm.engine.values import Parsed, Planned
-from keepwarm.engine.viewing import with_prompt
 from keepwarm.formats import moving, unmarking
 from keepwarm.formats.base import MARKED
 from keepwarm.formats.blocks import Request
 from keepwarm.formats.document import Document
-from keepwarm.planning.layout import Mark
 from keepwarm.providers.rules import Control
 
 
 def applies(planned: Planned) -> bool:
     """Only where keepwarm can place markers of its own instead, or none is wanted."""
-    parsed, view = planned.parsed, planned.view
+    parsed, layout = planned.parsed, planned.layout
     if parsed.hints.cache is False:
         return planned.paused.isdisjoint((editing.REPLACING, editing.EXPLICIT_MODE))
     # Their markers are known to be accepted, and the planner cannot see what the provider keeps.
@@ -25,17 +24,17 @@ def applies(planned: Planned) -> bool:
     if parsed.dialect.only_warms(planned.json):  # to write them is all that it is for
         return False
     if parsed.rules.control is Control.REQUEST_MARKER:
-        return view.their_plan.lifetime is not None
-    can_mark = view.layout.markable_before(len(view.layout.blocks)) is not None
-    return bool(view.theirs) and parsed.rules.control in MARKED and can_mark
+        return layout.theirs.lifetime is not None
+    can_mark = layout.markable_before(len(layout.blocks)) is not None
+    return bool(layout.theirs.markers) and parsed.rules.control in MARKED and can_mark
 
 
 def take_out(memory: Memory, planned: Planned) -> Planned:
     """The blocks stay as they are, so the places in `Planned.replaced` hold for the result."""
-    view = planned.view
-    document = _unmarked(planned.parsed, view.layout.request)
-    planned = editing.noted(replace(planned, replaced=view), replaced=True)
-    if document is view.layout.request.document:
+    layout = planned.layout
+    document = _unmarked(planned.parsed, layout.request)
+    planned = editing.noted(replace(planned, replaced=layout.theirs), replaced=True)
+    if document is layout.request.document:
         return planned
     return with_prompt(memory, editing.edited(planned, editing.REPLACING, document), document)
 
@@ -46,18 +45,6 @@ def likewise(memory: Memory, planned: Planned, whole: Request) -> Request:
         return whole
     parsed = planned.parsed
     return memory.reader.read(parsed.dialect, _unmarked(parsed, whole), parsed.rules)
-
-
-def suggested(planned: Planned) -> tuple[Mark, ...]:
-    """Where the caller had markers, each moved back to a block that can take one of ours."""
-    if (before := planned.replaced) is None:
-        return ()
-    layout, asked = planned.view.layout, before.their_plan
-    marks = before.theirs
-    if layout.rules.control is Control.REQUEST_MARKER:
-        marks = [Mark(len(layout.blocks) - 1, asked.lifetime)] if asked.lifetime else []
-    places = {layout.markable_before(mark.index + 1): mark.lifetime for mark in reversed(marks)}
-    return tuple(Mark(at, lifetime) for at, lifetime in places.items() if at is not None)[::-1]
 
 
 def _unmarked(parsed: Parsed, request: Request) -> Document:

@@ -8,7 +8,6 @@ from keepwarm.accounting.prices import PriceBook
 from keepwarm.accounting.record import Record
 from keepwarm.engine.budgeting import Budgeting
 from keepwarm.engine.faults import Listeners
-from keepwarm.engine.keepalive.imagined import ImaginedPings
 from keepwarm.engine.keepalive.pinging import KeepAlive
 from keepwarm.engine.memory import Memory
 from keepwarm.engine.parallel import Leads
@@ -30,7 +29,7 @@ class Services:
         self.prices = PriceBook(settings)
         self.counters = counters or MemoryCounters()
         self.budgeting = Budgeting(settings, clock, self.prices, self.counters, notices)
-        self.keep_alive = KeepAlive(settings, memory, self.budgeting)
+        self.keep_alive = KeepAlive(memory, self.budgeting)
         self.leads = Leads(settings.hold_parallel_seconds, notices)
         self.subscribers: Listeners[Subscriber] = Listeners(notices, "A subscriber failed")
         # Given a request's headers, whatever its record should carry as `trace`.
@@ -40,11 +39,9 @@ class Services:
         # Give the ledger a row that a later one completes, and ask it for such a row.
         self.hold_place: Callable[[Record], None] = lambda _: None
         self.find_row: Callable[[str], Record | None] = lambda _: None
-        self.imagined_pings: ImaginedPings | None = None
         if settings.keep_alive:
-            self.imagined_pings = ImaginedPings(settings, memory, self.budgeting)
             with memory.lock:
-                memory.pinging.update((self.keep_alive, self.imagined_pings))
+                memory.pinging.add(self.keep_alive)
 
     def publish(self, record: Record) -> None:
         events: list[Event] = [TokenUsage(record)]
@@ -57,8 +54,6 @@ class Services:
     def after_fork(self) -> None:
         self.memory.after_fork()
         self.keep_alive.after_fork()
-        if self.imagined_pings is not None:
-            self.imagined_pings.after_fork()
         self.budgeting.open_holds.clear()  # they are the parent's
         self.leads = Leads(self.settings.hold_parallel_seconds, self.notices)
         if isinstance(self.counters, MemoryCounters):

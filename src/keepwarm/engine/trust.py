@@ -6,8 +6,10 @@ All of it is kept by `Layout.cache`, so one endpoint, account or model says noth
 import logging
 from collections.abc import Iterable
 
+from msgspec import Struct
+
 from keepwarm.bounded import Bounded
-from keepwarm.planning.lesson import Rejection
+from keepwarm.cache.tree import Lesson
 
 log = logging.getLogger("keepwarm")
 
@@ -16,6 +18,21 @@ _REPEATS = 3  # conversations in a row, before an edit is off for the whole acco
 _EVERYONE = None
 
 Edits = frozenset[str]
+
+
+class Rejection(Struct, array_like=True, gc=False):
+    """A request was turned down with an edit of keepwarm's, and accepted without."""
+
+    at: float
+    cache: int  # see `Layout.cache`
+    conversation: str
+    prompt: int  # see `Layout.prompt`
+    edit: str
+    widely: bool = False  # so were others, and it is off for the whole account
+
+
+class Rejected(Lesson, frozen=True):
+    rejections: list[Rejection]
 
 
 class Trust:
@@ -44,15 +61,23 @@ class Trust:
         )
 
     def blame(
-        self, cache: int, conversation: str, prompt: int, edits: Edits, now: float
-    ) -> list[Rejection]:
+        self,
+        cache: int,
+        conversation: str,
+        prompt: int,
+        edits: Edits,
+        now: float,
+        provider: str,
+        model: str,
+    ) -> Rejected:
         """What to `learn` of a request that was rejected with `edits`, and accepted without."""
         # If the new kinds are innocent, the next turn is rejected too, and the rest are blamed.
         suspects = edits - self._accepted.get(cache, frozenset()) or edits
         found = [Rejection(now, cache, conversation, prompt, edit) for edit in sorted(suspects)]
         for rejection in found:
             rejection.widely = len(self._others(rejection)) + 1 >= _REPEATS
-        return found
+        _announce(provider, model, found)
+        return Rejected(now, found)
 
     def learn(self, rejections: Iterable[Rejection]) -> None:
         for rejection in rejections:
@@ -79,7 +104,7 @@ class Trust:
         ]
 
 
-def announce(provider: str, model: str, rejections: list[Rejection]) -> None:
+def _announce(provider: str, model: str, rejections: list[Rejection]) -> None:
     widely = any(rejection.widely for rejection in rejections)
     log.warning(
         "%s rejected a request for %r with keepwarm's %s, and accepted it without. "

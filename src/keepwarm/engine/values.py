@@ -6,23 +6,19 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 
 from keepwarm.accounting.record import Flag
+from keepwarm.cache.conversations import Conversation, Thread
+from keepwarm.cache.layout import Layout, Marking
 from keepwarm.engine.hinting import Hints
-from keepwarm.engine.lineage import Conversation
 from keepwarm.engine.stabilize.drift import Seen
-from keepwarm.engine.stabilize.repairs import Note, PastNote, Repair, Studied
+from keepwarm.engine.stabilize.partings import Studied
+from keepwarm.engine.stabilize.repairs import Note, PastNote, Recipe, Repair
 from keepwarm.engine.trust import Edits
 from keepwarm.formats.base import Dialect
 from keepwarm.formats.document import Document
 from keepwarm.formats.reply import Reply
 from keepwarm.misses.case import Earlier
 from keepwarm.misses.recent import SentRequest
-from keepwarm.planning.assessment import Assessment
-from keepwarm.planning.entries import Entry
-from keepwarm.planning.forecast import Forecast
-from keepwarm.planning.layout import Layout, Mark
-from keepwarm.planning.lesson import Recipe, Thread
-from keepwarm.planning.plan import Plan, Situation
-from keepwarm.planning.reuse import ReusablePlan
+from keepwarm.planning.decisions import Decision
 from keepwarm.providers.rules import Endpoint, Rules
 
 
@@ -45,16 +41,6 @@ class Incoming(NamedTuple):
     relayed: Relayed | None = None
 
 
-class View(Struct, frozen=True):
-    """One version of a prompt, beside what the provider's cache is believed to hold of it."""
-
-    layout: Layout
-    theirs: list[Mark]  # the caller's markers
-    their_plan: Plan  # what the caller's other options amount to
-    written: dict[int, Entry]  # by block index
-    held: dict[int, Entry]  # those of them that are live
-
-
 class Parsed(Struct, frozen=True, kw_only=True):
     """The request as the caller wrote it: where it goes, whose it is, and what it follows."""
 
@@ -65,7 +51,7 @@ class Parsed(Struct, frozen=True, kw_only=True):
     headers: dict[str, str]  # less the hints, unless they are for a keepwarm proxy
     body: bytes
     document: Document | None  # None if the body is not JSON
-    view: View | None = None  # None if the prompt could not be read
+    prompt: Layout | None = None  # None if it could not be read
     output_limit: int | None  # the most tokens that its reply can have, if it says
 
     dialect: Dialect
@@ -91,8 +77,14 @@ class Parsed(Struct, frozen=True, kw_only=True):
     thread: Thread | None = None  # None if that thread's beginning was not seen
 
     @property
+    def layout(self) -> Layout:
+        """The prompt, for the steps that only a request which was read goes through."""
+        assert self.prompt is not None
+        return self.prompt
+
+    @property
     def projects(self) -> bool:
-        """In shadow or a rollout. Its views are then of the cache as it would be, were all on."""
+        """In shadow or a rollout. It is then planned for the cache as it would be, were all on."""
         return self.endpoint.rollout < 1 and self.editable
 
     @property
@@ -105,29 +97,19 @@ class Parsed(Struct, frozen=True, kw_only=True):
         return self.stored is not None
 
 
-class Unpinged(Struct, frozen=True):
-    """How a call would have gone with `keep_alive` off. Costs are in tokens of plain input."""
-
-    toolset: int  # whose balance it is booked to
-    holds: list[tuple[int, int]]
-    paid: bool
-    cost: float
-    saved: float  # by the call as it is planned
-    relies_on_pings: bool  # its history would have had a longer lifetime
-
-
 class Planned(Struct, frozen=True, kw_only=True):
-    """The request to send, how it differs from the caller's, and what it should read and write."""
+    """The request to send, and how it differs from the caller's."""
 
     parsed: Parsed
     document: Document | None
     headers: Mapping[str, str] = {}  # to add
-    prompt: View | None  # with its repairs, less markers of ours and the note; None if unread
+    prompt: Layout | None  # with its repairs, less markers of ours and the note; None if unread
     flags: tuple[Flag, ...] = ()
+    decision: Decision | None = None  # what it should read and write, in every world
 
-    plan: Plan | None = None  # None where the markers are left to the caller
-    replaces: bool = False  # the caller's markers are to be taken out, once the repairs are made
-    replaced: View | None = None  # `prompt` as it was before the caller's markers were taken out
+    ours: Marking | None = None  # None where the marking is left to the caller
+    replaced: Marking | None = None  # the caller's, once it has been taken out
+    replaces: bool = False  # it is to be taken out, once the repairs are made
     key: str | None = None  # that routes it
     stable: int | None = None  # the block that ends the text which is known to be shared
     cut_ends: tuple[int, ...] = ()  # blocks that end at a cut of `split`, the last first
@@ -135,52 +117,43 @@ class Planned(Struct, frozen=True, kw_only=True):
     note: Note | None = None  # the lines that `stabilize` moved
     past_notes: tuple[PastNote, ...] = ()  # those that signed history has to keep
 
-    edits: Edits = frozenset()  # by kind, so that each can be switched off
-    paused: Edits = frozenset()  # the kinds that are off
-    plain: "Planned | None" = None  # what to send instead if the edits are rejected
-    rejected: Edits = frozenset()  # on that second try: what the first had
-    first_try: "Planned | None" = None  # and that first try, where a projection counted on it
+    edits: Edits = frozenset()  # those that can be taken back, by kind
+    paused: Edits = frozenset()  # the kinds that are switched off
+    rejected: Edits = frozenset()  # on a second try: what the first had
+    recipe: Recipe | None = None  # the edits as places, for a retry that has to repeat them
     form: Recipe | None = None  # the edits that its thinking is signed over, and no others
+    projected_form: Recipe | None = None  # in shadow: the form that it would have had
     tried: frozenset[int] = frozenset()  # the forms that were rejected before this try
-    recipe: Recipe | None = None  # the edits again, for a retry that has to repeat them
 
-    expected: Forecast | None = None
-    expected_without_us: Forecast | None = None  # of the caller's prompt, had all been left alone
-    held_without_us: dict[int, Entry] = {}
-    if_on: "Planned | None" = None  # where it `projects`: the plan with keepwarm on for all
-    shared: int = -1  # the block that ends the longest prefix sent before
-    shared_at: float | None = None
-
-    # To learn from, once the provider has accepted it.
+    # What `stabilize` learns, once the provider has accepted the request.
     seen: Seen | None = None
     studied: Studied | None = None
-    assessment: Assessment | None = None
-    unassessed: Situation | None = None  # where the last turn's plan was reused
-    reusable: ReusablePlan | None = None
-    unpinged: Unpinged | None = None
 
     @property
-    def view(self) -> View:
-        """`prompt`, for the steps that only a request which was read goes through."""
+    def layout(self) -> Layout:
+        """The prompt, for the steps that only a request which was read goes through."""
         assert self.prompt is not None
         return self.prompt
 
     @property
-    def staying(self) -> list[Mark]:
-        """The caller's markers that will use up slots."""
-        return [] if self.replaces else self.view.theirs
-
-    @property
     def json(self) -> Document:
-        """`document`, likewise."""
+        """The document, for those same steps."""
         assert self.document is not None
         return self.document
 
+    @property
+    def marking(self) -> Marking:
+        return self.ours or self.layout.theirs
 
-class Accepted(Struct, frozen=True):
+    @property
+    def staying(self) -> Marking:
+        """What will be left of the caller's marking."""
+        return Marking() if self.replaces else self.layout.theirs
+
+
+class Compared(Struct, frozen=True):
     """What was true when a successful reply began."""
 
-    if_on: Planned | None
     sent: SentRequest  # this request, as later ones will be compared with it
     sibling: SentRequest | None  # on a first turn, the application's last request
     raced: int  # the deepest entry that another call wrote while this one waited, or -1
@@ -195,7 +168,7 @@ class Answered(Struct, frozen=True, kw_only=True):
     status: int | None  # None if no reply began
     headers: Mapping[str, str]
     unsent: bool
-    accepted: Accepted | None
+    compared: Compared | None  # None unless it is a call of the program's, and was accepted
     reply: Reply | None  # None unless the status was a success
     streamed: bool
     size: int  # of the reply

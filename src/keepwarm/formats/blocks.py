@@ -129,8 +129,7 @@ class Block(Struct, frozen=True, gc=False):
     chain: int  # of its run up to and including this block
     size: int  # bytes of its run up to and including this block
     position: int  # in its run, counting consecutive tool calls, or results, as one
-    after_media: bool  # its run so far has an image or file, so `size` is partly a guess
-    wording: int = 0  # for system text: like `gist`, of a paragraph or so
+    opaque: int  # how many of those are images, files or encrypted, so that `size` is a guess
 
 
 class Run(Struct):

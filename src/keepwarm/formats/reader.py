@@ -29,14 +29,14 @@ from keepwarm.providers.rules import Rules
 
 HEAD_BYTES = 1024
 _OPENING_BLOCKS = 8  # only so many blocks of a run get a head and a gist of their own
-_GIST_WORDS, _WORDING_WORDS = 10, 80
+_GIST_WORDS = 10
 _MOST_WORD_LENGTH = 40
 _UNSIGNED = 2**64 - 1
 _DIGIT = re.compile(r"\d")
 _MERGED = (Kind.TOOL_CALL, Kind.TOOL_RESULT)
 # An enum is slow to give up a member.
-_TOOLS, _SYSTEM, _IMAGE = Section.TOOLS, Section.SYSTEM, Kind.IMAGE
-_NO_BLOCK = Block(Kind.OTHER, "", 0, None, False, 0, 0, 0, 0, 0, 0, False)  # before a run's first
+_TOOLS, _IMAGE = Section.TOOLS, Kind.IMAGE
+_NO_BLOCK = Block(Kind.OTHER, "", 0, None, False, 0, 0, 0, 0, 0, 0, 0)  # before a run's first
 _pack_pair = struct.Struct(">QQ").pack
 _from_bytes = int.from_bytes
 
@@ -185,7 +185,6 @@ class Reader:
             digest = head = gist = of_bytes(xxh3_128_digest(content))
             if count < _OPENING_BLOCKS or is_tools:
                 head, gist = of_bytes(content[:HEAD_BYTES]), self._keyed(part.name or _gist(value))
-            has_wording = count < _OPENING_BLOCKS and run.section is _SYSTEM
             text, media = weigh(part)
             last = Block(
                 kind,
@@ -199,8 +198,7 @@ class Reader:
                 of_bytes(_pack_pair(last.chain, digest)),
                 last.size + text + media,
                 last.position + (kind is not last.kind or kind not in _MERGED),
-                media > 0 or last.after_media,
-                self._keyed(_gist(value, _WORDING_WORDS)) if has_wording else 0,
+                last.opaque + (media > 0),
             )
             blocks.append(last)
             count += 1
@@ -222,8 +220,8 @@ def _noted(part: Part, place: int, notes: _Notes, earlier: _Notes) -> _Notes:
     return notes
 
 
-def _gist(value: Any, count: int = _GIST_WORDS) -> list[str]:
+def _gist(value: Any) -> list[str]:
     if not isinstance(value, str):
         return []
-    words = filterfalse(_DIGIT.search, value[: count * _MOST_WORD_LENGTH].split())
-    return list(islice(words, count))
+    words = filterfalse(_DIGIT.search, value[: _GIST_WORDS * _MOST_WORD_LENGTH].split())
+    return list(islice(words, _GIST_WORDS))

@@ -2,12 +2,11 @@
 
 from msgspec import Struct
 
+from keepwarm.cache.bill import Bill, Entry
+from keepwarm.cache.layout import Layout
 from keepwarm.formats.base import Dialect
+from keepwarm.misses.fingerprints import Fingerprint
 from keepwarm.misses.recent import SentRequest
-from keepwarm.planning.entries import Entry
-from keepwarm.planning.forecast import Forecast
-from keepwarm.planning.layout import Layout
-from keepwarm.planning.lesson import Fingerprint
 
 
 class Earlier(Struct, frozen=True):
@@ -40,7 +39,7 @@ class Case(Struct, kw_only=True):
     shared_at: float | None  # when that was
     written: dict[int, Entry]  # entries along it, live or not, by block
     raced: int  # the deepest entry that another call finished while this one waited, or -1
-    expected: Forecast | None
+    expected: Bill | None
     key: str | None  # that routed it
     key_is_ours: bool
     knows_model: bool  # so the rules of its cache are no guess

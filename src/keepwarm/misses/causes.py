@@ -6,16 +6,21 @@ from itertools import islice
 from msgspec.structs import replace
 
 from keepwarm.accounting.miss import Cause, Miss
+from keepwarm.cache import tree
 from keepwarm.formats.blocks import IMAGES, format_path
 from keepwarm.formats.usage import Usage
 from keepwarm.misses import compaction
 from keepwarm.misses.case import Case
 from keepwarm.misses.comparing import Comparison, Divergence
 from keepwarm.misses.edits import MOST_SPANS, Edit, edits_in
-from keepwarm.misses.fingerprints import Fingerprints, HashComparison, bytes_through, extends
+from keepwarm.misses.fingerprints import (
+    Fingerprint,
+    Fingerprints,
+    HashComparison,
+    bytes_through,
+    extends,
+)
 from keepwarm.misses.recent import RecentRequests, SentRequest
-from keepwarm.planning import entries
-from keepwarm.planning.lesson import Fingerprint
 from keepwarm.providers.rules import Control
 
 _NEGLIGIBLE = 64  # tokens; replies are counted differently when they come back as history
@@ -93,7 +98,7 @@ class _Diagnosis:
         if found is not None:
             return self._changed_miss([found], 0, last.record, gap)
         end = -1 if case.stateful else layout.messages.start + last.messages - 1
-        entry = max((at for at in entries.live(case.written, case.at) if at <= end), default=-1)
+        entry = max((at for at in tree.live(case.written, case.at) if at <= end), default=-1)
         if gap >= last.seconds:
             cause = Cause.EXPIRED
         elif entry >= 0 and self._tokens(entry) > self._usage.cache_read + _NEGLIGIBLE:
@@ -243,7 +248,7 @@ class _Diagnosis:
     def unchanged(self) -> Miss | None:
         """A miss on a prefix that had been sent just so."""
         case, layout, rules = self._case, self._layout, self._rules
-        live = max(entries.live(case.written, case.at), default=-1)
+        live = max(tree.live(case.written, case.at), default=-1)
         written = max(case.written, default=-1)
         if case.raced > live and self._tokens(case.raced) >= self._unread_from(case.raced):
             return self._miss(Cause.CONCURRENT, case.raced)
@@ -310,7 +315,7 @@ class _Diagnosis:
     def _was_passed_over(self, entry: int) -> bool:
         """This call marks nothing, and the prefix was sent lately enough to have kept its entry."""
         case, expected = self._case, self._case.expected
-        if self._rules.control is not Control.MARKERS or expected is None or expected.writes:
+        if self._rules.control is not Control.MARKERS or expected is None or expected.kept:
             return False
         since = None if case.shared < entry or case.shared_at is None else case.at - case.shared_at
         return since is not None and since < case.written[entry].seconds
@@ -319,7 +324,7 @@ class _Diagnosis:
         expected = self._case.expected
         if expected is None or expected.read >= entry:
             return Cause.PROVIDER
-        after = any(mark.index >= entry for mark in expected.writes)
+        after = any(index >= entry for index in expected.kept)
         return Cause.BEYOND_LOOKBACK if after else Cause.NOT_MARKED
 
     def _ended_at(self, index: int) -> SentRequest | None:

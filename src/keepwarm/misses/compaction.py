@@ -2,11 +2,10 @@
 
 import re
 
+from keepwarm.cache.layout import Layout
 from keepwarm.formats.blocks import Kind
 from keepwarm.misses.case import Case
-from keepwarm.misses.fingerprints import bytes_through
-from keepwarm.planning.layout import Layout
-from keepwarm.planning.lesson import Fingerprint
+from keepwarm.misses.fingerprints import Fingerprint, bytes_through
 
 MOST_LEFT = 0.6  # of a history, after a compaction
 _TURN = 2  # blocks: a reply, and what answers it

@@ -7,12 +7,12 @@ from typing import Literal
 from msgspec import Struct
 
 from keepwarm.accounting.miss import Cause, Change, Span
+from keepwarm.cache.layout import Layout
 from keepwarm.formats.base import Dialect
 from keepwarm.formats.blocks import Block, Section, format_path
 from keepwarm.misses.changes import first_difference, shared_share
 from keepwarm.misses.edits import Edit, differing, edits_in
 from keepwarm.misses.recent import RecentRequests, SentRequest
-from keepwarm.planning.layout import Layout
 
 Shape = Literal["edited", "moved", "removed", "inserted"]
 

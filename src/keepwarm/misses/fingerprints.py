@@ -8,14 +8,14 @@ from msgspec import Struct
 
 from keepwarm.accounting.miss import Cause, Change
 from keepwarm.bounded import Bounded
+from keepwarm.cache.layout import Layout
+from keepwarm.cache.tree import Lesson
 from keepwarm.formats.base import Dialect
 from keepwarm.formats.blocks import Section
 from keepwarm.formats.reader import Keyed
 from keepwarm.misses.changes import unordered
 from keepwarm.misses.comparing import CAUSES, Divergence, path_in
 from keepwarm.misses.edits import differing
-from keepwarm.planning.layout import Layout
-from keepwarm.planning.lesson import BlockPrint, Fingerprint
 
 _MAX_CONVERSATIONS, _MAX_NAMES, _MAX_SECTIONS, _MAX_TOOLS = 5000, 4096, 512, 4096
 _MOST_BLOCKS = 256  # of a section; a longer one is known only by its name
@@ -23,7 +23,48 @@ _MOST_TEXTS = 8  # system blocks that are hashed in pieces
 _PIECES, _SHORTEST_PIECE, _PIECE_BYTES = 32, 64, 4  # to a text; characters; of each one's hash
 _OPENING = (Section.TOOLS, Section.SYSTEM)
 
+
+class BlockPrint(Struct, frozen=True, array_like=True, gc=False):
+    """A tool or a block of system text, in keyed hashes."""
+
+    digest: int
+    unordered: int = 0  # of a tool, whatever the order inside it
+    length: int = 0  # of a text, in characters
+    pieces: bytes = b""  # and a short hash of each part of it
+
+
+class Fingerprint(Struct, frozen=True, array_like=True):
+    """A request in keyed hashes and counts, for the next one to be compared with."""
+
+    record: str  # its id
+    conversation: str
+    at: float
+    ended: float
+    dialect: str
+    model: int
+    served_model: int
+    key: int  # that routed it
+    reply: int  # names the provider's id for it
+    settings: dict[str, int]
+    sections: tuple[int, int]  # names for its tools and its system text, or 0
+    messages: int  # in blocks
+    tail: int  # names them all; 0 if the provider holds some
+    sketch: list[int]  # see `Lineage.resembling`
+    size: int  # in bytes
+    history: int  # those of them that are in messages
+    tokens: int  # as reported, or 0
+    cached: int  # those of them that it left in the cache
+    is_exact: bool  # the provider reported that too
+    seconds: int  # the lifetime of its last entry
+
+
 Sections = dict[int, tuple[BlockPrint, ...]]
+
+
+class Fingerprinted(Lesson, frozen=True):
+    fingerprint: Fingerprint
+    names: list[int] = []  # under which a first turn finds it
+    sections: Sections = {}  # those of its sections that are new
 
 
 class SavedFingerprints(Struct):

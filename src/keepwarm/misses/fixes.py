@@ -75,7 +75,7 @@ _BY_CAUSE = {
         "This setting is part of the cache's identity. Keep it the same on every turn."
     ),
     Cause.BEYOND_LOOKBACK: (
-        "No marker was near enough to the last entry. Mark where the last request ended, or leave"
+        "No marker was near enough to the last entry. Marker where the last request ended, or leave"
         " keepwarm a free slot."
     ),
     Cause.CONCURRENT: (

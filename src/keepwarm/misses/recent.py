@@ -8,10 +8,10 @@ from typing import Any
 from msgspec import Struct
 
 from keepwarm.bounded import Bounded
+from keepwarm.cache.layout import Layout
 from keepwarm.formats.base import Dialect
 from keepwarm.formats.blocks import Block, Kind, Request, Section
 from keepwarm.misses.changes import ALIKE, shared_share
-from keepwarm.planning.layout import Layout
 
 _MAX_REQUESTS, _MAX_BLOCKS = 5000, 60_000
 _MAX_BODIES, _MAX_SYSTEM_TEXT = 8 * 2**20, 2 * 2**20  # bytes; characters

@@ -9,6 +9,7 @@ from msgspec import MsgspecError, Struct
 from msgspec.structs import replace
 
 from keepwarm.accounting.miss import Change, Span
+from keepwarm.cache.layout import Layout, Marking
 from keepwarm.errors import KeepwarmError
 from keepwarm.formats import DIALECTS
 from keepwarm.formats.blocks import Kind, format_path
@@ -18,7 +19,6 @@ from keepwarm.misses.changes import ALIKE, first_difference, shared_length, shar
 from keepwarm.misses.comparing import Comparison, Shape
 from keepwarm.misses.edits import MOST_SPANS
 from keepwarm.misses.recent import RecentRequests, SentRequest
-from keepwarm.planning.layout import Layout
 from keepwarm.providers.rules import DialectName, Rules
 
 _LEAD, _SHOWN = 60, 160  # characters
@@ -62,7 +62,12 @@ class Text:
             raise Unreadable(f"is not a request in the {dialect} dialect") from None
         self.blocks = self.request.blocks
         self.layout = layout = Layout(
-            self.request, rules, keyed=KEYED, cache=KEYED(0, model), accepts=lambda _: False
+            self.request,
+            rules,
+            keyed=KEYED,
+            cache=KEYED(0, model),
+            accepts=lambda _: False,
+            theirs=Marking(),
         )
         self.sent = SentRequest(
             record="",

@@ -12,10 +12,15 @@ from itertools import pairwise
 
 from msgspec import Struct
 
-from keepwarm.planning import tuning
-from keepwarm.planning.layout import Layout, Mark
-from keepwarm.planning.plan import legal_beside
+from keepwarm.cache.layout import Layout, Marker
+from keepwarm.planning.search import legal_beside
 from keepwarm.providers.rules import Lifetime
+
+BATCH_SECONDS = 3600  # most batches end within this, so an entry that lasts as long sees them out
+BATCH_HITS = 0.9
+BATCH_HITS_IF_SHORT = 0.6
+BATCH_FORKS_WEIGHED = 8
+BATCH_FORK_GROWTH = 1.1
 
 
 class Terms(Struct, frozen=True):
@@ -31,13 +36,13 @@ class Member(Struct, frozen=True, gc=False):
 
     terms: Terms
     places: "array[int]"  # three numbers for each: its prefix, its tokens and its block
-    theirs: tuple[Mark, ...]
+    theirs: tuple[Marker, ...]
 
     @classmethod
-    def of(cls, layout: Layout, theirs: Sequence[Mark], terms: Terms) -> "Member":
+    def of(cls, layout: Layout, theirs: Sequence[Marker], terms: Terms) -> "Member":
         places = array("q")
         for at, prefix in enumerate(layout.ids):
-            if layout.markable(at) and layout.long_enough(at):
+            if layout.markable(at) and layout.is_cacheable(at):
                 places.extend((prefix, layout.tokens(at), at))
         return cls(terms, places, tuple(theirs))
 
@@ -61,7 +66,7 @@ class _Fork(Struct, eq=False):
     is_marked: bool = False
 
 
-def plan_batch(members: Sequence[Member | None]) -> list[list[Mark]]:
+def plan_batch(members: Sequence[Member | None]) -> list[list[Marker]]:
     """For each request the markers to add, in order. None stands for one to leave alone."""
     tree = _Tree(members)
     paths = [tree.add(each) if each else [] for each in members]
@@ -72,7 +77,7 @@ def plan_batch(members: Sequence[Member | None]) -> list[list[Mark]]:
     users = Counter(fork for path in taken for fork, _ in path)
     return [
         [
-            Mark(at, legal_beside(each.theirs, at, fork.lifetime))
+            Marker(at, legal_beside(each.theirs, at, fork.lifetime))
             for fork, at in path
             if users[fork] > 1 and not _has_marker(each, at)
         ]
@@ -106,8 +111,8 @@ class _Tree:
             if (count := self._sharers[prefix]) < 2:
                 continue
             last = path[-1][0] if path else None
-            is_deep = len(path) >= tuning.BATCH_FORKS_WEIGHED
-            if last and is_deep and tokens < last.tokens * tuning.BATCH_FORK_GROWTH:
+            is_deep = len(path) >= BATCH_FORKS_WEIGHED
+            if last and is_deep and tokens < last.tokens * BATCH_FORK_GROWTH:
                 continue
             if (fork := self._forks.get(prefix)) is None:
                 saving, lifetime = _best_lifetime(member.terms, count)
@@ -124,8 +129,8 @@ def _best_lifetime(terms: Terms, count: int) -> tuple[float, Lifetime]:
     """The first request writes. Each other one reads if it is lucky, and else writes again."""
 
     def saving(lifetime: Lifetime) -> float:
-        is_long = lifetime.seconds >= tuning.BATCH_SECONDS
-        hits = (count - 1) * (tuning.BATCH_HITS if is_long else tuning.BATCH_HITS_IF_SHORT)
+        is_long = lifetime.seconds >= BATCH_SECONDS
+        hits = (count - 1) * (BATCH_HITS if is_long else BATCH_HITS_IF_SHORT)
         return count - hits * terms.read - (count - hits) * lifetime.write
 
     best = max(terms.lifetimes, key=saving)
@@ -133,7 +138,7 @@ def _best_lifetime(terms: Terms, count: int) -> tuple[float, Lifetime]:
 
 
 def _choose(root: _Fork) -> None:
-    """Mark the forks that save most, with no more on any request's way than it has slots."""
+    """Marker the forks that save most, with no more on any request's way than it has slots."""
 
     @cache
     def best(fork: _Fork, covered: int, slots: int) -> tuple[float, bool]:

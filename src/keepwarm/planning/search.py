@@ -1,127 +1,281 @@
-"""The best markers for a request, by dynamic programming over its candidates.
+"""Chooses markers, lifetimes and pings together, by their expected cost.
 
-Gains are in tokens of plain input, against sending the prompt uncached. A tier is the index of a
-lifetime among the provider's, which are listed shortest first.
+A marking costs its bill now, plus what later requests are expected to pay for the same tokens,
+given the entries that it leaves. The cheapest of a few markings wins.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from keepwarm.planning import tuning
-from keepwarm.planning.assessment import Candidate
-from keepwarm.planning.layout import Layout, Mark
-from keepwarm.planning.payoff import NO_PINGS, Payoff, Pinging, payoff, pinging
-from keepwarm.planning.plan import Situation
+from keepwarm.cache.bill import Bill, Entry, bill, reaches, read_price
+from keepwarm.cache.layout import Layout, Marker, Marking
+from keepwarm.planning.estimator import Odds
+from keepwarm.planning.pings import ping_interval
+from keepwarm.providers.rules import Control, Lifetime
 
-_Payoffs = Sequence[Sequence[Payoff]]  # by candidate, then by tier
-
-
-class Choice(Struct, frozen=True, gc=False):
-    gain: float
-    marks: tuple[Mark, ...]
+MOST_LIKELY = 0.98  # no prefix is counted on for more than about fifty returns
+SAME_ODDS = 0.01  # a place whose odds are this near the next one's is no place to stop writing
+PING_OVERHEAD = 20  # tokens that a ping costs besides its read: its output, and a stub of input
 
 
-class Prices(Struct, frozen=True):
-    """What each stretch of a prompt gains by being cached, now and in later requests."""
+class Limits(Struct, frozen=True, kw_only=True):
+    """What the caller and the settings leave open."""
 
-    layout: Layout
-    candidates: Sequence[Candidate]
-    tiers: list[int]  # those that keepwarm may choose from
-    tokens: Sequence[int]  # 0, and then the length of each candidate's prefix
-    cached: Sequence[int]  # by tier: the tokens that the cache already holds for so long
-    savings: Sequence[float]  # of one read of the stretch that each candidate ends
-    unpinged: _Payoffs
-    payoffs: _Payoffs  # with as many pings as pay
-
-    def cold(self) -> "Prices":
-        """If nothing that the cache holds can be read."""
-        return replace(self, cached=[0] * len(self.cached))
-
-    def pinging_only(self, tier: int) -> "Prices":
-        payoffs = [
-            [*unpinged[:tier], pinged[tier], *unpinged[tier + 1 :]]
-            for unpinged, pinged in zip(self.unpinged, self.payoffs, strict=True)
-        ]
-        return replace(self, payoffs=payoffs)
-
-    def payoff_of(self, mark: Mark) -> Payoff:
-        at = next(at for at, each in enumerate(self.candidates) if each.index == mark.index)
-        return self.payoffs[at][self.layout.rules.lifetimes.index(mark.lifetime)]
-
-    def gain(self, start: int, end: int, tier: int) -> float:
-        """From a marker on candidate `end`, the one before it being on `start`, or -1."""
-        rules, low, high = self.layout.rules, self.tokens[start + 1], self.tokens[end + 1]
-        read = min(max(self.cached[tier] - low, 0), high - low)
-        now = read * (1 - rules.read) + (high - low - read) * (1 - rules.lifetimes[tier].write)
-        future = self.payoffs[end][tier]
-        later = 0.0
-        for at in range(start + 1, end + 1):
-            # No stretch is read more often than its own prefix.
-            reads = min(future.reads, self.payoffs[at][tier].reads)
-            later += self.savings[at] * reads
-        return now + later - future.upkeep * (high - low)
+    lifetimes: tuple[Lifetime, ...]  # those that may be asked for, the shortest first
+    explicit: bool | None = None  # whether the provider's own breakpoint is off, if that is settled
+    may_retime: bool = False  # the lifetimes of the caller's markers are open too
+    is_whole: bool = False  # the caller says that all of the prompt will be sent again
+    hinted: tuple[int, ...] = ()  # blocks after which the text is known to vary
+    ping_for: float = 0  # seconds for which an idle entry may be kept warm
 
 
-def price(situation: Situation, candidates: Sequence[Candidate]) -> Prices:
-    layout, held, rules = situation.layout, situation.held, situation.layout.rules
-    tiers = [at for at, each in enumerate(rules.lifetimes) if situation.lifetime in (None, each)]
+class Pings(Struct, frozen=True):
+    index: int  # of the entry to keep warm
+    count: int
+    cost: float  # of each
 
-    def payoffs(candidate: Candidate, terms: Pinging) -> list[Payoff]:
-        return [
-            payoff(candidate, lifetime, rules.read, terms, cautious=tier > tiers[0])
-            for tier, lifetime in enumerate(rules.lifetimes)
-        ]
 
-    pinged = unpinged = [payoffs(each, NO_PINGS) for each in candidates]
-    if situation.ping_for:
-        pinged = [payoffs(each, pinging(situation, candidates, each)) for each in candidates]
-    tokens = [0, *(candidate.watch.tokens for candidate in candidates)]
-    # A read saves what it would cost to serve those tokens from cold, in the cheapest way.
-    savings = [
-        (high - low) * (min(1.0, *(options[tier].cost for tier in tiers)) - rules.read)
-        for options, (low, high) in zip(pinged, pairwise(tokens), strict=True)
+class Prospect:
+    """What later requests are expected to pay for one token that ends at some place."""
+
+    def __init__(self, odds: Odds, layout: Layout, limits: Limits, reliability: float) -> None:
+        rules, self._odds, self._reliability = layout.rules, odds, reliability
+        self.chance = chance = self.returns(horizon_of(layout, limits))
+        offers = [(each.seconds, each.write, rules.read) for each in limits.lifetimes]
+        if rules.control is Control.OPTIONAL_MARKERS:
+            offers.append((rules.lifetimes[0].seconds, 1.0, read_price(rules, True)))
+        # What a request pays that finds no entry, with all that follow it, at the best offer.
+        self.missed = 1 / (1 - chance)
+        for seconds, write, read in offers:
+            later = self.hit(seconds) * read + (chance - self.hit(seconds)) * write
+            self.missed = min(self.missed, write + later / (1 - chance))
+
+    def returns(self, seconds: float) -> float:
+        return min(self._odds.within(seconds), MOST_LIKELY)
+
+    def hit(self, seconds: float) -> float:
+        """The chance that an entry with this lifetime is read."""
+        return self.returns(seconds) * self._reliability
+
+    def saved_by_hit(self, seconds: float, read: float) -> float:
+        """By the next request and all after it, if it finds an entry with this lifetime."""
+        hit = self.hit(seconds)
+        return self.missed - (read + (self.chance - hit) * self.missed) / (1 - hit)
+
+
+def horizon_of(layout: Layout, limits: Limits) -> float:
+    """A return after this long is as good as none."""
+    lifetimes = layout.rules.lifetimes
+    return max(
+        lifetimes[-1].seconds, limits.ping_for + lifetimes[0].seconds * bool(limits.ping_for)
+    )
+
+
+def cheapest(
+    layout: Layout, entries: dict[int, Entry], limits: Limits, prospects: dict[int, Prospect]
+) -> tuple[Marking, Pings | None]:
+    """`prospects` are by block and in order."""
+    places, spare = list(prospects), _by_worth(layout, limits, prospects)
+    stops = [
+        at
+        for at, following in pairwise(places)
+        if any(
+            prospects[at].hit(each.seconds) > prospects[following].hit(each.seconds) + SAME_ODDS
+            for each in limits.lifetimes
+        )
     ]
-    cached = [
-        layout.tokens(next((at for at in reversed(held) if held[at].seconds >= each.seconds), -1))
-        for each in rules.lifetimes
-    ]
-    return Prices(layout, candidates, tiers, tokens, cached, savings, unpinged, pinged)
+    stops = [at for at in {*stops, *places[-1:], *list(entries)[-1:]} if layout.markable(at)]
+    tail = layout.markable_before(layout.last + 1)
+    stops = sorted({*stops, *(() if tail is None else (tail,))})
+    best: tuple[Marking, Pings | None] = layout.theirs, None
+    least = float("inf")
+    for marking in dict.fromkeys(_markings(layout, entries, limits, stops, spare)):
+        billed = bill(layout, entries, marking)
+        cost = billed.cost(layout) - _saved_later(layout, billed, prospects)
+        pings, gain = best_pings(layout, billed, limits, prospects)
+        if cost - gain < least - 1e-6:
+            best, least = (marking, pings), cost - gain
+    return best
 
 
-def best_markers(
-    prices: Prices,
-    slots: int,
-    given: Mapping[int, Sequence[int]],
-    tiers: Sequence[int],
-    anchor: int | None,
-) -> Choice | None:
-    """The markers that gain most, longer lifetimes first, or None if these terms cannot be met.
+def fixed(layout: Layout, entries: dict[int, Entry], limits: Limits) -> Marking:
+    """The end of the request, of the system text and of the tools, as most tools mark them."""
+    ends = layout.messages.start, layout.tools.stop
+    spare = [*limits.hinted, *(_place_at(layout, end - 1) for end in ends)]
+    return arrange(layout, entries, limits, layout.last, limits.lifetimes[0], -1, spare)
 
-    `given` are the blocks that are marked in any case, with the tiers that each may have. Up to
-    `slots` more are marked, with any of `tiers`. The first marker at or after `anchor` has to find
-    the entry there.
+
+def thread_turn(layout: Layout, held: Sequence[Marker], lifetime: Lifetime) -> Marking:
+    """For a request that shows only its new messages. The provider has the markers `held`.
+
+    It drops the markers of earlier messages, so without a new one it reads none of those messages.
     """
-    layout, candidates, lifetimes = prices.layout, prices.candidates, prices.layout.rules.lifetimes
-    # The best choice so far, by the last candidate marked, its tier, and the slots used.
-    best = {(-1, len(lifetimes) - 1, 0): Choice(0.0, ())}
-    for end, candidate in enumerate(candidates):
-        index, forced = candidate.index, candidate.index in given
-        reaches = anchor is None or index < anchor or layout.reaches(index, anchor)
-        marked: dict[tuple[int, int, int], Choice] = {}
-        for (start, longest, used), before in best.items():
-            found = anchor is not None and start >= 0 and candidates[start].index >= anchor
-            if (used == slots and not forced) or not (reaches or found):
-                continue
-            for tier in given.get(index, tiers):
-                if tier > longest:
-                    continue
-                penalty = tuning.MARKER_PENALTY * (1 + tier)
-                gain = before.gain + prices.gain(start, end, tier) - penalty
-                key = end, tier, used + (not forced)
-                if key not in marked or gain > marked[key].gain:
-                    marked[key] = Choice(gain, (*before.marks, Mark(index, lifetimes[tier])))
-        best = marked if forced else best | marked
-    return max(best.values(), key=lambda choice: choice.gain, default=None)
+    rules, theirs = layout.rules, (*held, *layout.theirs.markers)
+    if (tail := layout.markable_before(layout.last + 1, layout.messages.start)) is None:
+        return layout.theirs
+    places = [tail]
+    # The last entry lies before the reply, whose length is unknown.
+    if layout.blocks[tail].position > rules.lookback / 2:
+        places.append(next(filter(layout.markable, layout.messages)))
+    free = [at for at in dict.fromkeys(places) if all(at != each.index for each in theirs)]
+    free = free[: max(0, rules.max_markers - len(theirs))]
+    markers = [
+        *layout.theirs.markers,
+        *(Marker(at, legal_beside(theirs, at, lifetime)) for at in free),
+    ]
+    return Marking(tuple(sorted(markers, key=lambda marker: marker.index)))
+
+
+def _markings(
+    layout: Layout, entries: dict[int, Entry], limits: Limits, stops: list[int], spare: list[int]
+) -> Iterator[Marking]:
+    """The simplest first, since the first of equals wins."""
+    for end in [layout.last] if limits.is_whole else [-1, *stops, layout.last]:
+        yield arrange(layout, entries, limits, end, limits.lifetimes[0], -1, spare)
+    for lifetime in limits.lifetimes[1:]:
+        for end in [layout.last] if limits.is_whole else [*stops, layout.last]:
+            for long_end in (at for at in (*stops, layout.last) if at <= end):
+                yield arrange(layout, entries, limits, end, lifetime, long_end, spare)
+
+
+def arrange(
+    layout: Layout,
+    entries: dict[int, Entry],
+    limits: Limits,
+    end: int,
+    long: Lifetime,
+    long_end: int,
+    spare: Sequence[int],
+) -> Marking:
+    """The legal marking that comes nearest to caching up to `end`, and to `long_end` for `long`.
+
+    Slots that are left go to the `spare` places before `end`, where they cost nothing.
+    """
+    rules, theirs, short = layout.rules, layout.theirs, limits.lifetimes[0]
+    control, last = rules.control, layout.last
+    whole = theirs.lifetime or (long if long_end == last else short)
+    if control is Control.NONE or (theirs.explicit and not theirs.markers):
+        return theirs
+    if control in (Control.AUTOMATIC, Control.REQUEST_MARKER):
+        return Marking(theirs.markers, whole)
+    if control is Control.OPTIONAL_MARKERS and end < 0:
+        return theirs
+    is_implicit = control is Control.BREAKPOINTS and not theirs.explicit
+    explicit = theirs.explicit or (
+        is_implicit and (end < last if limits.explicit is None else limits.explicit)
+    )
+    is_implicit &= not explicit
+    if is_implicit and (theirs.markers or theirs.lifetime):
+        whole = theirs.lifetime or rules.lifetimes[0]  # their breakpoints would inherit another
+    taken = {marker.index for marker in theirs.markers}
+    slots = rules.max_markers - len(theirs.markers) - (is_implicit and last not in taken)
+    end, long_end = (_place_at(layout, at) for at in (end, long_end))
+    # An entry is asked for again with the lifetime that it has, in case it has been lost.
+    for at, entry in entries.items() if long_end < 0 else ():
+        if at <= end and entry.seconds == limits.lifetimes[-1].seconds > short.seconds:
+            long, long_end = limits.lifetimes[-1], at
+    wanted = [end, long_end, *_anchor(layout, entries, [end, *taken])]
+    wanted += (at for at in spare if at < max(end, *taken, last if is_implicit else -1))
+    if is_implicit and (long if long_end == last else short).seconds <= whole.seconds:
+        taken.add(last)
+    ours = [at for at in dict.fromkeys(wanted) if layout.is_cacheable(at) and at not in taken]
+
+    def lifetime_at(index: int) -> Lifetime:
+        return long if index <= long_end else short
+
+    kept = theirs.markers
+    if limits.may_retime:
+        kept = tuple(Marker(marker.index, lifetime_at(marker.index)) for marker in kept)
+    added = (Marker(at, legal_beside(kept, at, lifetime_at(at))) for at in ours[: max(slots, 0)])
+    markers = tuple(sorted((*kept, *added), key=lambda marker: marker.index))
+    is_asked = is_implicit and whole != rules.lifetimes[0]
+    return Marking(markers, whole if is_asked else theirs.lifetime, explicit)
+
+
+def legal_beside(theirs: Sequence[Marker], index: int, wanted: Lifetime) -> Lifetime:
+    """The nearest lifetime that keeps longer ones ahead of shorter, beside the caller's."""
+    for marker in theirs:
+        if marker.index >= index and marker.lifetime.seconds > wanted.seconds:
+            wanted = marker.lifetime  # free: the caller's marker pays for these tokens anyway
+    for marker in theirs:
+        if marker.index < index and marker.lifetime.seconds < wanted.seconds:
+            wanted = marker.lifetime
+    return wanted
+
+
+def _place_at(layout: Layout, index: int) -> int:
+    place = layout.markable_before(index + 1)
+    return -1 if place is None else place
+
+
+def _anchor(layout: Layout, entries: dict[int, Entry], marked: list[int]) -> list[int]:
+    """The entry to read, if it lies too far back to be found without a marker of its own."""
+    entry = next((at for at in reversed(entries) if at <= max(marked)), -1)
+    if entry < layout.messages.start and (turn := layout.previous_turn) and turn <= max(marked):
+        entry = turn  # another machine may have served the last turn, and written where it ended
+    if entry < 0 or any(reaches(layout, at, entry) for at in marked):
+        return []
+    return [_place_at(layout, entry)]
+
+
+def _by_worth(layout: Layout, limits: Limits, prospects: dict[int, Prospect]) -> list[int]:
+    """The places, first those where other requests are likeliest to part from this one."""
+    places = [at for at in prospects if layout.markable(at)]
+    worth = {}
+    for at, following in pairwise(places):
+        is_end = at in limits.hinted or at + 1 in (layout.tools.stop, layout.messages.start)
+        # With no evidence, requests part after a section, or before the last part of a message.
+        is_last_but_one = at + 1 == layout.last and layout.blocks[at].role != "assistant"
+        parting = max(0, prospects[at].chance - prospects[following].chance)
+        if is_end or is_last_but_one or parting > SAME_ODDS:
+            worth[at] = (parting + SAME_ODDS) * layout.tokens(at) * (3 if is_end else 1)
+    return sorted(worth, key=worth.__getitem__, reverse=True)
+
+
+def _stretches(
+    layout: Layout, billed: Bill, prospects: dict[int, Prospect]
+) -> Iterator[tuple[int, int, Prospect, int]]:
+    """For each entry: its block, the tokens that it adds to the last, its prospect and lifetime."""
+    covered = 0
+    for index, seconds in billed.kept.items():
+        if index in prospects:
+            yield index, layout.tokens(index) - covered, prospects[index], seconds
+            covered = layout.tokens(index)
+
+
+def _saved_later(layout: Layout, billed: Bill, prospects: dict[int, Prospect]) -> float:
+    read = read_price(layout.rules, billed.is_free)
+    return sum(
+        tokens * prospect.hit(seconds) * prospect.saved_by_hit(seconds, read)
+        for _, tokens, prospect, seconds in _stretches(layout, billed, prospects)
+    )
+
+
+def best_pings(
+    layout: Layout, billed: Bill, limits: Limits, prospects: dict[int, Prospect]
+) -> tuple[Pings | None, float]:
+    """The pings that save most on this and later pauses, and that saving.
+
+    A ping pays for all that it sends, and saves only on what would have expired. So a busy system
+    prompt adds to its cost and nothing to its gain.
+    """
+    best, most, read = None, 0.0, read_price(layout.rules, billed.is_free)
+    stakes = []
+    for index, tokens, prospect, seconds in (
+        _stretches(layout, billed, prospects) if limits.ping_for else ()
+    ):
+        stakes.append((prospect, seconds, tokens * prospect.saved_by_hit(seconds, read)))
+        after = layout.total - layout.tokens(index) if index in layout.messages else 0
+        price, spent = layout.tokens(index) * read + after + PING_OVERHEAD, 0.0
+        interval = ping_interval(seconds)
+        for count in range(1, int(limits.ping_for // interval) + 1):
+            spent += price * (1 - prospect.returns(count * interval))
+            reach = count * interval + seconds
+            gain = sum(
+                worth * max(0, each.hit(reach) - each.hit(lasts)) for each, lasts, worth in stakes
+            )
+            if (gain := (gain - spent) / (1 - prospect.hit(reach))) > most:
+                best, most = Pings(index, count, price), gain
+    return best, most

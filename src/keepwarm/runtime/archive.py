@@ -9,11 +9,11 @@ from hashlib import blake2b
 from importlib.util import find_spec
 from pathlib import Path
 
+from keepwarm.engine.batch_starts import Pruned
 from keepwarm.engine.core import Engine
 from keepwarm.engine.memory import FORMAT
 from keepwarm.errors import KeepwarmError
 from keepwarm.lazy import lazy
-from keepwarm.planning.lesson import Lesson, Pruned
 from keepwarm.settings import Settings
 from keepwarm.sharing.learned import Batch, Damaged, Snapshot, pack, secret_id, unpack
 from keepwarm.sharing.lesson_file import LessonFile
@@ -106,7 +106,7 @@ class Archive:
         """With no names, since `prune` cannot reach a copy."""
         snapshot, engine = self.fold(), self.new_engine()
         engine.restore(snapshot.state)
-        if engine.memory.forget_names(Pruned()):
+        if engine.memory.batches.forget_names(Pruned(0)):
             return self._snapshot_of(engine, snapshot.accounts)
         return snapshot
 
@@ -116,11 +116,13 @@ class Archive:
             return
         engine = self.new_engine()
         memory = engine.memory
-        pruned = Pruned(None if tenant is None else memory.keyed(ascii(tenant)), before)
+        pruned = Pruned(
+            self._clock(), None if tenant is None else memory.keyed(ascii(tenant)), before
+        )
         with closing(self.store):
             engine.restore(self.fold().state)
-            if memory.forget_names(pruned):
-                memory.tell(Lesson(at=self._clock(), conversation="", pruned=pruned))
+            if memory.batches.forget_names(pruned):
+                memory.tell(pruned)
                 self.store.append(pack(Batch(os.urandom(8), [], engine.take_lessons())))
                 self.fold(erase=True)
 

@@ -28,7 +28,7 @@ class FleetEngine(SharingEngine):
         """Only those for which this replica knows that no other has taken the conversation over."""
         pings = []
         for ping in super().due_pings():
-            if ping.schedule is not None and self.exchange.has_heard_all_since(ping.schedule.began):
+            if ping.series is not None and self.exchange.has_heard_all_since(ping.series.began):
                 pings.append(ping)
             else:
                 ping.withdraw()

@@ -3,105 +3,153 @@
 import math
 from collections.abc import Iterator
 from os import urandom
-from threading import RLock
+from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from keepwarm.accounting.budgets import PING_CAP
-from keepwarm.accounting.record import Record
+from keepwarm.accounting.record import Flag, Record
+from keepwarm.cache.bill import cost_of
 from keepwarm.engine.budgeting import Budgeting, Hold, bounds_of
 from keepwarm.engine.faults import Listeners
-from keepwarm.engine.keepalive.payback import book, cost_of
-from keepwarm.engine.keepalive.schedule import STUB_TOKENS, Schedule, Schedules, schedule_for
+from keepwarm.engine.keepalive.requests import ping_for
 from keepwarm.engine.memory import Memory
 from keepwarm.engine.parallel import Wake
-from keepwarm.engine.values import Planned
+from keepwarm.engine.values import Parsed, Planned
 from keepwarm.errors import BudgetExceeded
-from keepwarm.planning.balances import Booking
-from keepwarm.planning.lesson import Lesson
-from keepwarm.settings import Settings
+from keepwarm.formats.usage import Usage
+from keepwarm.planning.decisions import Decision
+from keepwarm.planning.lessons import Accepted
+from keepwarm.planning.pings import Schedule, Series
 
+if TYPE_CHECKING:
+    from keepwarm.engine.services import Services
+
+MAX_BYTES = 64 * 2**20  # of the requests that are kept
 _ACCOUNT_ERRORS = (401, 402, 403, 429)
 _ASK_AGAIN = 0.5  # seconds, while open calls hold the room that a ping needs
+_MILLION = Usage(uncached=10**6)
+
+
+class Warm(Series, kw_only=True):
+    """A series that is really sent."""
+
+    ping: Planned
+    usage: Usage  # of a ping that finds its entry
+    transport: object  # whatever helps the shell to send it
+    expires_at: float  # the entry, unless the next ping arrives
+    deadline: float = math.inf  # likewise for the ping that was last given out
+    service_tier: str | None = None
+    in_flight: bool = False
 
 
 class KeepAlive:
-    """Its lock is never held while prices are looked up, or the memory's is taken."""
+    """It takes the memory's lock, but never holds it while prices are looked up."""
 
-    def __init__(self, settings: Settings, memory: Memory, budgeting: Budgeting) -> None:
-        notices = memory.notices
-        self._idle_seconds = settings.keep_alive_idle_seconds
-        self._memory, self._budgeting = memory, budgeting
-        self.watchers: Listeners[Wake] = Listeners(notices, "The pings' clock could not be woken")
-        self._notices = notices
-        self._schedules = Schedules()
-        self._lock = RLock()
+    def __init__(self, memory: Memory, budgeting: Budgeting) -> None:
+        self._memory, self._budgeting, self._notices = memory, budgeting, memory.notices
+        self.watchers: Listeners[Wake] = Listeners(self._notices, "The pings' clock was not woken")
+        self.after_fork()
 
     def after_fork(self) -> None:
         """The parent goes on sending its own pings."""
-        self._schedules, self._lock = Schedules(), RLock()
+        self._schedule, self._bytes = Schedule[Warm](), 0
 
     def next_at(self) -> float | None:
-        with self._lock:
-            return self._schedules.next_at()
+        with self._memory.lock:
+            first = self._schedule.first()
+            return None if first is None or first.due == math.inf else first.due
 
-    def overtake(self, lesson: Lesson) -> None:
-        with self._lock:
-            self._schedules.overtake(lesson)
+    def overtake(self, lesson: Accepted) -> None:
+        self._schedule.overtake(lesson.at, lesson.conversation, lesson.prefixes)
 
-    def start(self, planned: Planned, headers: dict[str, str], sender: object) -> Schedule | None:
+    def start(self, planned: Planned, headers: dict[str, str], transport: object) -> Warm | None:
         """Schedule the pings of a call that was accepted, if the planner wants any."""
-        if (schedule := schedule_for(planned, headers, sender, self._idle_seconds)) is None:
+        decision = planned.decision
+        if decision is None or (series := decision.real.series(decision.question)) is None:
             return None
-        with self._lock:
-            is_earliest = self._schedules.add(schedule)
-        if is_earliest:
+        if (found := ping_for(planned, decision, headers)) is None:
+            return None
+        expiry = series.began + series.seconds
+        warm = Warm(
+            *astuple(series), ping=found[0], usage=found[1], transport=transport, expires_at=expiry
+        )
+        with self._memory.lock:
+            self._schedule.add(warm)
+            self._make_room(len(planned.parsed.body))
+            is_first = self._schedule.first() is warm
+        if is_first:
             self.watchers.tell()
-        return schedule
+        return warm
 
-    def stop(self, schedule: Schedule) -> None:
-        with self._lock:
-            self._schedules.drop(schedule)
+    def _make_room(self, added: int) -> None:
+        """The longest idle are the least likely to be wanted again."""
+        self._bytes += added
+        if self._bytes > MAX_BYTES:
+            self._bytes = sum(len(each.ping.parsed.body) for each in self._schedule)
+            for each in self._schedule:
+                if self._bytes > MAX_BYTES:
+                    self._bytes -= len(each.ping.parsed.body)
+                    self._schedule.drop(each)
+
+    def stop(self, warm: Warm) -> None:
+        with self._memory.lock:
+            self._schedule.drop(warm)
 
     def load_prices(self) -> None:
         """The first look-up is slow, and should not come out of a ping's few seconds of margin."""
-        with self._lock:
-            schedules = self._schedules.all()[:1]
+        with self._memory.lock:
+            first = self._schedule.first()
         try:
-            for schedule in schedules:
-                self._budgeting.price(schedule.ping.parsed, schedule.usage)
+            if first is not None:
+                self._budgeting.price(first.ping.parsed, first.usage)
         except Exception as error:
             self._notices.fault("Prices could not be loaded for pings", error)
 
-    def take_due(self, now: float) -> Iterator[tuple[Schedule, Planned, Hold]]:
-        """The pings whose time has come, each with its cost reserved."""
-        for schedule in self._due(now):
+    def take_due(self, now: float) -> Iterator[tuple[Warm, Planned, Hold]]:
+        """The pings whose time has come, each with its cost held against the budgets."""
+        while (taken := self._next_due(now)) is not None:
+            warm, ping = taken
             try:
-                if not (self._is_wanted(schedule, now) and (ping := self._reserve(schedule, now))):
-                    self.stop(schedule)
-                    continue
+                hold = self._hold(warm, ping)
             except BudgetExceeded as refusal:
-                self._refused(schedule, refusal, now)
+                self._refused(warm, refusal, now)
+                continue
             except Exception as error:
-                self.stop(schedule)
+                hold = None
                 self._notices.fault("A ping was not sent", error)
-            else:
-                self._sent(schedule, now)
-                yield schedule, *ping
+            with self._memory.lock:
+                if hold is None:
+                    self._schedule.drop(warm)
+                    continue
+                warm.deadline, warm.expires_at = warm.expires_at, now + warm.seconds
+                warm.in_flight = True
+                self._schedule.sent(warm, now)
+            yield warm, ping, hold
 
-    def _is_wanted(self, schedule: Schedule, now: float) -> bool:
-        with self._memory.lock, self._lock:
-            credit = self._memory.balances.credit(schedule.toolset, now)
-            moved_on = self._memory.has_moved_on(schedule.conversation)
-            return not moved_on and self._schedules.affords(schedule, credit)
+    def _next_due(self, now: float) -> tuple[Warm, Planned] | None:
+        memory = self._memory
+        with memory.lock:
+            while (warm := self._schedule.first()) is not None and warm.due <= now:
+                planned = warm.ping.decision
+                assert planned is not None
+                # After a sleep, or a ping that was never answered, another would only write.
+                is_lost = now >= warm.expires_at or warm.in_flight
+                risk = planned.real.cold_cost
+                can_bear = risk <= memory.planner.room(warm.sender, 0, now)
+                if is_lost or not can_bear or memory.has_moved_on(warm.conversation):
+                    self._schedule.drop(warm)
+                    continue
+                self._schedule.put_off(warm, math.inf)
+                question = replace(planned.question, at=now)
+                decision = Decision(question, [], planned.options, planned.wanted, risk=risk)
+                memory.planner.in_flight.add(decision)
+                parsed = replace(warm.ping.parsed, id=urandom(16).hex(), at=now)
+                return warm, replace(warm.ping, parsed=parsed, decision=decision)
+        return None
 
-    def _reserve(self, schedule: Schedule, now: float) -> tuple[Planned, Hold] | None:
-        parsed = replace(schedule.ping.parsed, id=urandom(16).hex(), at=now)
-        ping, usage, tier = (
-            replace(schedule.ping, parsed=parsed),
-            schedule.usage,
-            schedule.service_tier,
-        )
+    def _hold(self, warm: Warm, ping: Planned) -> Hold | None:
+        parsed, usage, tier = ping.parsed, warm.usage, warm.service_tier
         hold = self._budgeting.hold_for(parsed, lambda: bounds_of(ping, usage, tier))
         if hold is None or self._budgeting.price(parsed, usage, tier) is None:
             self._notices.once(
@@ -109,67 +157,53 @@ class KeepAlive:
             )
             return None
         hold.take()
-        return ping, hold
+        return hold
 
-    def _due(self, now: float) -> list[Schedule]:
-        taken = []
-        with self._lock:
-            for schedule in self._schedules.all():
-                if schedule.due > now:
-                    continue
-                # After a sleep, or a ping that was never answered, another would only write.
-                if now >= schedule.used + schedule.seconds or schedule.in_flight:
-                    self._schedules.drop(schedule)
-                else:
-                    schedule.not_before = math.inf
-                    taken.append(schedule)
-        return taken
-
-    def _sent(self, schedule: Schedule, now: float) -> None:
-        with self._lock:
-            schedule.expired_at, schedule.used = schedule.used + schedule.seconds, now
-            schedule.left, schedule.in_flight, schedule.not_before = schedule.left - 1, True, now
-            schedule.is_funded = True
-            if not schedule.goes_on:
-                self._schedules.drop(schedule)
-        if not schedule.ping.parsed.projects:  # else it is booked with the imagined ones
-            book(self._memory, now, Booking(schedule.toolset, -schedule.cost))
-
-    def _refused(self, schedule: Schedule, refusal: BudgetExceeded, now: float) -> None:
-        if refusal.for_now:
-            schedule.not_before = now + _ASK_AGAIN
-            return
-        self.stop(schedule)
+    def _refused(self, warm: Warm, refusal: BudgetExceeded, now: float) -> None:
+        with self._memory.lock:
+            if refusal.for_now:
+                self._schedule.put_off(warm, now + _ASK_AGAIN)
+                return
+            self._schedule.drop(warm)
         if refusal.setting == PING_CAP:
             self._notices.once("Pings have reached keep_alive_daily_usd, and resume at 00:00 UTC.")
 
-    def finished(self, schedule: Schedule, record: Record) -> None:
-        """Hear how the schedule's real call, or one of its pings, ended."""
-        try:
-            if record.kind == "ping":
-                self._ping_finished(schedule, record)
-            elif not schedule.confirm(record, record.usage):
-                self.stop(schedule)
-        except Exception as error:
-            self.stop(schedule)
-            self._notices.fault("Pings for a conversation were stopped", error)
-
-    def _ping_finished(self, schedule: Schedule, record: Record) -> None:
-        usage, schedule.in_flight = record.usage, False
-        record.estimated_input = schedule.total
-        renewed = (
-            usage is not None
-            and usage.cache_read >= schedule.tokens / 2
-            and usage.cache_write <= max(usage.cache_read / 10, STUB_TOKENS)
-        )
-        if not renewed:
-            self.stop(schedule)
-        if usage is not None:
-            saved = schedule.cost - cost_of(usage, schedule.ping.parsed.rules)
-            book(self._memory, record.at, Booking(schedule.toolset, saved, renewed))
-        if record.status in _ACCOUNT_ERRORS:
+    def finished(self, warm: Warm, record: Record) -> None:
+        """Hear how the real call, or one of its pings, ended."""
+        usage, rules = record.usage, warm.ping.parsed.rules
+        if record.kind == "ping":
+            warm.in_flight, record.estimated_input = False, warm.usage.total_input
+            was_read = usage is not None and usage.cache_read >= warm.usage.cache_read / 2
+            goes_on = (
+                was_read
+                and usage is not None
+                and cost_of(usage, rules) < 2 * cost_of(warm.usage, rules)
+            )
+        elif goes_on := usage is None:  # a reply that was cut short was still cached
+            pass
+        elif usage is not None:
+            warm.service_tier = record.service_tier
+            scale = usage.total_input / max(record.estimated_input, 1)
+            warm.usage = replace(warm.usage, cache_read=round(warm.usage.cache_read * scale))
+            # Where writes are free, nobody reports them, and the first ping is the test.
+            goes_on = rules.lifetimes[0].write == 1 or bool(usage.cache_read or usage.cache_write)
+            goes_on &= not {Flag.CACHE_UNREPORTED, Flag.SERVER_TOOLS} & {*record.flags}
+        if not goes_on:
+            self.stop(warm)
+        if record.kind == "ping" and record.status in _ACCOUNT_ERRORS:
             self._notices.once(f"A ping got status {record.status}, so its account's were stopped.")
-            with self._lock:
-                for other in self._schedules.all():
-                    if other.ping.parsed.account == schedule.ping.parsed.account:
-                        self._schedules.drop(other)
+            with self._memory.lock:
+                for other in self._schedule:
+                    if other.ping.parsed.account == warm.ping.parsed.account:
+                        self._schedule.drop(other)
+
+
+def token_price(services: "Services", parsed: Parsed) -> float:
+    """Dollars for a token of plain input, or 0 if the model has no price."""
+    return float(services.budgeting.price(parsed, Usage(uncached=1000)) or 0) / 1000
+
+
+def daily_cap(services: "Services", parsed: Parsed) -> float:
+    """`keep_alive_daily_usd`, in tokens of plain input."""
+    price = token_price(services, parsed)
+    return float(services.settings.keep_alive_daily_usd) / price if price else 0

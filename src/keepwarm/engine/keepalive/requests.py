@@ -5,17 +5,21 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 
 from keepwarm.accounting.record import Flag
+from keepwarm.cache.bill import Entry
+from keepwarm.cache.tree import World
 from keepwarm.engine import editing
 from keepwarm.engine.values import Parsed, Planned
 from keepwarm.errors import KeepwarmError
 from keepwarm.formats import replay
 from keepwarm.formats.common import FEW_TOKENS
 from keepwarm.formats.document import Document
-from keepwarm.planning.layout import Mark
+from keepwarm.formats.usage import Usage
+from keepwarm.planning.decisions import Decision, Option
 from keepwarm.providers.rules import Control
 
 # These describe one request, and a repeat of them could be answered from a gateway's store.
 _ONE_OFF_HEADERS = ("content-length", "idempotency-key", "x-client-request-id", "x-request-id")
+_STUB_TOKENS = 16
 
 
 def can_ping(parsed: Parsed, document: Document) -> bool:
@@ -29,27 +33,34 @@ def can_ping(parsed: Parsed, document: Document) -> bool:
     return not replay.runs_server_tools(dialect, document)
 
 
-def ping_for(planned: Planned, headers: dict[str, str], mark: Mark) -> tuple[Planned, bool] | None:
-    """A request that renews the entry at `mark`, and whether it still has all of the messages."""
-    parsed, plan, expected = planned.parsed, planned.plan, planned.expected
-    if plan is None or expected is None:
-        return None
-    marks = tuple(each for each in plan.marks if each.index <= mark.index)
-    parsed = replace(parsed, kind="ping", before=None, trace=None)
-    ping = replace(planned, parsed=parsed, plan=replace(plan, marks=marks), if_on=None)
-    ping = replace(ping, unpinged=None)
-    marked = editing.write_plan(ping).json
+def ping_for(
+    planned: Planned, decision: Decision, headers: dict[str, str]
+) -> tuple[Planned, Usage] | None:
+    """The request that renews the entry which the planner chose, and its usage if that is found."""
+    parsed, layout, real = planned.parsed, planned.layout, decision.real
+    assert real.pings is not None
+    index, theirs = real.pings.index, {marker.index for marker in layout.theirs.markers}
+    markers = tuple(m for m in real.marking.markers if m.index <= index or m.index in theirs)
+    ping = replace(planned, parsed=replace(parsed, kind="ping", before=None, trace=None))
+    marked = editing.write_marking(replace(ping, ours=replace(real.marking, markers=markers))).json
     if planned.key and editing.CACHE_KEY in planned.edits:
         marked = parsed.dialect.set_key(marked, planned.key)
-    request = planned.view.layout.request
-    short = replay.stubbed(parsed.dialect, request, marked, mark.index, parsed.rules)
-    renewed = [*(each for each in expected.writes if each.index < mark.index), mark]
-    if short is marked:  # the caller's later markers go along, and are read too
-        theirs = (each for each in plan.retimed or planned.view.theirs if each.index > mark.index)
-        renewed += (each for each in theirs if each.lifetime.seconds >= mark.lifetime.seconds)
-    expected = replace(expected, writes=tuple(renewed), read=renewed[-1].index)
-    cheap = _cheapest(replace(ping, expected=expected, shared=expected.read), headers, short)
-    return None if cheap is None else (cheap, short is marked)
+    short = replay.stubbed(parsed.dialect, layout.request, marked, index, parsed.rules)
+    tokens, rates = layout.tokens(index), parsed.rules.tokens
+    after = _STUB_TOKENS + rates.framing + (rates.tool_overhead if layout.tools else 0)
+    usage = Usage(cache_read=tokens, uncached=layout.total - tokens if short is marked else after)
+    # To the model of the cache, a ping is a shorter layout that finds its entries.
+    kept = {at: seconds for at, seconds in real.bill.kept.items() if at <= index}
+    layout = layout.counted(layout.counts, layout.scale, usage.uncached)
+    layout.last = index
+    marking = replace(real.marking, markers=tuple(m for m in markers if m.index <= index))
+    entries = {at: Entry(parsed.at, kept[at], real.bill.is_free) for at in kept}
+    option = Option.of(layout, marking, entries, parsed.at)
+    ping = replace(
+        ping, decision=Decision(decision.question, [], {World.REAL: option}, option, shared=index)
+    )
+    cheap = _cheapest(ping, headers, short)
+    return (cheap, replace(usage, output=cheap.parsed.output_limit or 0)) if cheap else None
 
 
 def warming_for(planned: Planned | None, headers: dict[str, str]) -> Planned:
@@ -57,16 +68,16 @@ def warming_for(planned: Planned | None, headers: dict[str, str]) -> Planned:
         raise KeepwarmError("This is no model request that keepwarm can read.")
     if planned.parsed.endpoint.rollout == 0:
         raise KeepwarmError("In shadow, keepwarm sends nothing of its own, so it cannot warm.")
-    if Flag.SHADOW in planned.flags and planned.if_on is not None:  # it is for both groups
-        planned = replace(planned.if_on, if_on=planned.if_on)
-    parsed = replace(planned.parsed, kind="warm")
+    parsed = planned.parsed
     if not parsed.dialect.editable(urlsplit(parsed.url).path.rstrip("/")):
         raise KeepwarmError("A request to this path cannot be warmed.")
     if Flag.SIGNED in parsed.flags:
         raise KeepwarmError("A request that is already signed cannot be warmed.")
-    if parsed.rules.control is Control.MARKERS and not (parsed.editable or planned.view.theirs):
+    if parsed.rules.control is Control.MARKERS and not (
+        parsed.editable or planned.layout.theirs.markers
+    ):
         raise KeepwarmError('Warming needs a marker, and prompt_cache is "off" for this provider.')
-    warming = _cheapest(replace(planned, parsed=parsed), headers, planned.json)
+    warming = _cheapest(planned, headers, planned.json)
     if warming is None or parsed.stateful:
         raise KeepwarmError("Only a request that holds its whole prompt can be warmed.")
     if warming.parsed.output_limit and replay.runs_server_tools(parsed.dialect, planned.json):
@@ -90,6 +101,4 @@ def _cheapest(planned: Planned, headers: dict[str, str], document: Document) -> 
         parsed=replace(parsed, url=url, headers=kept, output_limit=cheap.output),
         document=cheap.document,
         edits=planned.edits - {editing.STREAM_USAGE},
-        plain=None,
-        expected_without_us=None,
     )

@@ -11,8 +11,7 @@ from msgspec import Struct
 
 from keepwarm.engine.stabilize import boundaries
 from keepwarm.engine.stabilize.outlines import Prefixes, step_at
-from keepwarm.engine.stabilize.partings import Partings
-from keepwarm.planning.lesson import Ending, Outline
+from keepwarm.engine.stabilize.partings import Ending, Outline, Partings
 
 _COMPARED = 8  # earlier texts
 _NEAR_MINIMUM = 64  # lines and sentences

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from keepwarm.bounded import Bounded
+from keepwarm.cache.tree import Lesson
 from keepwarm.engine.stabilize.loose_lines import Line
 from keepwarm.engine.stabilize.opening_lines import Opening
 
@@ -20,6 +21,10 @@ class Seen(Struct):
 
     lines: list[tuple[int, Line]] = []  # each with its keyed slot
     opening: list[tuple[int, Line]] = []  # likewise, whatever they say
+
+
+class Drifted(Lesson, frozen=True):
+    slots: list[int]  # of the system lines that were found to change
 
 
 class Drift:

@@ -11,12 +11,12 @@ from typing import NamedTuple
 from xxhash import xxh3_64_intdigest
 
 from keepwarm.accounting.record import Flag
+from keepwarm.cache.layout import Layout
 from keepwarm.engine.memory import Memory
 from keepwarm.engine.stabilize import past_notes
+from keepwarm.engine.stabilize.repairs import Formed, Recipe
 from keepwarm.engine.values import Parsed, Planned
 from keepwarm.formats.blocks import Kind
-from keepwarm.planning.layout import Layout
-from keepwarm.planning.lesson import Lesson, Recipe
 
 DROPPED = (
     "Thinking may be signed over edits that keepwarm can no longer repeat, "
@@ -44,8 +44,8 @@ def forms_of(memory: Memory, planned: Planned) -> list[tuple[int, Recipe]]:
         forms.append((parsed.account, PLAIN))
     if form.drops:
         memory.notices.once(DROPPED)
-    if Flag.SHADOW in planned.flags and planned.if_on is not None:
-        forms += [(name ^ IF_ON, form_of(planned.if_on)) for name in names]
+    if planned.projected_form is not None:
+        forms += [(name ^ IF_ON, planned.projected_form) for name in names]
     return forms
 
 
@@ -59,19 +59,17 @@ def learn_signature(memory: Memory, planned: Planned, signature: str) -> None:
         return
     past_notes.keep(memory, planned, form := form_of(planned), signature)
     named = past_notes.name_of(memory, parsed, signature), form
-    lesson = Lesson(at=parsed.at, conversation="", forms=[named])
-    if not is_signed(parsed):
-        lesson.first_form = memory.keyed(_names(memory, parsed, -1)[0], signature), form
-    memory.tell(lesson)
+    first = memory.keyed(_names(memory, parsed, -1)[0], signature), form
+    memory.tell(Formed(parsed.at, forms=[named], first=[] if is_signed(parsed) else [first]))
 
 
 def recall(memory: Memory, parsed: Parsed, salt: int = 0) -> Known:
-    layout = layout_of(parsed)
+    layout = parsed.layout
     for turns_back, end in enumerate(islice(_turn_ends(layout), _TURNS_BACK)):
         if not salt and (form := _signed_over(memory, parsed, end + 1)):
             return Known([form], is_sure=not turns_back)
         for name in _names(memory, parsed, end):
-            if forms := memory.forms.get(name ^ salt):
+            if forms := memory.forms.by_name.get(name ^ salt):
                 return Known([*forms])
     first = next((at for at in layout.messages[1:] if layout.blocks[at].kind is Kind.THINKING), 0)
     form = _signed_over(memory, parsed, first) if first and not salt else None
@@ -80,14 +78,14 @@ def recall(memory: Memory, parsed: Parsed, salt: int = 0) -> Known:
 
 def has_seen_thinking(memory: Memory, parsed: Parsed) -> bool:
     """Whether the history's last thinking is from a reply that keepwarm knows of."""
-    signatures = (_signature(parsed, end + 1) for end in _turn_ends(layout_of(parsed)))
+    signatures = (_signature(parsed, end + 1) for end in _turn_ends(parsed.layout))
     return bool(_by_signature(memory, parsed, next(filter(None, signatures), "")))
 
 
 def _by_signature(memory: Memory, parsed: Parsed, signature: str) -> tuple[Recipe, ...]:
     """The second name is the one under which 0.2.0 stored a form. A hash cannot be converted."""
     names = past_notes.name_of(memory, parsed, signature), memory.keyed(parsed.account, signature)
-    return next(filter(None, map(memory.forms.get, names)), ())
+    return next(filter(None, map(memory.forms.by_name.get, names)), ())
 
 
 def _signed_over(memory: Memory, parsed: Parsed, at: int) -> Recipe | None:
@@ -95,8 +93,8 @@ def _signed_over(memory: Memory, parsed: Parsed, at: int) -> Recipe | None:
     if (signature := _signature(parsed, at)) is None:
         return None
     name = memory.keyed(_names(memory, parsed, at - 1)[0], signature)
-    if name in memory.first_forms:
-        return memory.first_forms.put(name, memory.first_forms[name])
+    if name in memory.forms.first:
+        return memory.forms.first.put(name, memory.forms.first[name])
     forms = _by_signature(memory, parsed, signature)
     return forms[0] if len(forms) == 1 and forms[0].source == source_of(parsed) else None
 
@@ -127,15 +125,15 @@ def is_stabilized(form: Recipe) -> bool:
 
 def _is_ours(parsed: Parsed) -> bool:
     """Whether keepwarm, under some setting, could edit it in a way that thinking is bound to."""
-    if not parsed.rules.binds_thinking or parsed.view is None or not parsed.dialect.takes_edits:
+    if not parsed.rules.binds_thinking or parsed.prompt is None or not parsed.dialect.takes_edits:
         return False
     if Flag.SIGNED in parsed.flags or parsed.left_to_proxy:
         return False
-    return not parsed.in_thread and bool(parsed.view.layout.messages)
+    return not parsed.in_thread and bool(parsed.layout.messages)
 
 
 def is_signed(parsed: Parsed) -> bool:
-    return _is_ours(parsed) and parsed.dialect.first_thinking(layout_of(parsed).request) is not None
+    return _is_ours(parsed) and parsed.dialect.first_thinking(parsed.layout.request) is not None
 
 
 def _names(memory: Memory, parsed: Parsed, end: int) -> tuple[int, int]:
@@ -143,20 +141,20 @@ def _names(memory: Memory, parsed: Parsed, end: int) -> tuple[int, int]:
 
     The second outlasts a caller that drops old thinking. Neither has the tools, which may shuffle.
     """
-    last = layout_of(parsed).blocks[end]
+    last = parsed.layout.blocks[end]
     by_text = memory.keyed(parsed.account, parsed.hints.session, source_of(parsed), last.chain)
     return by_text, memory.keyed(parsed.conversation.id, last.item)
 
 
 def _signature(parsed: Parsed, at: int) -> str | None:
-    dialect, layout = parsed.dialect, layout_of(parsed)
+    dialect, layout = parsed.dialect, parsed.layout
     is_thinking = layout.blocks[at].kind is Kind.THINKING
     return dialect.signature_of(dialect.part(layout.request, at)) if is_thinking else None
 
 
 def source_of(parsed: Parsed) -> int:
     """A name for the caller's system text, as the model would read it."""
-    digests = past_notes.shared_text(parsed, layout_of(parsed))
+    digests = past_notes.shared_text(parsed, parsed.layout)
     return xxh3_64_intdigest(array("q", digests)) >> 1  # each of them is keyed
 
 
@@ -165,8 +163,3 @@ def _turn_ends(layout: Layout) -> Iterator[int]:
     for later, index in pairwise(reversed(layout.messages)):
         if layout.blocks[later].role == "assistant" != layout.blocks[index].role:
             yield index
-
-
-def layout_of(parsed: Parsed) -> Layout:
-    assert parsed.view is not None
-    return parsed.view.layout

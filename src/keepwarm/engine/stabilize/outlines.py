@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from xxhash import xxh3_128
 
 from keepwarm.engine.stabilize import boundaries
+from keepwarm.engine.stabilize.partings import Outline
 from keepwarm.formats.reader import HEAD_BYTES, Keyed
-from keepwarm.planning.lesson import Outline
 
 SHORTEST = HEAD_BYTES  # no cut comes before this
 _FINEST = 128  # bytes between two hashed prefixes, at the least

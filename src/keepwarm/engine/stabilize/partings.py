@@ -11,11 +11,40 @@ from collections.abc import Iterable, Iterator
 from msgspec import Struct
 
 from keepwarm.bounded import Bounded
-from keepwarm.planning.lesson import Ending, Lesson, Outline
+from keepwarm.cache.tree import Lesson
 
 _NAMES = 60_000  # in each of two generations: about 500 texts of 20 KB
 _SAVED_OUTLINES = 256  # those of the work in progress; the endings speak for the rest
 _ENDINGS = 6  # kept for each place, so that it soon follows a new template
+
+
+class Outline(Struct, frozen=True, array_like=True):
+    """A long text as `split` remembers it. Names are keyed hashes, and offsets count bytes."""
+
+    size: int
+    grid: list[int]  # the names of its prefixes, at offsets that are the same for every text
+    exact: dict[int, int]  # and by offset: at its cuts, its last lines and sentences, and its end
+    leads: dict[int, int]  # by offset, a name for how it goes on after each of those lines
+    shared: int  # how much of it had been sent before
+    place: int  # names its position in a program's requests; 0 if it has none
+    cuts: list[int]
+    entries: list[int] = []  # the prefix that each of its pieces ends
+
+
+class Ending(Struct, frozen=True, array_like=True, gc=False):
+    """A text came back, all but its end."""
+
+    place: int
+    length: int  # of that end
+    lead: int  # how that began, or 0 if unknown
+
+
+class Studied(Lesson, frozen=True):
+    """What `split` saw and did. It counts once the provider has accepted the request."""
+
+    cuts: list[tuple[int, list[int]]]  # by the prefix that ends with the uncut text
+    texts: list[Outline] = []
+    endings: list[Ending] = []
 
 
 class SavedPartings(Struct, array_like=True):
@@ -42,7 +71,7 @@ class Partings:
         cuts = {name: cuts.tolist() for name, cuts in self.cuts.items()}
         return SavedPartings(list(self._latest.values()), cuts, dict(self._endings.items()))
 
-    def learn(self, lesson: Lesson) -> None:
+    def learn(self, lesson: Studied) -> None:
         self._keep(lesson.texts, lesson.cuts)
         for ending in lesson.endings:
             earlier = self._endings.get(ending.place, [])

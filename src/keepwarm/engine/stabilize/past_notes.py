@@ -6,17 +6,16 @@ worker's memory alone, and are never stored or passed on.
 
 from msgspec.structs import replace
 
+from keepwarm.cache.layout import Layout
+from keepwarm.engine.editing import with_prompt
 from keepwarm.engine.memory import Memory
 from keepwarm.engine.stabilize.loose_lines import loose_lines
 from keepwarm.engine.stabilize.opening_lines import opening_lines
-from keepwarm.engine.stabilize.repairs import PastNote, PastNotes
+from keepwarm.engine.stabilize.repairs import PastNote, PastNotes, Recipe
 from keepwarm.engine.stabilize.stabilizer import Spans
 from keepwarm.engine.values import Parsed, Planned
-from keepwarm.engine.viewing import with_prompt
 from keepwarm.formats import moving
 from keepwarm.formats.blocks import Kind
-from keepwarm.planning.layout import Layout
-from keepwarm.planning.lesson import Recipe
 
 _LONGEST = 2000  # characters of a note that is held
 
@@ -28,18 +27,17 @@ def name_of(memory: Memory, parsed: Parsed, signature: str) -> int:
 
 def keep(memory: Memory, planned: Planned, form: Recipe, signature: str) -> None:
     parsed, notes = planned.parsed, planned.past_notes
-    assert parsed.view is not None
-    turns = parsed.view.layout.blocks[-1].item + 1
+    turns = parsed.layout.blocks[-1].item + 1
     if planned.note is not None:
         notes = (*notes, PastNote(turns, planned.note.place, planned.note.text))
     if notes and len(notes[-1].text) <= _LONGEST:
-        held = PastNotes(notes, form, turns, shared_text(parsed, planned.view.layout))
-        memory.past_notes.put(name_of(memory, parsed, signature), held)
+        held = PastNotes(notes, form, turns, shared_text(parsed, planned.layout))
+        memory.forms.past_notes.put(name_of(memory, parsed, signature), held)
 
 
 def find(memory: Memory, parsed: Parsed, layout: Layout) -> PastNotes | None:
     """Those that the history's last thinking was signed over."""
-    if not memory.past_notes:
+    if not memory.forms.past_notes:
         return None
     dialect, turn = parsed.dialect, None
     for at in reversed(layout.messages):
@@ -48,7 +46,7 @@ def find(memory: Memory, parsed: Parsed, layout: Layout) -> PastNotes | None:
         if block.item != (turn := turn or block.item):
             break
         signature = dialect.signature_of(dialect.part(layout.request, at))
-        held = memory.past_notes.get(name_of(memory, parsed, signature))
+        held = memory.forms.past_notes.get(name_of(memory, parsed, signature))
         if held is not None and held.turns == turn:
             return held
     return None

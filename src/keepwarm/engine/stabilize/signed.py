@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from keepwarm.accounting.record import Flag
 from keepwarm.engine import editing, retries
+from keepwarm.engine.editing import with_prompt
 from keepwarm.engine.memory import Memory
 from keepwarm.engine.services import Services
 from keepwarm.engine.stabilize import past_notes, splitting, stabilizer, stable_prefix
@@ -23,17 +24,14 @@ from keepwarm.engine.stabilize.forms import (
     has_seen_thinking,
     is_signed,
     is_stabilized,
-    layout_of,
     recall,
     source_of,
 )
 from keepwarm.engine.stabilize.opening_lines import opening_lines
-from keepwarm.engine.stabilize.repairs import PastNote, Repair
+from keepwarm.engine.stabilize.repairs import PastNote, Recipe, Repair
 from keepwarm.engine.trust import Edits
 from keepwarm.engine.values import Parsed, Planned
-from keepwarm.engine.viewing import with_prompt
 from keepwarm.formats import binding, moving
-from keepwarm.planning.lesson import Recipe
 from keepwarm.providers.names import identify
 
 STANDS_DOWN = "this model binds its thinking to the prompt, and could not be told to drop it"
@@ -41,8 +39,7 @@ STANDS_DOWN = "this model binds its thinking to the prompt, and could not be tol
 
 def may_begin(parsed: Parsed) -> bool:
     """Whether the prompt may be edited in a request that has no form to keep."""
-    assert parsed.view is not None
-    dialect, request = parsed.dialect, parsed.view.layout.request
+    dialect, request = parsed.dialect, parsed.layout.request
     if not parsed.rules.binds_thinking:
         return True
     if not dialect.may_think(request.document) and dialect.first_thinking(request) is None:
@@ -56,7 +53,7 @@ def stand_down(memory: Memory, planned: Planned) -> Planned:
     if planned.form is not None and is_stabilized(planned.form):
         return planned
     memory.notices.once(f"stabilize stands down: {STANDS_DOWN}.")
-    return replace(planned, repairs=(Repair(Flag.STOOD_DOWN, detail=STANDS_DOWN),))
+    return replace(planned, repairs=(Repair(Flag.STABILIZE_STOOD_DOWN, detail=STANDS_DOWN),))
 
 
 def keep_form(
@@ -80,13 +77,11 @@ def keep_form(
     return _in_form(memory, untouched, form)
 
 
-def next_form(services: Services, rejected: Planned) -> Planned | None:
+def next_form(services: Services, untouched: Planned, rejected: Planned) -> Planned | None:
     """After a rejection with nothing else to take back: a form that has not been tried."""
     memory, parsed = services.memory, rejected.parsed
     if not is_signed(parsed):
         return None
-    recipe = retries.blank_recipe(parsed, services.settings)
-    untouched = Planned(parsed=parsed, document=parsed.document, prompt=parsed.view, recipe=recipe)
     tried = rejected.tried | {_look(rejected)}
     for form in _likely_forms(services, untouched):
         planned = _in_form(memory, untouched, form)
@@ -121,7 +116,7 @@ def _likely_forms(services: Services, untouched: Planned) -> Iterator[Recipe]:
     is_on = parsed.editable and parsed.endpoint.rollout > 0
     was_ever_on = is_on or "stabilize" in settings.named()
     is_forgotten = was_ever_on and not has_seen_thinking(memory, parsed)
-    if is_forgotten or parsed.account in memory.forms or any(map(has_form, known.forms)):
+    if is_forgotten or parsed.account in memory.forms.by_name or any(map(has_form, known.forms)):
         yield _guess(services, untouched, True)
         yield _guess(services, untouched, True, learned=True)
         yield _guess(services, untouched, False, learned=True)
@@ -131,14 +126,14 @@ def _likely_forms(services: Services, untouched: Planned) -> Iterator[Recipe]:
 
 def _first_line_behind(parsed: Parsed) -> list[Recipe]:
     """The commonest of the edits that are learned."""
-    lines = opening_lines(past_notes.system_texts(parsed, layout_of(parsed))).lines
+    lines = opening_lines(past_notes.system_texts(parsed, parsed.layout)).lines
     return [Recipe(0, sorted=True, behind={at: [(n.start, n.stop)]}) for at, n in lines[:1]]
 
 
 def _guess(services: Services, untouched: Planned, moves: bool, learned: bool = False) -> Recipe:
     """The form that the first signed turn would get. Unless `learned`, from the request alone."""
     memory, parsed = services.memory, untouched.parsed
-    turn = parsed.dialect.first_thinking(untouched.view.layout.request) or 1
+    turn = parsed.dialect.first_thinking(untouched.layout.request) or 1
     planned = retries.set_aside(memory, replace(untouched, recipe=Recipe(turn)), turn)
     planned = stable_prefix.split(memory, planned, None)
     if moves and may_begin(parsed):
@@ -161,16 +156,16 @@ def _in_form(memory: Memory, untouched: Planned, form: Recipe) -> Planned:
 
 def _with_past_notes(memory: Memory, untouched: Planned) -> Planned | None:
     """Where this worker holds the earlier notes, the moved lines are free to change."""
-    parsed, layout = untouched.parsed, untouched.view.layout
+    parsed, layout = untouched.parsed, untouched.layout
     if (held := past_notes.find(memory, parsed, layout)) is None:
         return None
     planned = stable_prefix.split(memory, untouched, held.form)
     is_same = held.form.source == source_of(parsed)
-    form = held.form if is_same else past_notes.relocated(parsed, planned.view.layout, held.form)
+    form = held.form if is_same else past_notes.relocated(parsed, planned.layout, held.form)
     if form is None:
         return None
     planned, notes = repeat(memory, planned, form), held.notes
-    if not planned.note or past_notes.shared_text(parsed, planned.view.layout) != held.shared_text:
+    if not planned.note or past_notes.shared_text(parsed, planned.layout) != held.shared_text:
         return None
     if planned.note.text != notes[-1].text:
         place = moving.note_place(parsed.dialect, layout.request, parsed.endpoint, parsed.rules)
@@ -192,7 +187,7 @@ def _settled(memory: Memory, planned: Planned, form: Recipe) -> Planned:
 
 
 def let_drop(memory: Memory, planned: Planned) -> Planned:
-    parsed, request = planned.parsed, planned.view.layout.request
+    parsed, request = planned.parsed, planned.layout.request
     document, headers = binding.dropping(parsed.dialect, request, parsed.headers)
     planned = editing.noted(with_prompt(memory, planned, document), drops=True)
     repairs = (*planned.repairs, Repair(Flag.THINKING_DROPPED, detail=DROPPED))

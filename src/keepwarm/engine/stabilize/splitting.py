@@ -6,23 +6,23 @@ from itertools import compress, pairwise
 from msgspec.structs import replace
 
 from keepwarm.accounting.record import Flag
+from keepwarm.cache.layout import Layout
 from keepwarm.engine import editing
+from keepwarm.engine.editing import with_prompt
 from keepwarm.engine.memory import Memory
 from keepwarm.engine.stabilize.cutting import Choice, choose_cuts
 from keepwarm.engine.stabilize.outlines import SHORTEST, Prefixes
-from keepwarm.engine.stabilize.repairs import Repair, Studied
+from keepwarm.engine.stabilize.partings import Studied
+from keepwarm.engine.stabilize.repairs import Cuts, Repair
 from keepwarm.engine.values import Planned
-from keepwarm.engine.viewing import with_prompt
 from keepwarm.formats import moving
 from keepwarm.formats.base import MARKED
 from keepwarm.formats.blocks import format_path
-from keepwarm.planning import tuning
-from keepwarm.planning.layout import Layout
-from keepwarm.planning.lesson import Cuts
 
 _FIRST_TEXTS = 3  # of those that are not cached, these and the last are studied
 _LOOKED_AT = 64  # blocks from each end of what is not cached
 _SPARED = 2  # of a text's last cuts, which get a marker where that is free
+_LENGTH_ERROR = 1.1  # the factor by which an estimate of tokens may be out
 _QUOTED = 60  # characters before a cut, in a preview
 
 
@@ -32,31 +32,35 @@ def split(memory: Memory, planned: Planned) -> Planned:
         return planned
     if planned.seen is not None and memory.drift.would_find(planned.seen):
         return planned  # that line moves from the next request on, which mends the text
-    layout = planned.view.layout
+    layout = planned.layout
     cuts = _recalled(memory, planned)
     cut = apply(memory, planned, cuts)
-    if _cached(cut) < _cached(planned):  # a conversation from before the text was first cut
+    if _cached(memory, cut) < _cached(
+        memory, planned
+    ):  # a conversation from before the text was first cut
         cut, cuts = planned, {}
     choices = {
         index: _choose(memory, planned, index)
-        for index in _new_texts(planned, _cached(cut))
+        for index in _new_texts(planned, _cached(memory, cut))
         if index not in cuts
     }
     if new := {index: choice.cuts for index, choice in choices.items() if choice.cuts}:
         cuts = dict(sorted((cuts | new).items()))
         cut = apply(memory, planned, cuts)
-    studied = Studied(cuts=[(layout.ids[index], offsets) for index, offsets in cuts.items()])
+    studied = Studied(
+        planned.parsed.at, [(layout.ids[index], offsets) for index, offsets in cuts.items()]
+    )
     for index, choice in choices.items():
         pieces = _pieces(cuts, index)
-        entries = cut.view.layout.ids[pieces.start : pieces.stop]
+        entries = cut.layout.ids[pieces.start : pieces.stop]
         studied.texts.append(replace(choice.outline, entries=entries))
-        studied.endings += filter(None, [choice.ending])
+        studied.endings.extend(filter(None, [choice.ending]))
     return replace(cut, studied=studied)
 
 
 def apply(memory: Memory, planned: Planned, cuts: Cuts) -> Planned:
     """Make these cuts and no others. They name blocks of `planned` as it stands."""
-    dialect, layout = planned.parsed.dialect, planned.view.layout
+    dialect, layout = planned.parsed.dialect, planned.layout
     request, document = layout.request, layout.request.document
     repairs: list[Repair] = []
     made: Cuts = {}
@@ -87,23 +91,22 @@ def _can_mark(planned: Planned) -> bool:
         return False
     if parsed.stateful or parsed.in_thread:
         return False
-    is_explicit = planned.view.their_plan.explicit and not planned.replaces
-    return len(planned.staying) < parsed.rules.max_markers and not is_explicit
+    return len(planned.staying.markers) < parsed.rules.max_markers and not planned.staying.explicit
 
 
-def _cached(planned: Planned) -> int:
-    return planned.view.layout.tokens(max(planned.view.held, default=-1))
+def _cached(memory: Memory, planned: Planned) -> int:
+    return planned.layout.tokens(max(editing.held(memory, planned), default=-1))
 
 
 def _recalled(memory: Memory, planned: Planned) -> Cuts:
-    ids, known = planned.view.layout.ids, memory.partings.cuts
+    ids, known = planned.layout.ids, memory.partings.cuts
     found = compress(range(len(ids)), map(known.__contains__, ids))
     return {index: known[ids[index]].tolist() for index in found if _may_cut(planned, index)}
 
 
 def _new_texts(planned: Planned, cached: int) -> list[int]:
     """The long texts that end after the first `cached` tokens."""
-    layout = planned.view.layout
+    layout = planned.layout
     blocks = range(layout.tools.stop, len(layout.blocks))
     new = blocks[bisect_right(blocks, cached, key=layout.tokens) :]
     near = dict.fromkeys([*new[:_LOOKED_AT], *new[-_LOOKED_AT:]])
@@ -116,7 +119,7 @@ def _new_texts(planned: Planned, cached: int) -> list[int]:
 
 
 def _may_cut(planned: Planned, index: int) -> bool:
-    layout, hinted = planned.view.layout, planned.stable
+    layout, hinted = planned.layout, planned.stable
     if hinted is not None and index <= hinted:
         return False
     if {_kind(layout, index), editing.marker_on(layout.blocks[index])} & planned.paused:
@@ -125,11 +128,10 @@ def _may_cut(planned: Planned, index: int) -> bool:
 
 
 def _choose(memory: Memory, planned: Planned, index: int) -> Choice:
-    parsed, layout = planned.parsed, planned.view.layout
-    entries = (memory.entries_if_on if parsed.projects else memory.entries).entries
+    parsed, layout = planned.parsed, planned.layout
 
     def is_live(prefix: int) -> bool:
-        return prefix in entries and entries[prefix].expires_at > parsed.at
+        return memory.planner.tree.holds(prefix, editing.world_of(parsed), parsed.at)
 
     context = memory.keyed(
         layout.ids[index - 1] if index else layout.cache, layout.blocks[index].role
@@ -141,7 +143,7 @@ def _choose(memory: Memory, planned: Planned, index: int) -> Choice:
 
 def _place(memory: Memory, planned: Planned, index: int) -> int | None:
     """Names a program's template by what surrounds it. None for a text of an earlier turn."""
-    layout = planned.view.layout
+    layout = planned.layout
     turn, tools = layout.previous_turn, sum(layout.blocks[at].gist for at in layout.tools)
     if turn is not None and layout.messages.start <= index <= turn:
         return None
@@ -159,7 +161,7 @@ def _size(layout: Layout, index: int) -> int:
 
 def _minimum(layout: Layout, index: int) -> range:
     """The bytes of a text within which the prompt becomes long enough to cache."""
-    rules, doubt = layout.rules, tuning.LENGTH_ALLOWANCE
+    rules, doubt = layout.rules, _LENGTH_ERROR
     lacking = (rules.minimum * each - layout.tokens(index - 1) for each in (1 / doubt, doubt))
     return range(*(max(SHORTEST, round(n * rules.tokens.prose / layout.scale)) for n in lacking))
 
@@ -175,7 +177,7 @@ def _kind(layout: Layout, index: int) -> str:
 
 
 def _repair(planned: Planned, index: int, pieces: list[str]) -> Repair:
-    layout = planned.view.layout
+    layout = planned.layout
     where = f"at character {sum(map(len, pieces[:-1])):,}"
     return Repair(
         Flag.SYSTEM_SPLIT if index in layout.system else Flag.MESSAGE_SPLIT,

@@ -6,21 +6,20 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from keepwarm.accounting.record import Flag
+from keepwarm.cache.layout import Layout
 from keepwarm.engine import editing
+from keepwarm.engine.editing import with_prompt
 from keepwarm.engine.memory import Memory
 from keepwarm.engine.stabilize.drift import BY_USER, Seen
 from keepwarm.engine.stabilize.loose_lines import Line, loose_lines
 from keepwarm.engine.stabilize.opening_lines import Opening, opening_lines
-from keepwarm.engine.stabilize.repairs import Note, Repair
+from keepwarm.engine.stabilize.repairs import Note, Recipe, Repair
 from keepwarm.engine.values import Planned
-from keepwarm.engine.viewing import with_prompt
 from keepwarm.formats import moving
 from keepwarm.formats.base import MARKED, NotePlace
 from keepwarm.formats.blocks import Kind, Request, format_path
 from keepwarm.formats.document import Document
 from keepwarm.formats.tool_order import sort_tools
-from keepwarm.planning.layout import Layout, Mark
-from keepwarm.planning.lesson import Recipe
 from keepwarm.providers.rules import Control
 
 # These tell the model that the lines are not the user's, and keepwarm that they were moved.
@@ -51,30 +50,11 @@ def repeat(memory: Memory, planned: Planned, recipe: Recipe) -> Planned:
 
 def end_shared_text(planned: Planned) -> Planned:
     """Unless more is known, what is shared ends before the lines that were put behind it."""
-    system, is_marked = planned.view.layout.system, planned.parsed.rules.control in MARKED
+    system, is_marked = planned.layout.system, planned.parsed.rules.control in MARKED
     has_moved = any(repair.detail == BEHIND for repair in planned.repairs)
     if has_moved and planned.stable is None and is_marked and len(system) > 1:
         return replace(planned, stable=system[-2])
     return planned
-
-
-def end_before_note(planned: Planned) -> Planned:
-    """The provider's own breakpoint would land on the note, so ours take its place."""
-    rules, view, plan = planned.parsed.rules, planned.view, planned.plan
-    if not (planned.note and plan) or rules.control is not Control.BREAKPOINTS or plan.explicit:
-        return planned
-    turn, held = view.layout.previous_turn, next(reversed(view.held), None)
-    wanted = [len(view.layout.blocks) - 1, turn if held is None else held, turn]
-    wanted += (mark.index for mark in reversed(plan.marks))
-    theirs = {mark.index for mark in view.theirs}
-    free = [at for at in dict.fromkeys(wanted) if at is not None and at not in theirs]
-    room = max(0, rules.max_markers - len(theirs))
-    kept = [at for at in free if view.layout.markable(at)][:room]
-    ends = (*plan.marks, Mark(len(view.layout.blocks), plan.lifetime or rules.lifetimes[0]))
-    marks = tuple(
-        Mark(at, next(mark.lifetime for mark in ends if mark.index >= at)) for at in sorted(kept)
-    )
-    return replace(planned, plan=replace(plan, marks=marks, explicit=True))
 
 
 def add_note(planned: Planned) -> Planned:
@@ -93,7 +73,7 @@ class _Repairs:
         self._seen = Seen()
 
     def repair(self) -> Planned | None:
-        parsed, layout = self._parsed, self._planned.view.layout
+        parsed, layout = self._parsed, self._planned.layout
         if parsed.rules.control is Control.NONE or parsed.hints.cache is False:
             return self._planned
         # In a thread, a note would stay in the history.
@@ -110,14 +90,14 @@ class _Repairs:
 
     def repeat(self, recipe: Recipe) -> Planned:
         note_at = NotePlace[recipe.note_at] if recipe.note_at else None
-        moving.keep_reading(self._planned.view.layout.request)
+        moving.keep_reading(self._planned.layout.request)
         self._rearrange(recipe.moved, note_at, recipe.behind, sort=recipe.sorted)
         return self._planned
 
     def _rearrange(
         self, lines: Spans, note_at: NotePlace | None, behind: Spans, *, sort: bool
     ) -> None:
-        layout = self._planned.view.layout
+        layout = self._planned.layout
         document, taken = self._take_out(layout, lines, behind)
         to_note = [(place, said) for place, said, is_behind in taken if not is_behind]
         to_system = [(place, said) for place, said, is_behind in taken if is_behind]
@@ -196,7 +176,7 @@ class _Repairs:
             ]
             opening = memory.drift.openings.put(key, Opening(lines, is_long))
         # A conversation that is cached as it stands would lose more than it gained.
-        is_cached = max(self._planned.view.held, default=-1) >= layout.messages.start
+        is_cached = max(editing.held(memory, self._planned), default=-1) >= layout.messages.start
         may_move = opening.is_long and not is_cached and editing.OPENING not in self._paused
         if parsed.rules.control is Control.BREAKPOINTS:  # one has to end the shared text
             may_move = may_move and layout.blocks[texts[-1]].markable
@@ -218,7 +198,9 @@ class _Repairs:
         parsed = self._parsed
         note_at = moving.note_place(parsed.dialect, layout.request, parsed.endpoint, parsed.rules)
         if note_at is None or not self._can_end_before_note(layout):
-            self._did(None, Repair(Flag.STOOD_DOWN, detail="no line can follow this last turn"))
+            self._did(
+                None, Repair(Flag.STABILIZE_STOOD_DOWN, detail="no line can follow this last turn")
+            )
             return None
         return None if editing.note_after(layout.blocks[-1]) in self._paused else note_at
 
@@ -253,7 +235,7 @@ class _Repairs:
 
     def _after_system(self, text: str) -> Document:
         """In a block of its own where the one before can then take a marker."""
-        parsed, layout = self._parsed, self._planned.view.layout
+        parsed, layout = self._parsed, self._planned.layout
         last = max(at for at in layout.system if layout.blocks[at].kind is Kind.TEXT)
         path = moving.text_path(parsed.dialect, layout.request, last)
         if path is None or (parsed.rules.control in MARKED and layout.blocks[last].markable):
@@ -268,7 +250,7 @@ class _Repairs:
         if explicit is not None:
             return explicit
         tail = len(layout.blocks) - 1
-        others = sum(mark.index != tail for mark in self._planned.staying)
+        others = sum(each.index != tail for each in self._planned.staying.markers)
         markable = layout.markable(tail) or request.runs[-1].bare
         return markable and others < parsed.rules.max_markers and not self._paused
 

@@ -3,16 +3,16 @@
 from msgspec.structs import replace
 
 from keepwarm.engine import editing
+from keepwarm.engine.editing import with_prompt
 from keepwarm.engine.memory import Memory
+from keepwarm.engine.stabilize.repairs import Recipe
 from keepwarm.engine.values import Planned
-from keepwarm.engine.viewing import with_prompt
 from keepwarm.formats.base import MARKED, Dialect
 from keepwarm.formats.blocks import Kind, Request, Section
-from keepwarm.planning.lesson import Recipe
 
 
 def split(memory: Memory, planned: Planned, first_try: Recipe | None) -> Planned:
-    parsed, rules, request = planned.parsed, planned.parsed.rules, planned.view.layout.request
+    parsed, rules, request = planned.parsed, planned.parsed.rules, planned.layout.request
     if first_try is not None:
         return _cut(memory, planned, *first_try.hinted_cut) if first_try.hinted_cut else planned
     if not parsed.hints.stable_prefix or (parsed.in_thread and parsed.stateful):
@@ -31,14 +31,14 @@ def split(memory: Memory, planned: Planned, first_try: Recipe | None) -> Planned
 
 def locate(planned: Planned) -> Planned:
     """For a request that may not be cut any further: the hint counts if a block ends there."""
-    parsed, request = planned.parsed, planned.view.layout.request
+    parsed, request = planned.parsed, planned.layout.request
     prefix = parsed.hints.stable_prefix
     found = _locate(parsed.dialect, request, prefix) if prefix else None
     return replace(planned, stable=found[0]) if found and not found[2] else planned
 
 
 def _cut(memory: Memory, planned: Planned, index: int, at: int) -> Planned:
-    dialect, request = planned.parsed.dialect, planned.view.layout.request
+    dialect, request = planned.parsed.dialect, planned.layout.request
     text = dialect.part(request, index).value
     document = dialect.split(request.document, request, index, [text[:at], text[at:]])
     planned = with_prompt(memory, planned, document)

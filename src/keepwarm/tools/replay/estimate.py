@@ -6,7 +6,7 @@ from math import exp, floor
 from msgspec import Struct
 from msgspec.structs import replace
 
-from keepwarm.planning.plan import ping_interval
+from keepwarm.planning.pings import ping_interval
 from keepwarm.providers.rules import Control, Lifetime, Rules
 
 DAY = 86_400

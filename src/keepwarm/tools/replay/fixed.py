@@ -7,7 +7,7 @@ from itertools import count
 from msgspec import Struct
 from msgspec.structs import replace
 
-from keepwarm.planning.plan import ping_interval
+from keepwarm.planning.pings import ping_interval
 from keepwarm.providers.rules import Control, Lifetime, Rules
 from keepwarm.simulator.cache import Cache, Charge, Visit
 from keepwarm.tools.replay.play import Outcome

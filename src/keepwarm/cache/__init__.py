@@ -1,0 +1,1 @@
+"""The one model of a provider's cache: layouts, the prefix tree, conversations and `bill`."""

@@ -1,0 +1,113 @@
+"""The prefixes that have been sent, and what the cache would hold of each in every world.
+
+A prefix's name is a hash of all its blocks, so a request finds its own branch by name, and nodes
+need no links.
+"""
+
+from collections import Counter, OrderedDict
+from collections.abc import Mapping
+from enum import IntEnum
+from itertools import compress
+
+from msgspec import Struct
+
+from keepwarm.cache.bill import Entry
+from keepwarm.cache.layout import Layout
+
+CAPACITY = 40_000  # nodes
+_QUIET = CAPACITY // 100  # an application with no more nodes than this is quiet
+_MOST_SPARED = 16  # for one eviction, as a flood of tiny applications all look quiet
+
+
+class Lesson(Struct, frozen=True, tag=True, omit_defaults=True):
+    """All that is learned passes through lessons, so an engine learns alike from any worker.
+
+    A lesson holds keyed hashes, times and counts, and no text. Each learner has its own kinds.
+    """
+
+    at: float
+
+
+class World(IntEnum):
+    """One way of sending all the traffic. Each leaves its own entries in the cache."""
+
+    REAL = 0  # as it was really sent
+    OWN = 1  # as the caller wrote it
+    FIXED = 2  # with fixed markers
+    LEARNED = 3  # with the markers that the estimates favour
+    PROJECTED = 4  # in shadow or a rollout: as it would be sent with keepwarm fully on
+
+
+class Node(Struct, array_like=True, gc=False):
+    application: int  # that sent it last
+    at: float  # and when
+    visits: int = 0
+    is_end: bool = False  # that request ended with it
+    is_fork: bool = False  # requests have parted after it
+    tokens: int = 0  # the provider's own count, once a bill has shown it
+    contexts: tuple[int, ...] = ()  # in which its wait for the next visit is counted
+    age: int = 0  # how far that wait has come: see `LifeTable`
+    entries: dict[World, Entry] | None = None
+
+
+Branch = dict[int, Node]  # the known prefixes of one request, by block and in order
+
+
+class Tree:
+    def __init__(self, nodes: Mapping[int, Node] = {}) -> None:
+        self.nodes = OrderedDict(nodes)  # by name, the longest unvisited first
+        self._sizes = Counter(node.application for node in self.nodes.values())
+        self._latest: tuple[list[int], Branch] | None = None  # one call asks several times
+
+    def branch(self, layout: Layout) -> Branch:
+        ids, nodes = layout.ids, self.nodes
+        if self._latest is None or self._latest[0] is not ids:
+            found = compress(range(len(ids)), map(nodes.__contains__, ids))
+            self._latest = ids, {index: nodes[ids[index]] for index in found}
+        return self._latest[1]
+
+    def holds(self, prefix: int, world: World, now: float) -> bool:
+        node = self.nodes.get(prefix)
+        return node is not None and bool(live(entries_of({0: node}, world), now))
+
+    def touch(self, prefix: int, application: int, at: float) -> Node:
+        """The prefix's node, which is now the last to be evicted."""
+        if (node := self.nodes.get(prefix)) is None:
+            node = self.nodes[prefix] = Node(application, at)
+            self._latest = None
+            self._sizes[application] += 1
+        else:
+            self.nodes.move_to_end(prefix)
+        return node
+
+    def evict(self) -> list[Node]:
+        """Drop the longest unvisited past the capacity, but spare a quiet application's waits."""
+        evicted, spared = [], 0
+        while len(self.nodes) > CAPACITY:
+            prefix, node = self.nodes.popitem(last=False)
+            if node.contexts and self._sizes[node.application] <= _QUIET and spared < _MOST_SPARED:
+                self.nodes[prefix], spared = node, spared + 1
+                continue
+            self._sizes[node.application] -= 1
+            if not self._sizes[node.application]:
+                del self._sizes[node.application]
+            evicted.append(node)
+            spared = 0
+        return evicted
+
+
+def entries_of(branch: Branch, world: World) -> dict[int, Entry]:
+    """Live or not."""
+    held = ((index, node.entries) for index, node in branch.items() if node.entries)
+    return {index: entries[world] for index, entries in held if world in entries}
+
+
+def live(entries: Mapping[int, Entry], now: float) -> dict[int, Entry]:
+    return {index: entry for index, entry in entries.items() if now - entry.used_at < entry.seconds}
+
+
+def keep(node: Node, world: World, entry: Entry) -> None:
+    """Workers hear of requests in any order, and the latest use counts."""
+    node.entries = node.entries or {}
+    if world not in node.entries or node.entries[world].used_at <= entry.used_at:
+        node.entries[world] = entry

@@ -1,0 +1,86 @@
+"""Keeps the promise that keepwarm is never much dearer than leaving it out.
+
+A balance is what the caller's own requests would have cost, less what the provider really billed.
+keepwarm departs from the caller's request only if the balance could bear the worst that may come
+of it. So a wrong estimate, or a wrong model of the provider, is cheap whatever the mistake.
+"""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+from keepwarm.bounded import Bounded
+from keepwarm.planning.places import Sender
+
+# What may be lost: so many prompts of the usual length, and this share of the caller's own cost.
+# The promise is ten prompts and 2%, which leaves room for lengths that were estimated too low.
+STAKE = 9
+ALLOWANCE = 0.01
+CREDIT_HALF_LIFE = 7 * 86_400  # seconds: old savings say little about today's provider
+LENGTHS_KEPT = 0.99  # the usual length is a mean over about a hundred prompts
+_MINUTE = 60
+
+
+class Balance(Struct, array_like=True):
+    at: float = 0
+    saved: float = 0  # with the allowance
+    tokens: float = 0
+    calls: float = 0
+    # Entries that the caller would have written, and keepwarm did not, may yet be missed. This is
+    # what that would cost, by the minute in which they would have expired.
+    forgone: dict[int, float] = {}
+
+    def credit(self, now: float) -> float:
+        at_risk = sum(cost for minute, cost in self.forgone.items() if minute * _MINUTE > now)
+        return self.faded(now) - at_risk
+
+    def faded(self, now: float) -> float:
+        """Savings fade, and debts do not."""
+        kept: float = 0.5 ** (max(0.0, now - self.at) / CREDIT_HALF_LIFE)
+        return min(self.saved, self.saved * kept)
+
+    def stake(self, tokens: int) -> float:
+        """`tokens` is the length of the prompt in hand, if there is one."""
+        return STAKE * (self.tokens + tokens) / max(self.calls + bool(tokens), 1)
+
+
+class Balances:
+    """One for each application, and one for its whole cache, which lends the stakes.
+
+    Otherwise a program whose every prompt looked like a new application would get a stake for each.
+    """
+
+    def __init__(self, capacity: int, saved: Mapping[int, Balance]) -> None:
+        self.by_name = Bounded(capacity, saved)
+
+    def room(
+        self, sender: Sender, tokens: int, now: float, risks: list[tuple[Sender, float]]
+    ) -> float:
+        """An application may spend what it has saved, and as much of a stake as can be lent."""
+        mine, shared = self._of(sender)
+        saved = mine.credit(now) - sum(risk for other, risk in risks if other == sender)
+        lent = shared.credit(now) - sum(n for other, n in risks if other.cache == sender.cache)
+        return max(saved, min(saved + mine.stake(tokens), lent + shared.stake(tokens)))
+
+    def has_lost(self, sender: Sender) -> bool:
+        return any(each.saved < -each.stake(0) / 2 for each in self._of(sender))
+
+    def book(self, sender: Sender, at: float, own: float, paid: float, tokens: int) -> None:
+        for balance in self._of(sender):
+            balance.saved = balance.faded(at) + own * (1 + ALLOWANCE) - paid
+            balance.at = max(balance.at, at)
+            if tokens:
+                balance.tokens = balance.tokens * LENGTHS_KEPT + tokens
+                balance.calls = balance.calls * LENGTHS_KEPT + 1
+
+    def forgo(self, sender: Sender, at: float, losses: list[tuple[int, float]]) -> None:
+        for balance in self._of(sender):
+            forgone = {when: n for when, n in balance.forgone.items() if when * _MINUTE > at}
+            for seconds, cost in losses:
+                minute = int((at + seconds) // _MINUTE) + 1
+                forgone[minute] = forgone.get(minute, 0) + cost
+            balance.forgone = forgone
+
+    def _of(self, sender: Sender) -> list[Balance]:
+        names = sender.application, sender.cache
+        return [self.by_name.put(name, self.by_name.get(name) or Balance()) for name in names]

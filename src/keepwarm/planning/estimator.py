@@ -1,0 +1,133 @@
+"""How likely a prefix is to be sent again, and how soon.
+
+Each prefix that is worth a marker begins a wait, which ends when a later request has it. A life
+table counts the returns and the time spent waiting, by the wait's age. So a prefix that is only
+waiting is no failure. Returns are seen whether or not anything was cached, so learning is free.
+"""
+
+from bisect import bisect_left
+from collections.abc import Mapping
+from heapq import heapify, heappop, heappush
+from itertools import accumulate, pairwise
+from math import exp
+
+from msgspec import Struct
+
+from keepwarm.bounded import Bounded
+from keepwarm.cache.tree import Node
+
+# Each age's upper edge in seconds, and the returns that are assumed, before any evidence, for a
+# wait through the whole of it. The edges lie at the common lifetimes. Most programs come back
+# within minutes or not at all, so a first request is cached whole, for the shortest lifetime.
+AGES = {3: 0.15, 10: 0.25, 30: 0.3, 100: 0.3, 300: 0.2, 600: 0.03, 1200: 0.02, 1800: 0.01}
+AGES |= {3600: 0.02, 10_800: 0.01, 43_200: 0.01}
+EARLY = 300  # seconds; up to here, silence at one age foretells silence at the next
+PARENT_WEIGHT = 2.0  # in waits: how much a broader context's rate counts in a narrower one's
+COUNTS_KEPT = 0.998  # of a context's past at each wait, so that it remembers about 500
+MAX_CONTEXTS = 20_000
+
+_EDGES = list(AGES)
+_WIDTHS = [end - start for start, end in pairwise([0, *AGES])]
+
+Contexts = tuple[int, ...]  # names for the kinds of prefix that one belongs to, the broadest first
+
+
+class Odds:
+    """The chance of a return, by time."""
+
+    __slots__ = ("_sums", "rates")
+
+    def __init__(self, rates: list[float]) -> None:
+        self.rates, self._sums = rates, list(accumulate(rates))
+
+    def within(self, seconds: float) -> float:
+        age = min(bisect_left(_EDGES, seconds), len(_EDGES) - 1)
+        unspent = max(0, _EDGES[age] - seconds) / _WIDTHS[age]
+        return 1 - exp(self.rates[age] * unspent - self._sums[age])
+
+
+class Cell(Struct, array_like=True, gc=False):
+    """One context's counts at one age."""
+
+    returns: float = 0
+    waited: float = 0  # in whole waits through this age, up to `since`
+    waiting: int = 0
+    since: float = 0
+
+
+class LifeTable:
+    def __init__(self, nodes: Mapping[int, Node], rows: Mapping[int, list[Cell]] = {}) -> None:
+        self._nodes = nodes
+        self.rows: Bounded[int, list[Cell]] = Bounded(MAX_CONTEXTS)  # by context, then by age
+        self.rows.update(rows)
+        self._due = [(_due(node), prefix) for prefix, node in nodes.items() if node.contexts]
+        heapify(self._due)
+
+    def odds(self, contexts: Contexts, now: float, known: dict[Contexts, Odds]) -> Odds:
+        """Each context refines the one before. `known` shares the work within one request."""
+        if (odds := known.get(contexts)) is None:
+            odds = self.odds(contexts[:-1], now, known) if contexts else _PRIOR
+            if contexts and (row := self.rows.get(contexts[-1])):
+                odds = Odds(_refined(odds.rates, row, now))
+            known[contexts] = odds
+        return odds
+
+    def visit(self, prefix: int, node: Node, at: float, contexts: Contexts) -> None:
+        """End the node's wait with a return, and begin one in `contexts`."""
+        self._count(node, at, -1, returns=1)
+        if at >= node.at:  # else this is late news from another worker
+            node.at, node.age = at, 0
+        node.contexts = contexts
+        self._begin(prefix, node, at)
+
+    def forget(self, node: Node, now: float) -> None:
+        """What it has waited so far still counts."""
+        self._count(node, now, -1)
+
+    def advance(self, now: float) -> None:
+        """Move each wait on to the age that it has reached."""
+        while self._due and self._due[0][0] < now:
+            due, prefix = heappop(self._due)
+            node = self._nodes.get(prefix)
+            if node is not None and node.contexts and _due(node) == due:
+                self._count(node, due, -1)
+                node.age += 1
+                if node.age == len(AGES):
+                    node.age, node.contexts = 0, ()
+                self._begin(prefix, node, due)
+
+    def _begin(self, prefix: int, node: Node, at: float) -> None:
+        if node.contexts:
+            self._count(node, at, +1)
+            heappush(self._due, (_due(node), prefix))
+
+    def _count(self, node: Node, at: float, change: int, returns: int = 0) -> None:
+        age, kept = node.age, COUNTS_KEPT if change < 0 else 1
+        for context in node.contexts:
+            row = self.rows.put(context, self.rows.get(context) or [])
+            while len(row) <= age:
+                row.append(Cell())
+            cell = row[age]
+            cell.returns = cell.returns * kept + returns
+            cell.waited = (cell.waited + cell.waiting * (at - cell.since) / _WIDTHS[age]) * kept
+            cell.waiting, cell.since = max(0, cell.waiting + change), at
+
+
+_PRIOR = Odds(list(AGES.values()))
+
+
+def _due(node: Node) -> float:
+    return node.at + _EDGES[node.age]
+
+
+def _refined(parent: list[float], row: list[Cell], now: float) -> list[float]:
+    rates, seen, expected = [], 1.0, 1.0
+    for age, rate in enumerate(parent):
+        assumed = rate * seen / expected if seen < expected and _EDGES[age] <= EARLY else rate
+        if age < len(row):
+            cell = row[age]
+            waited = max(0.0, cell.waited + cell.waiting * (now - cell.since) / _WIDTHS[age])
+            seen, expected = seen + cell.returns, expected + waited * rate
+            assumed = (cell.returns + PARENT_WEIGHT * assumed) / (waited + PARENT_WEIGHT)
+        rates.append(assumed)
+    return rates

@@ -1,0 +1,115 @@
+"""The blocks of a request where a marker might pay, and the contexts that speak for each.
+
+A new prefix is known by its position, so what happened to earlier requests at that position speaks
+for it on first sight. One that was sent before is known by how often, and in the end by itself.
+"""
+
+from collections.abc import Iterable
+from functools import lru_cache
+
+from msgspec import Struct
+from xxhash import xxh3_64_intdigest
+
+from keepwarm.cache.layout import Layout
+from keepwarm.cache.tree import Branch
+from keepwarm.formats.reader import Keyed
+from keepwarm.planning.estimator import Contexts
+
+FIRST_NEW = 3  # blocks: new text often opens with a document that later requests share
+LAST_NEW = 12  # and ends with a few blocks that the next turn replaces
+FORKS = 4  # the deepest ones are weighed
+# Of a request's new prefixes, so many are remembered from each end. Later requests mostly share
+# only its start, or nearly all of it.
+REMEMBERED = 48
+OWN_RECORD = 3  # visits, from which a prefix is a context of its own
+
+
+class Sender(Struct, frozen=True, array_like=True, gc=False):
+    """Who sent a request. The last two names are the same for all of an account's models."""
+
+    cache: int
+    tools: int  # in any order
+    opening: int  # those, and the first words of the system text less any with digits
+
+    @classmethod
+    def of(cls, layout: Layout, account: int, keyed: Keyed) -> "Sender":
+        blocks, system = layout.blocks, layout.system
+        # Learned state holds these bits of the two hashes.
+        tools = keyed(account, sum(block.gist for block in blocks[: layout.tools.stop])) >> 32
+        words = (keyed(blocks[system.start].gist if system else None) >> 10) % 2**21
+        return cls(layout.cache, tools, tools << 21 | words)
+
+    @property
+    def application(self) -> int:
+        return self.opening ^ self.cache
+
+
+class Visit(Struct, frozen=True, array_like=True, gc=False, omit_defaults=True):
+    """A request's passage through one prefix."""
+
+    prefix: int
+    is_afresh: bool  # its earlier visits were too long ago to count
+    contexts: Contexts = ()
+    is_end: bool = False
+    is_fork: bool = False
+
+
+def survey(
+    layout: Layout, branch: Branch, sender: Sender, since: float, hinted: Iterable[int]
+) -> dict[int, Visit]:
+    """By block and in order. The visits that have contexts are the places.
+
+    A visit before `since` is forgotten, so that today's run looks like yesterday's.
+    """
+    known = {index: node for index, node in branch.items() if node.visits and node.at >= since}
+    shared, last, head = next(reversed(known), -1), layout.last, layout.messages.start - 1
+    extends = shared >= 0 and known[shared].is_end
+    new = range(shared + 1, last + 1)
+    forks = [index for index, node in branch.items() if node.is_fork][-FORKS:]
+    ends = (layout.tools.stop - 1, head, shared, last)
+    places = {
+        *hinted,
+        *(marker.index for marker in layout.theirs.markers),
+        *forks,
+        *ends,
+        *new[:FIRST_NEW],
+        *new[-LAST_NEW:],
+    }
+    places.update(filter(None, (layout.markable_before(end + 1) for end in ends)))
+    places = {
+        at for at in places if layout.is_cacheable(at) and (at in ends or layout.markable(at))
+    }
+
+    def position(index: int) -> int:
+        return index - head if index <= head else min(last - index, LAST_NEW + 1)
+
+    def contexts(index: int) -> Contexts:
+        if (node := known.get(index)) is None:
+            after = 0 if extends else min(index - shared, FIRST_NEW + 1)
+            return _named(sender, ("new", index <= head, extends), (position(index), after))
+        kind = "known", index <= head, node.is_end
+        inside = position(index) if head < index < shared else -1
+        found = _named(sender, kind, (min(node.visits, 4) if node.visits < 8 else 8, inside))
+        return (*found, layout.ids[index]) if node.visits >= OWN_RECORD else found
+
+    waiting = (index for index, node in branch.items() if node.contexts)
+    return {
+        index: Visit(
+            layout.ids[index],
+            index in branch and index not in known,
+            contexts(index) if index in places else (),
+            index == last,
+            index == shared < last and not extends,
+        )
+        for index in sorted({*places, *waiting, *new[:REMEMBERED], *new[-REMEMBERED:]})
+    }
+
+
+def _named(sender: Sender, kind: tuple[object, ...], detail: tuple[object, ...]) -> Contexts:
+    broad, narrow = _name(kind), _name((kind, detail))
+    return sender.tools ^ broad, sender.opening ^ broad, sender.opening ^ narrow
+
+
+@lru_cache(maxsize=1024)
+def _name(features: tuple[object, ...]) -> int:
+    return xxh3_64_intdigest(repr(features).encode()) >> 1

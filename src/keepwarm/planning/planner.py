@@ -1,0 +1,306 @@
+"""Decides how each request is sent, and learns from what the provider accepts and bills.
+
+The estimator and the search give the learned plan. It competes with fixed markers and with the
+caller's own request, each in its own world, and the one that has lately been cheapest leads. What
+the leader wants is sent only if the balance can bear it.
+"""
+
+from weakref import WeakSet
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from keepwarm.bounded import Bounded
+from keepwarm.cache.bill import Entry
+from keepwarm.cache.layout import Layout, Marking
+from keepwarm.cache.tree import Node, Tree, World, entries_of, keep, live
+from keepwarm.planning import search
+from keepwarm.planning.balance import Balance, Balances
+from keepwarm.planning.decisions import Decision, Option, Question, StandDown, forgone, risk_of
+from keepwarm.planning.estimator import Cell, Contexts, LifeTable, Odds
+from keepwarm.planning.lessons import Accepted, Billed
+from keepwarm.planning.pings import Schedule, Series
+from keepwarm.planning.places import Sender, Visit, survey
+from keepwarm.planning.search import Prospect
+
+SCORES_KEPT = 0.99  # at each call, so that "lately" is about the last hundred
+SWITCH_MARGIN = 6  # prompts by which a rival must be cheaper, as one unlucky call proves nothing
+READS_KEPT = 0.98  # likewise for expected reads, so that a cache that failed is tried again
+READS_ASSUMED = 3  # good ones, before any is seen: one eviction says little
+SCALE_STEP = 0.3  # how far one bill moves an application's tokens for each estimated one
+SHORT_BILLED_FOR = 3600  # seconds before a longer lifetime that was ignored is asked for again
+MAX_APPLICATIONS = 4096
+
+_RIVALS = (World.LEARNED, World.FIXED, World.OWN)  # the first of equals leads
+
+
+class Application(Struct, array_like=True):
+    scores: dict[World, float] = {}  # what each rival has lately cost
+    leader: World = World.LEARNED
+    scale: float = 0  # real tokens for each estimated one, once a bill has shown it
+    reads_expected: float = 0
+    reads_found: float = 0
+
+    @property
+    def reliability(self) -> float:
+        return (self.reads_found + READS_ASSUMED) / (self.reads_expected + READS_ASSUMED)
+
+
+class Lifetimes(Struct, array_like=True):
+    """Where one cache's bills have departed from its documented lifetimes."""
+
+    lasts: int = 0  # seconds for which it seems to keep what it caches for free
+    short_until: float = 0  # it ignores a request for a longer lifetime
+
+
+class Saved(Struct):
+    nodes: dict[int, Node] = {}
+    rows: dict[int, list[Cell]] = {}
+    applications: dict[int, Application] = {}
+    balances: dict[World, dict[int, Balance]] = {}
+    lifetimes: dict[int, Lifetimes] = {}
+
+
+class Planner:
+    def __init__(self, saved: Saved | None = None) -> None:
+        saved = saved or Saved()
+        self.tree = Tree(saved.nodes)
+        self._table = LifeTable(self.tree.nodes, saved.rows)
+        self._applications = Bounded(MAX_APPLICATIONS, saved.applications)
+        self._lifetimes = Bounded(MAX_APPLICATIONS, saved.lifetimes)  # by cache
+        self.balances = {
+            world: Balances(2 * MAX_APPLICATIONS, saved.balances.get(world, {}))
+            for world in (World.REAL, World.PROJECTED)
+        }
+        self.in_flight: WeakSet[Decision] = WeakSet()  # this worker's, that have a risk
+        # The pings of worlds in which none is really sent.
+        self._imagined = {world: Schedule[Series]() for world in (World.LEARNED, World.PROJECTED)}
+        self._cap_used: Bounded[int, float] = Bounded(2)  # by projected pings, on each day
+        # By cache: what this worker's projected pings have cost, for its next record to carry.
+        self.unrecorded_pings: Bounded[int, float] = Bounded(MAX_APPLICATIONS)
+
+    def save(self) -> Saved:
+        balances = {world: dict(each.by_name) for world, each in self.balances.items()}
+        tables = dict(self.tree.nodes), dict(self._table.rows), dict(self._applications)
+        return Saved(*tables, balances, dict(self._lifetimes))
+
+    # Deciding
+
+    def measure(self, layout: Layout, sender: Sender, *, is_whole: bool = True) -> Layout:
+        """The layout with what bills have shown of its lengths, and of its cache's lifetime."""
+        branch = self.tree.branch(layout) if is_whole else {}
+        counts = {index: node.tokens for index, node in branch.items() if node.tokens}
+        layout = layout.counted(counts, self.application(sender).scale or 1)
+        usual, *others = layout.rules.lifetimes
+        if (lasts := self.lifetimes(layout.cache).lasts) > usual.seconds:
+            longer = (each for each in others if each.seconds > lasts or each.write > 1)
+            layout.rules = replace(layout.rules, lifetimes=(replace(usual, seconds=lasts), *longer))
+        return layout
+
+    def held(self, layout: Layout, world: World, now: float) -> dict[int, Entry]:
+        self.advance(now)
+        return live(entries_of(self.tree.branch(layout), world), now)
+
+    def decide(self, question: Question) -> Decision:
+        """Follow it with `stake`, for the request that really goes."""
+        self.advance(question.at)
+        layout, limits = question.layout, question.limits
+        if self.lifetimes(layout.cache).short_until > question.at:
+            limits = replace(limits, lifetimes=limits.lifetimes[:1])
+        if question.unseen is None:
+            since = question.at - search.horizon_of(layout, limits)
+            visits = survey(layout, self.tree.branch(layout), question.sender, since, limits.hinted)
+        else:
+            visits = dict(enumerate(Visit(prefix, False) for prefix in question.unseen))
+        own = self._option(question, World.OWN, question.own, question.own.theirs)
+        options, leader = {World.OWN: own}, self.application(question.sender).leader
+        ours = World.PROJECTED if question.projects else World.REAL
+        if question.given is not None:
+            wanted = self._option(question, ours, layout, question.given)
+        else:
+            leader = World.LEARNED if question.is_bet else leader
+            prospects = self._prospects(question, limits, visits)
+            for world in World.LEARNED, World.FIXED:
+                # The leader plans for the cache that its requests will meet.
+                held = self.held(layout, ours if world is leader else world, question.at)
+                if world is World.LEARNED:
+                    marking, pings = search.cheapest(layout, held, limits, prospects)
+                else:
+                    marking, pings = search.fixed(layout, held, limits), None
+                options[world] = self._option(question, world, layout, marking, pings)
+            wanted = self._again(question, ours, options[leader])
+        decision = Decision(question, list(visits.values()), options, wanted)
+        if question.projects:
+            is_refused = self._refusal(decision, World.PROJECTED, wanted)
+            options[World.PROJECTED] = self._again(question, ours, own) if is_refused else wanted
+        if question.is_on:
+            real = self._again(question, World.REAL, wanted) if question.projects else wanted
+            decision.stood_down = self._refusal(decision, World.REAL, real)
+        return decision
+
+    def stake(self, decision: Decision, layout: Layout, marking: Marking) -> None:
+        """Note what really goes. Its risk is held against the balance until it is billed."""
+        question, wanted = decision.question, decision.wanted
+        is_wanted = question.is_on and layout is wanted.layout and marking == wanted.marking
+        real = self._option(
+            question, World.REAL, layout, marking, wanted.pings if is_wanted else None
+        )
+        decision.options[World.REAL] = real
+        decision.risk = 0 if question.is_bet else risk_of(real, decision.options[World.OWN])
+        if decision.risk:
+            self.in_flight.add(decision)
+        if question.unseen is None and (branch := self.tree.branch(layout)):
+            decision.shared = next(reversed(branch))
+            decision.shared_at = branch[decision.shared].at
+
+    def project_again(self, decision: Decision) -> None:
+        """Had it been held, it would have met the entries of the calls ahead of it."""
+        options, world = decision.options, World.PROJECTED
+        options[world] = self._again(decision.question, world, options[world])
+
+    def room(self, sender: Sender, tokens: int, now: float, world: World = World.REAL) -> float:
+        """How much more may be put at risk."""
+        staked = self.in_flight if world is World.REAL else ()
+        risks = [(each.question.sender, each.risk) for each in staked]
+        return self.balances[world].room(sender, tokens, now, risks)
+
+    def application(self, sender: Sender) -> Application:
+        return self._applications.get(sender.application) or Application()
+
+    def lifetimes(self, cache: int) -> Lifetimes:
+        return self._lifetimes.get(cache) or Lifetimes()
+
+    def _prospects(
+        self, question: Question, limits: search.Limits, visits: dict[int, Visit]
+    ) -> dict[int, Prospect]:
+        known: dict[Contexts, Odds] = {}
+        layout, reliability = question.layout, self.application(question.sender).reliability
+        return {
+            index: Prospect(
+                self._table.odds(visit.contexts, question.at, known), layout, limits, reliability
+            )
+            for index, visit in visits.items()
+            if visit.contexts
+        }
+
+    def _option(
+        self,
+        question: Question,
+        world: World,
+        layout: Layout,
+        marking: Marking,
+        pings: search.Pings | None = None,
+    ) -> Option:
+        branch = self.tree.branch(layout) if question.unseen is None else {}
+        return Option.of(layout, marking, entries_of(branch, world), question.at, pings)
+
+    def _again(self, question: Question, world: World, option: Option) -> Option:
+        """The same request in another world."""
+        return self._option(question, world, option.layout, option.marking, option.pings)
+
+    def _refusal(self, decision: Decision, world: World, ours: Option) -> StandDown | None:
+        question, own = decision.question, decision.options[World.OWN]
+        sender, tokens = question.sender, own.layout.total
+        application = self.application(sender)
+        if question.is_bet:
+            return None
+        is_unread = application.reliability < 1 / 2
+        if question.given is None and application.leader is World.OWN:
+            return StandDown.UNREAD if is_unread else StandDown.LOSSES
+        if ours.layout is own.layout and ours.marking == own.marking:
+            return StandDown.UNREAD if is_unread and not own.bill.kept else None
+        # A write is of no use unless the balance can also bear the calls that are to read it.
+        need = risk_of(ours, own) + 2 * max(0, ours.cost - own.cost)
+        need += sum(cost for _, cost in forgone(ours, own))
+        if not need or need <= self.room(sender, tokens, question.at, world):
+            return None
+        if is_unread:
+            return StandDown.UNREAD
+        return StandDown.LOSSES if self.balances[world].has_lost(sender) else StandDown.RISK
+
+    # Learning
+
+    def learn_accepted(self, lesson: Accepted, *, is_mine: bool) -> None:
+        self.advance(at := lesson.at)
+        name = lesson.sender.application
+        for visit in lesson.visits:
+            node = self.tree.touch(visit.prefix, name, at)
+            node.visits = 1 if visit.is_afresh else node.visits + 1
+            node.is_end, node.is_fork = visit.is_end, node.is_fork or visit.is_fork
+            self._table.visit(visit.prefix, node, at, visit.contexts)
+        for world, entries in lesson.entries.items():
+            for prefix, entry in entries:
+                keep(self.tree.touch(prefix, name, at), world, entry)
+        for node in self.tree.evict():
+            self._table.forget(node, at)
+        for world, losses in lesson.forgone.items():
+            self.balances[world].forgo(lesson.sender, at, losses)
+        for world, schedule in self._imagined.items() if lesson.conversation else ():
+            schedule.overtake(at, lesson.conversation, lesson.prefixes)
+            if world in lesson.pings:
+                schedule.add(replace(lesson.pings[world], is_mine=is_mine))
+        if lesson.costs:
+            self._choose_leader(lesson)
+
+    def _choose_leader(self, lesson: Accepted) -> None:
+        application = self._applications.put(
+            lesson.sender.application, self.application(lesson.sender)
+        )
+        scores = application.scores
+        for world in _RIVALS:
+            scores[world] = scores.get(world, 0) * SCORES_KEPT + lesson.costs[world]
+        best = min(_RIVALS, key=scores.__getitem__)
+        lead = scores[application.leader] - scores[best]
+        if best is World.LEARNED or lead > SWITCH_MARGIN * lesson.tokens:
+            application.leader = best
+
+    def learn_billed(self, lesson: Billed) -> None:
+        sender, nodes = lesson.sender, self.tree.nodes
+        application = self._applications.put(sender.application, self.application(sender))
+        for world, (own, paid) in lesson.costs.items():
+            self.balances[world].book(sender, lesson.at, own, paid, lesson.tokens)
+        for prefix, tokens in lesson.counts:
+            if prefix in nodes:
+                nodes[prefix].tokens = tokens
+        if lesson.scale:
+            scale = application.scale or lesson.scale
+            application.scale = scale + SCALE_STEP * (lesson.scale - scale)
+        expected, found = (0, 0.0) if lesson.read is None else (1, lesson.read)
+        application.reads_expected = application.reads_expected * READS_KEPT + expected
+        application.reads_found = application.reads_found * READS_KEPT + found
+        if lesson.lasts or lesson.shortened:
+            lifetimes = self._lifetimes.put(sender.cache, self.lifetimes(sender.cache))
+            lifetimes.lasts = lesson.lasts or lifetimes.lasts
+            for prefix, entry in lesson.shortened:
+                lifetimes.short_until = lesson.at + SHORT_BILLED_FOR
+                keep(self.tree.touch(prefix, sender.application, lesson.at), World.REAL, entry)
+
+    def advance(self, now: float) -> None:
+        """Nothing keeps time here, so each event catches up on waits and imagined pings."""
+        self._table.advance(now)
+        for world, schedule in self._imagined.items():
+            while (series := schedule.first()) is not None and series.due < now:
+                if self._imagine_ping(world, series):
+                    schedule.sent(series, series.due)
+                else:
+                    schedule.drop(series)
+
+    def _imagine_ping(self, world: World, series: Series) -> bool:
+        """False if the daily cap or the balance would have stopped it."""
+        sender, at, day = series.sender, series.due, int(series.due // 86_400)
+        if world is World.LEARNED:
+            scores = self.application(sender).scores
+            scores[world] = scores.get(world, 0) + series.cost
+        else:
+            used = self._cap_used.get(day, 0) + series.share_of_cap
+            if used > 1 or series.cost > self.room(sender, 0, at, world):
+                return False
+            self._cap_used.put(day, used)
+            self.balances[world].book(sender, at, 0, series.cost, 0)
+            if series.is_mine:
+                unrecorded = self.unrecorded_pings.get(sender.cache, 0)
+                self.unrecorded_pings.put(sender.cache, unrecorded + series.cost)
+        for node in filter(None, map(self.tree.nodes.get, series.prefixes)):
+            if node.entries and world in node.entries:
+                keep(node, world, replace(node.entries[world], used_at=at))
+        return True
