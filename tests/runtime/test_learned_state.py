@@ -15,6 +15,8 @@ import pytest
 
 from keepwarm import cli
 from keepwarm.engine.core import Engine
+from keepwarm.engine.memory import Memory
+from keepwarm.planning.lessons import Accepted
 from keepwarm.runtime import Runtime, sharing
 from keepwarm.runtime.config import data_dir
 from keepwarm.settings import Settings
@@ -75,7 +77,9 @@ def tally(monkeypatch):
     def of(engine):
         return vars(engine.memory).setdefault("known", Counter())
 
-    def learn_from_request(memory, *_):
+    def tell(memory, told):
+        if not isinstance(told, Accepted):
+            return
         lesson = os.urandom(8).hex()
         vars(memory).setdefault("known", Counter())[lesson] += 1
         vars(memory).setdefault("outbox", []).append(b"\0" + lesson.encode())
@@ -100,7 +104,7 @@ def tally(monkeypatch):
             known, engine.memory.held = json.loads(data[1:])
             engine.memory.known = Counter(known)
 
-    monkeypatch.setattr("keepwarm.engine.call.learn_from_request", learn_from_request)
+    monkeypatch.setattr(Memory, "tell", tell)
     for method in (take_lessons, learn, snapshot, restore):
         monkeypatch.setattr(Engine, method.__name__, method)
     return lambda runtime: sorted(of(runtime.engine).values())

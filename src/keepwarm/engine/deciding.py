@@ -14,7 +14,6 @@ from keepwarm.engine.stabilize.repairs import Recipe
 from keepwarm.engine.values import Parsed, Planned
 from keepwarm.planning import search
 from keepwarm.planning.decisions import Question, StandDown
-from keepwarm.planning.places import Sender
 from keepwarm.planning.search import Limits
 from keepwarm.providers.rules import Control, Lifetime
 
@@ -211,7 +210,7 @@ def _decide(
         layout = layout.counted(layout.counts, layout.scale, apart)
     question = Question(
         at=parsed.at,
-        sender=Sender.of(layout, parsed.account, memory.keyed),
+        sender=memory.sender_of(layout, parsed.account),
         conversation="" if parsed.hints.cache is False else parsed.conversation.id,
         own=parsed.layout,
         layout=layout,

@@ -14,6 +14,8 @@ from msgspec import DecodeError, Struct, field, msgpack
 from keepwarm.accounting.record import Record
 from keepwarm.bounded import Bounded
 from keepwarm.cache.conversations import Conversations, Followed, SavedConversations
+from keepwarm.cache.layout import Layout
+from keepwarm.cache.tree import Lesson
 from keepwarm.engine.batch_starts import BatchNamed, BatchStart, BatchStarts, Pruned
 from keepwarm.engine.faults import Notices
 from keepwarm.engine.stabilize.drift import Drift, Drifted
@@ -26,9 +28,19 @@ from keepwarm.formats.reader import Keyed, Reader
 from keepwarm.misses.fingerprints import Fingerprinted, Fingerprints, SavedFingerprints
 from keepwarm.misses.recent import RecentRequests
 from keepwarm.planning.lessons import Accepted, Billed
+from keepwarm.planning.places import Sender
 from keepwarm.planning.planner import Planner, Saved
 
 FORMAT = 2  # the first byte of each lesson and snapshot
+# What damaged bytes can raise as they are decoded or migrated.
+_DAMAGE = (DecodeError, ValueError, LookupError, TypeError, AttributeError)
+
+
+class PerModel(Lesson, frozen=True):
+    """Release 0.1.0 named an application by its model. Only a request can tell today's name."""
+
+    opening: int
+
 
 AnyLesson = (
     Accepted
@@ -41,6 +53,7 @@ AnyLesson = (
     | Studied
     | BatchNamed
     | Pruned
+    | PerModel
 )
 _read_lesson = msgpack.Decoder(AnyLesson).decode
 
@@ -55,6 +68,7 @@ class State(Struct):
     partings: SavedPartings | None = None
     batches: dict[int, BatchStart] = {}
     untold: set[int] = set()  # hashes of the lessons that it holds, but had yet to pass on
+    per_model: set[int] = set()  # see `PerModel`
 
 
 class _Call(Protocol):
@@ -97,6 +111,7 @@ class Memory:
         self.forms.restore(state.forms)
         self.batches.by_name.put_all(state.batches.items())
         self._known_lessons = state.untold
+        self._per_model = state.per_model
 
     def _absorb(self, lesson: AnyLesson, *, is_mine: bool) -> None:
         match lesson:
@@ -122,8 +137,18 @@ class Memory:
                 self.batches.by_name.put(lesson.name, lesson.start)
             case Pruned():
                 self.batches.forget_names(lesson)
+            case PerModel():
+                self._per_model.add(lesson.opening)
             case _:
                 assert_never(lesson)
+
+    def sender_of(self, layout: Layout, account: int) -> Sender:
+        sender = Sender.of(layout, account, self.keyed)
+        old = Sender.of(layout, layout.cache, self.keyed) if self._per_model else sender
+        if old.opening in self._per_model:
+            self._per_model.remove(old.opening)
+            self.planner.rename(old, sender)
+        return sender
 
     def has_moved_on(self, conversation: str) -> bool:
         """Whether its next request is on its way."""
@@ -149,8 +174,8 @@ class Memory:
         if self._known_lessons and self.keyed.of_bytes(data) in self._known_lessons:
             return
         try:
-            lessons = [_read_lesson(data[1:])] if data[:1] == bytes([FORMAT]) else []
-        except DecodeError:
+            lessons = list(map(_read_lesson, _lessons_in(data)))
+        except _DAMAGE:
             return
         for lesson in lessons:
             self._absorb(lesson, is_mine=False)
@@ -166,13 +191,30 @@ class Memory:
             self.partings.save(),
             dict(self.batches.by_name),
             set(map(self.keyed.of_bytes, self._outbox)),
+            self._per_model,
         )
         return bytes([FORMAT]) + msgpack.encode(state)
 
     def restore(self, data: bytes) -> None:
-        if data[:1] != bytes([FORMAT]):
-            raise KeepwarmError("This is not learned state, or a newer keepwarm wrote it.")
         try:
-            self._start_from(msgpack.decode(data[1:], type=State))
-        except (DecodeError, IndexError):
+            self._start_from(msgpack.decode(_state_in(data), type=State))
+        except _DAMAGE:
             raise KeepwarmError("The learned state is damaged.") from None
+
+
+def _lessons_in(data: bytes) -> list[bytes]:
+    if data[:1] == b"\x01":
+        from keepwarm.engine import migrations
+
+        return migrations.lessons(data[1:])
+    return [data[1:]] if data[:1] == bytes([FORMAT]) else []
+
+
+def _state_in(data: bytes) -> bytes:
+    if data[:1] == b"\x01":
+        from keepwarm.engine import migrations
+
+        return migrations.snapshot(data[1:])
+    if data[:1] != bytes([FORMAT]):
+        raise KeepwarmError("This is not learned state, or a newer keepwarm wrote it.")
+    return data[1:]

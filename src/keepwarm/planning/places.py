@@ -6,6 +6,8 @@ for it on first sight. One that was sent before is known by how often, and in th
 
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import product, starmap
+from typing import NamedTuple
 
 from msgspec import Struct
 from xxhash import xxh3_64_intdigest
@@ -34,10 +36,13 @@ class Sender(Struct, frozen=True, array_like=True, gc=False):
     @classmethod
     def of(cls, layout: Layout, account: int, keyed: Keyed) -> "Sender":
         blocks, system = layout.blocks, layout.system
-        # Learned state holds these bits of the two hashes.
-        tools = keyed(account, sum(block.gist for block in blocks[: layout.tools.stop])) >> 32
-        words = (keyed(blocks[system.start].gist if system else None) >> 10) % 2**21
-        return cls(layout.cache, tools, tools << 21 | words)
+        tools = keyed(account, sum(block.gist for block in blocks[: layout.tools.stop]))
+        return cls.named(layout.cache, tools, keyed(blocks[system.start].gist if system else None))
+
+    @classmethod
+    def named(cls, cache: int, tools: int, words: int) -> "Sender":
+        """From two hashes. Learned state holds these bits of them."""
+        return cls(cache, tools >> 32, tools >> 32 << 21 | (words >> 10) % 2**21)
 
     @property
     def application(self) -> int:
@@ -103,6 +108,22 @@ def survey(
         )
         for index in sorted({*places, *waiting, *new[:REMEMBERED], *new[-REMEMBERED:]})
     }
+
+
+class Kind(NamedTuple):
+    """All that the broad contexts know of a prefix."""
+
+    is_known: bool
+    in_head: bool  # it ends in the tools or the system text
+    at_end: bool  # an earlier request ended with it or, if it is new, where the new text begins
+
+
+KINDS = list(starmap(Kind, product((False, True), repeat=3)))
+
+
+def broad_contexts(sender: Sender, kind: Kind) -> Contexts:
+    """For evidence that a release stored, which says no more of a prefix than its kind."""
+    return _named(sender, ("known" if kind.is_known else "new", *kind[1:]), ())[:-1]
 
 
 def _named(sender: Sender, kind: tuple[object, ...], detail: tuple[object, ...]) -> Contexts:

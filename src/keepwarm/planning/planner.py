@@ -20,7 +20,7 @@ from keepwarm.planning.decisions import Decision, Option, Question, StandDown, f
 from keepwarm.planning.estimator import Cell, Contexts, LifeTable, Odds
 from keepwarm.planning.lessons import Accepted, Billed
 from keepwarm.planning.pings import Schedule, Series
-from keepwarm.planning.places import Sender, Visit, survey
+from keepwarm.planning.places import KINDS, Sender, Visit, broad_contexts, survey
 from keepwarm.planning.search import Prospect
 
 SCORES_KEPT = 0.99  # at each call, so that "lately" is about the last hundred
@@ -83,6 +83,14 @@ class Planner:
         balances = {world: dict(each.by_name) for world, each in self.balances.items()}
         tables = dict(self.tree.nodes), dict(self._table.rows), dict(self._applications)
         return Saved(*tables, balances, dict(self._lifetimes))
+
+    def rename(self, old: Sender, new: Sender) -> None:
+        """Give one sender's broad evidence to another."""
+        rows = self._table.rows
+        for kind in KINDS:
+            for was, now in zip(broad_contexts(old, kind), broad_contexts(new, kind), strict=True):
+                if was in rows and now not in rows:
+                    rows.put(now, rows.pop(was))
 
     # Deciding
 

@@ -26,7 +26,6 @@ class Recipe(Struct, array_like=True, omit_defaults=True):
     moved: dict[int, list[tuple[int, int]]] = {}  # by block, where each line starts and stops
     note_at: str | None = None
     sorted: bool = False
-    cut: tuple[int, int] | None = None  # as 0.1.0 stored its one cut
     cuts: Cuts = {}
     behind: dict[int, list[tuple[int, int]]] = {}  # as `moved`, but to the end of the system text
     # For signed thinking:

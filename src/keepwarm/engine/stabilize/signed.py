@@ -97,8 +97,7 @@ def to_blame(rejected: Planned) -> Edits:
 
 def repeat(memory: Memory, planned: Planned, recipe: Recipe) -> Planned:
     """Make the edits of `stabilize` again. A note is left for `stabilizer.add_note`."""
-    cuts = {recipe.cut[0]: [recipe.cut[1]]} if recipe.cut else recipe.cuts
-    return splitting.apply(memory, stabilizer.repeat(memory, planned, recipe), cuts)
+    return splitting.apply(memory, stabilizer.repeat(memory, planned, recipe), recipe.cuts)
 
 
 def _likely_forms(services: Services, untouched: Planned) -> Iterator[Recipe]:

@@ -1,0 +1,203 @@
+"""Turns learned state of format 1, which releases 0.1.0 and 0.2.0 wrote, into today's.
+
+Format 1 is read as plain lists and dicts. What comes out is bytes, so it is checked as it is
+decoded, like any other state. Facts carry over exactly. The planner's evidence had another form,
+and carries over as far as it can. Token rates and balances begin again.
+"""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+from msgspec import msgpack
+
+from keepwarm.cache.bill import Entry
+from keepwarm.cache.conversations import Conversation, Followed, SavedConversations
+from keepwarm.cache.tree import Lesson, Node, World, keep
+from keepwarm.engine.batch_starts import BatchNamed, Pruned
+from keepwarm.engine.memory import PerModel, State
+from keepwarm.engine.stabilize.drift import Drifted
+from keepwarm.engine.stabilize.partings import Studied
+from keepwarm.engine.stabilize.repairs import Formed, Recipe, SavedForms
+from keepwarm.engine.trust import Rejected
+from keepwarm.misses.fingerprints import Fingerprinted
+from keepwarm.planning.estimator import AGES, COUNTS_KEPT, Cell
+from keepwarm.planning.lessons import Accepted, Billed
+from keepwarm.planning.places import KINDS, Kind, Sender, Visit, broad_contexts
+from keepwarm.planning.planner import Lifetimes, Saved
+
+_Old = dict[str, Any]
+
+_RECIPE = ("messages", "marks", "retimed", "compared_with", "hinted_cut", "moved", "note_at")
+_RECIPE_REST = ("sorted", "cut", "cuts", "behind", "drops", "more_notes", "source", "replaced")
+# The leader's rivals were not followed. They start from the real cache, and so start level.
+_WORLDS = {
+    "": (World.REAL, World.FIXED, World.LEARNED),
+    "_without_us": (World.OWN,),
+    "_if_on": (World.PROJECTED,),
+}
+# The time until a prefix came back was counted in buckets, with these upper edges in seconds.
+_GAPS = [2, 5, 15, 40, 100, 200, 300, 420, 590, 880, 1170, 1460, 1800, 2400, 3600, 5400, 7200]
+_GAPS += [10_800, 21_600, 43_200, 604_800]
+# Evidence was kept by group. From its highest bits down, a group's key held the tools, the opening
+# words, a family that said where the prefix ends, and a variant. Variant 0 summed the others.
+_FAMILY_SHIFT, _APPLICATION_SHIFT = 4, 10
+_FIRST_IN_MESSAGES, _LAST_BLOCK, _KNOWN_HEAD, _PREVIOUS_TURN, _HISTORY = 16, 24, 40, 42, 43
+_APPENDED = (3, 4, 7, 8)  # the variants of a new prefix whose request extends an earlier one
+
+
+def snapshot(data: bytes) -> bytes:
+    old = msgpack.decode(data)
+    applications, _, sent, odds, gaps, *_ = old["experience"]
+    short_billed = old.get("short_billed", {}).items()
+    planner = Saved(
+        nodes=_nodes(old, sent),
+        rows=_rows(set(applications), odds, gaps),
+        lifetimes={cache: Lifetimes(short_until=until) for cache, until in short_billed},
+    )
+    forms = SavedForms(
+        dict(_recipes(old.get("recipes", {}).items())),
+        {name: tuple(map(_recipe, each)) for name, each in old.get("forms", {}).items()},
+        dict(_recipes(old.get("first_forms", {}).items())),
+    )
+    draws = {name: draw for name, (draw, *_) in old.get("standings", {}).items()}
+    is_first_release = "batches" not in old
+    state = State(
+        planner=planner,
+        conversations=SavedConversations(old["tails"], draws),
+        fingerprints=old.get("fingerprints"),
+        rejections=old.get("rejections", []),
+        forms=forms,
+        drift=old.get("drift", []),
+        partings=old.get("partings"),
+        batches=old.get("batches", {}),
+        untold=old["untold"],
+        per_model={_sender(each).opening for each in applications if is_first_release},
+    )
+    return msgpack.encode(state)
+
+
+def lessons(data: bytes) -> list[bytes]:
+    """One lesson of format 1 could hold what several do now."""
+    old = msgpack.decode(data)
+    return [msgpack.encode(each) for each in (*_for_planner(old), *_for_features(old))]
+
+
+def _for_features(old: _Old) -> Iterator[Lesson]:
+    at, get = old["at"], old.get
+    if old.keys() & {"tail", "standing"}:
+        conversation = Conversation(
+            old["conversation"], get("opening", 0), get("key"), get("stored", ()), get("thread")
+        )
+        draw = get("standing", [None])[0]
+        yield Followed(at, conversation, get("tail"), get("found_at"), get("sketch", []), draw)
+    if "fingerprint" in old:
+        yield Fingerprinted(at, old["fingerprint"], get("found_by", []), get("sections", {}))
+    if "rejections" in old:
+        yield Rejected(at, old["rejections"])
+    if old.keys() & {"recipe", "forms", "first_form"}:
+        recipe, first = (_recipes(filter(None, [get(key)])) for key in ("recipe", "first_form"))
+        yield Formed(at, recipe, _recipes(get("forms", [])), first)
+    if "drift" in old:
+        yield Drifted(at, old["drift"])
+    if old.keys() & {"cuts", "texts", "endings"}:
+        yield Studied(at, get("cuts", []), get("texts", []), get("endings", []))
+    if "batch" in old:
+        yield BatchNamed(at, *old["batch"])
+    if "pruned" in old:
+        yield Pruned(at, *old["pruned"])
+
+
+def _recipe(values: list[Any]) -> Recipe:
+    fields = dict(zip((*_RECIPE, *_RECIPE_REST), values, strict=False))
+    if cut := fields.pop("cut", None):
+        fields["cuts"] = {cut[0]: [cut[1]]}
+    return Recipe(**fields)
+
+
+def _recipes(named: Any) -> list[tuple[int, Recipe]]:
+    return [(name, _recipe(values)) for name, values in named]
+
+
+def _for_planner(old: _Old) -> Iterator[Lesson]:
+    at, get = old["at"], old.get
+    sender = _sender(get("any_model") or get("app", 0))
+    visits = {prefix: Visit(prefix, False) for prefix in (*get("passed", ()), *get("fresh", ()))}
+    for prefix, group, *_ in get("trials", ()):
+        if kind := _kind(group):
+            contexts = broad_contexts(sender, kind)
+            visits[prefix] = Visit(prefix, False, contexts, is_end=_family(group) == _LAST_BLOCK)
+    entries: dict[World, list[tuple[int, Entry]]] = {}
+    for suffix, worlds in _WORLDS.items():
+        held, is_free = get(f"holds{suffix}", ()), not get(f"marked{suffix}")
+        for (prefix, seconds), world in product(held, worlds):
+            entries.setdefault(world, []).append((prefix, Entry(at, seconds, is_free)))
+    if "trials" in old and "any_model" not in old:
+        yield PerModel(at, sender.opening)
+    if visits or entries:
+        yield Accepted(at, sender, entries, old["conversation"], list(visits.values()))
+    if "shortened" in old:
+        shortened = [(prefix, Entry(at, seconds)) for prefix, seconds in old["shortened"]]
+        yield Billed(at, Sender(old["short_billed"], 0, 0), shortened=shortened)
+
+
+def _nodes(old: _Old, sent: dict[int, list[Any]]) -> dict[int, Node]:
+    nodes = {prefix: Node(0, at, visits) for prefix, (at, visits, *_) in sent.items()}
+    for suffix, worlds in _WORLDS.items():
+        for prefix, (at, seconds, is_marked) in old.get(f"holdings{suffix}", {}).items():
+            node = nodes.setdefault(prefix, Node(0, at))
+            for world in worlds:
+                keep(node, world, Entry(at, seconds, is_free=not is_marked))
+    return dict(sorted(nodes.items(), key=lambda named: named[1].at))
+
+
+def _rows(
+    applications: set[int], odds: dict[int, list[Any]], gaps: dict[int, list[Any]]
+) -> dict[int, list[Cell]]:
+    """A life table from two records: how many prefixes came back, and how soon those did."""
+    counts: defaultdict[tuple[int, Kind], list[tuple[float, float]]] = defaultdict(list)
+    for group, (_, _, returns, waits, *_) in odds.items():
+        application = group >> _APPLICATION_SHIFT << _APPLICATION_SHIFT
+        if application in applications and (kind := _kind(group)):
+            counts[application, kind].append((returns, waits))
+    rows: defaultdict[int, list[Cell]] = defaultdict(lambda: [Cell() for _ in AGES])
+    for application, kind in product(applications, KINDS):
+        # Format 1 told kinds apart in other ways, so one with no record takes its neighbours'.
+        alike = (other for other in KINDS if other.in_head == kind.in_head)
+        found = counts[application, kind] or [n for k in alike for n in counts[application, k]]
+        timed = gaps.get(application | (not kind.in_head) << _FAMILY_SHIFT)
+        for context in broad_contexts(_sender(application), kind) if found else ():
+            returns, waits = map(sum, zip(*found, strict=True))
+            _add(rows[context], returns, waits, timed[2] if timed else [])
+    return dict(rows)
+
+
+def _add(row: list[Cell], returns: float, waits: float, gaps: list[float]) -> None:
+    kept = 1 / max(1, waits * (1 - COUNTS_KEPT))  # no more than a context remembers today
+    waiting, by_age = waits * kept, defaultdict[int, float](float)
+    for seconds, count in zip(_GAPS, gaps, strict=False):
+        by_age[bisect_left(list(AGES), seconds)] += returns * kept * count / (sum(gaps) or 1)
+    for age, cell in enumerate(row):
+        cell.returns += by_age[age]
+        cell.waited += waiting - by_age[age] / 2  # a return comes halfway, on average
+        waiting -= by_age[age]
+
+
+def _sender(application: int) -> Sender:
+    """Its cache was not stored."""
+    return Sender.named(0, tools=application, words=application)
+
+
+def _family(group: int) -> int:
+    return group % (1 << _APPLICATION_SHIFT) >> _FAMILY_SHIFT
+
+
+def _kind(group: int) -> Kind | None:
+    family, variant = _family(group), group % (1 << _FAMILY_SHIFT)
+    if not variant or family >= _HISTORY:
+        return None
+    if family >= _KNOWN_HEAD:
+        return Kind(True, family == _KNOWN_HEAD, family == _PREVIOUS_TURN)
+    return Kind(False, family < _FIRST_IN_MESSAGES, variant in _APPENDED)
