@@ -9,7 +9,7 @@ import pytest
 
 from keepwarm import Engine, Settings
 from keepwarm.accounting.counters import MemoryCounters
-from keepwarm.engine.keepalive import schedule
+from keepwarm.engine.keepalive import pinging
 from keepwarm.simulator import Simulator
 from keepwarm.simulator.clock import VirtualClock
 from tests.support.calls import (
@@ -330,7 +330,7 @@ def test_no_ping_while_the_next_turn_is_in_flight(world):
 
 
 def test_kept_bodies_are_bounded(world, monkeypatch):
-    monkeypatch.setattr(schedule, "MAX_BYTES", 20_000)
+    monkeypatch.setattr(pinging, "MAX_BYTES", 20_000)
     calls = [world.call(claude(system=text(2000, f"app {n}"))) for n in range(5)]
     assert {ping.conversation for ping in world.idle()} == {c.conversation for c in calls[-2:]}
 

@@ -6,7 +6,6 @@ import random
 import pytest
 
 from keepwarm import Engine, KeepwarmError, Settings
-from keepwarm.planning import tuning
 from keepwarm.simulator import Simulator, VirtualClock
 from tests.support.calls import (
     ANTHROPIC,
@@ -207,20 +206,6 @@ def test_qwen_is_marked_once_that_beats_its_free_cache():
         seen.append(bool(world.markers))
     assert seen == sorted(seen)
     assert (seen[0], seen[-1]) == (False, True)
-
-
-def test_a_repeated_decision_costs_what_a_fresh_one_does(monkeypatch):
-    def bill():
-        world, repeats = World(), 0
-        for number in range(6):
-            world.chat(f"chat {number}", 12, after=400 if number > 3 else 10)
-            repeats += sum(each is not None for each in world.engine.memory.reusable.values())
-        return world.simulator.total().share, repeats
-
-    share, repeats = bill()
-    monkeypatch.setattr(tuning, "EVIDENCE_TO_REUSE", float("inf"))
-    assert repeats
-    assert bill() == (share, 0)
 
 
 def test_engines_that_exchange_lessons_decide_as_one():

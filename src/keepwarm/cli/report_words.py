@@ -3,8 +3,13 @@
 from keepwarm.cli.display import counted, dollars, percent
 from keepwarm.ledger.totals import Totals
 from keepwarm.ledger.verdict import ENOUGH_CALLS, Verdict
+from keepwarm.planning.decisions import StandDown
 
+_STOOD_DOWN = "left to your own caching: keepwarm stood down, since"
 _CAVEATS = {
+    "stood_down_unread": f"{_STOOD_DOWN} {StandDown.UNREAD.value}.",
+    "stood_down_losses": f"{_STOOD_DOWN} {StandDown.LOSSES.value}.",
+    "stood_down_risk": f"{_STOOD_DOWN} {StandDown.RISK.value}.",
     "imported": "imported: counted at API prices, which a subscription does not pay.",
     "unpriced": "unpriced: the model has no price, so only their tokens are counted.",
     "floor": (

@@ -170,7 +170,7 @@ def _compare(
         if parsed.projects:
             record.projected = Usage()  # the projection has pings of its own, for both groups
         lesson = booked(decision, Usage(), {World.REAL: usage})
-        expected = decision.real.layout.tokens(decision.real.bill.read)
+        expected = usage.total_input - decision.real.layout.apart
         return replace(lesson, read=min(1, usage.cache_read / max(expected, 1)))
     if not parsed.stateful:
         record.own_markers = own_markers(planned, decision, usage, services.memory.keyed)
@@ -205,12 +205,12 @@ def _model(
 ) -> Billed:
     """Where the model sees no difference, as with a routing key, the bill stands for both."""
     parsed, options, real = planned.parsed, decision.options, decision.real
-    counted = {id(real.layout): recounted(real, usage, is_real=True)}
+    counted = {real.layout: recounted(real, usage, is_real=True)}
 
     def lengths(option: Option) -> Layout:
-        if id(option.layout) not in counted:
-            counted[id(option.layout)] = recounted(option, usage, is_real=False)
-        return counted[id(option.layout)]
+        if option.layout not in counted:
+            counted[option.layout] = recounted(option, usage, is_real=False)
+        return counted[option.layout]
 
     def modelled(option: Option) -> Usage:
         return usage if is_alike(option, real) else option.usage(lengths(option), usage.output)

@@ -17,14 +17,15 @@ from keepwarm.engine.deciding import next_try, plan
 from keepwarm.engine.diagnosing import accept
 from keepwarm.engine.editing import STREAM_USAGE
 from keepwarm.engine.faults import gave_up, never_left
-from keepwarm.engine.keepalive.pinging import Warm
+from keepwarm.engine.keepalive.pinging import RealSeries
 from keepwarm.engine.learning import learn_from_reply, learn_from_request
 from keepwarm.engine.meter import Meter
 from keepwarm.engine.once import row_id
-from keepwarm.engine.parallel import Lead, Wake
+from keepwarm.engine.parallel import Gate, Wake
 from keepwarm.engine.parsing import outgoing_headers, parse
 from keepwarm.engine.services import Services
 from keepwarm.engine.values import Answered, Compared, Incoming, Parsed, Planned
+from keepwarm.planning.decisions import Decision
 from keepwarm.planning.lessons import Billed
 
 _AT_ONCE = 0.25  # seconds: a refused connection takes less, and a useful timeout more
@@ -59,7 +60,7 @@ class Call:
         self.planned: Planned | None = None  # None for a path that is no model call
         self.compared: Compared | None = None
         self.budget_hold: Hold | None = None  # where a budget applies
-        self.series: Warm | None = None  # the pings that it began, or is one of
+        self.series: RealSeries | None = None  # the pings that it began, or is one of
         self.sender: object = None  # given to `prepare`, and handed back on this call's pings
         self.may_ping = False
         self.unsent: bool | None = None  # whether the request never left; None has it inferred
@@ -68,7 +69,7 @@ class Call:
         self.slow_edit: Step | None = None  # see `defer` in `Engine.prepare`; it never raises
         self._services = services
         self._incoming: Incoming | None = None  # kept where it may have to be planned again
-        self._lead: Lead | None = None
+        self._gates: list[Gate] = []  # at which others wait for it
         self._held_until: float | None = None
         self._replacement: Call | None = None
         self._status: int | None = None
@@ -108,31 +109,30 @@ class Call:
         Otherwise wait that many seconds, or until `wake` is called, from any thread. Then go on
         with `again()`, and if it was `wake` that ended the wait, ask that call the same.
         """
-        services = self._services
-        if self.planned is None or self._incoming is None or self._lead or self.is_answered:
+        services, decision = self._services, self._decision
+        if decision is None or self._incoming is None or self._gates or self.is_answered:
             return None
         try:
             now = services.clock()
             if self._held_until is None:
                 self._held_until = now + services.settings.hold_parallel_seconds
-            patient = now < self._held_until
-            waits, self._lead = services.leads.queue(self.planned, wake if patient else None, now)
-            if waits:
+            gates = services.gates.enter(decision, wake if now < self._held_until else None, now)
+            if gates is None:
                 self._unstake()
-            return self._held_until - now if waits else None
+                return self._held_until - now
+            self._gates = gates
         except Exception as error:
             services.notices.fault("A call was not held for a parallel one", error)
-            return None
+        return None
 
     def again(self) -> "Call":
         """After a wait, the call planned afresh. It stands for this one, which leaves no record."""
         if self._incoming is not None and not self.is_answered and self._replacement is None:
-            self._let_others_go()
             self._unstake()
+            self._open_gates()
             self._hand_over_to(call := begin(self._services, self._incoming))
-            first, second = (each and each.decision for each in (self.planned, call.planned))
-            if first and second:  # without keepwarm it would not have waited
-                second.options[World.OWN] = first.options[World.OWN]
+            if self._decision and call._decision:  # without keepwarm it would not have waited
+                call._decision.options[World.OWN] = self._decision.options[World.OWN]
         return self._replacement or self
 
     @property
@@ -170,8 +170,8 @@ class Call:
                 self.planned = replace(planned, document=planned.parsed.document)
         except Exception as error:
             self._services.notices.fault("Nothing was learned from a call", error)
-        if self._lead is not None and not (self._meter and self._lead.to_the_end):
-            self._soon(self._let_others_go)
+        if self._gates:
+            self._soon(partial(self._open_gates, is_over=self._meter is None))
 
     def fallback(self) -> "Call | None":
         """After a rejection that keepwarm's metadata may have caused, the call to send instead.
@@ -348,7 +348,7 @@ class Call:
             with self._services.memory.lock:
                 learn_from_reply(self._services.memory, answered, record, billed)
         finally:
-            self._let_others_go()
+            self._open_gates()
 
     # Its state
 
@@ -367,7 +367,11 @@ class Call:
         return self if self._replacement is None else self._replacement.current
 
     @property
-    def _pinging(self) -> Warm | None:
+    def _decision(self) -> Decision | None:
+        return self.planned.decision if self.planned else None
+
+    @property
+    def _pinging(self) -> RealSeries | None:
         return self.series if self.planned and self.planned.parsed.kind == "ping" else None
 
     def _hand_over_to(self, call: "Call") -> None:
@@ -378,14 +382,15 @@ class Call:
 
     def _unstake(self) -> None:
         """It will not be sent, so it is no risk to the balance."""
-        with self._services.memory.lock:
-            if self.planned and self.planned.decision:
-                self._services.memory.planner.in_flight.discard(self.planned.decision)
+        if self._decision is not None:
+            with self._services.memory.lock:
+                self._services.memory.planner.in_flight.discard(self._decision)
 
-    def _let_others_go(self) -> None:
-        lead, self._lead = self._lead, None
-        if lead is not None:
-            self._services.leads.release(lead, self._services.clock() if self._meter else None)
+    def _open_gates(self, *, is_over: bool = True) -> None:
+        opening = [gate for gate in self._gates if is_over or not gate.opens_at_end]
+        self._gates = [gate for gate in self._gates if gate not in opening]
+        for gate in opening:
+            self._services.gates.open(gate, self._services.clock() if self._meter else None)
 
     def _settle(self, record: Record | None = None) -> None:
         hold, self.budget_hold = self.budget_hold, None

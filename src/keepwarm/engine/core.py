@@ -106,9 +106,9 @@ class Engine:
     def due_pings(self) -> list[Call]:
         """Calls to send at once, and to finish like any other. Each is given out only once."""
         calls, keep_alive = [], self.services.keep_alive
-        for warm, ping, hold in keep_alive.take_due(self.clock()):
+        for series, ping, hold in keep_alive.take_due(self.clock()):
             call = Call.of(self.services, ping)
-            call.sender, call.series, call.budget_hold = warm.transport, warm, hold
+            call.sender, call.series, call.budget_hold = series.transport, series, hold
             calls.append(call)
         return calls
 

@@ -7,75 +7,73 @@ from msgspec import Struct
 
 from keepwarm.bounded import Bounded
 from keepwarm.engine.faults import Listeners, Notices
-from keepwarm.engine.values import Planned
-from keepwarm.planning.decisions import StandDown
+from keepwarm.planning.decisions import Decision, StandDown
 
 Wake = Callable[[], object]
 
 
-class Lead(Struct, eq=False):
-    """A call in flight that is writing `entries`."""
+class Gate(Struct, eq=False):
+    """Where other calls wait for one that is in flight."""
 
-    entries: list[int]
-    until: float  # after which nobody new waits for it
-    to_the_end: bool
-    followers: Listeners[Wake]
+    names: list[int]  # the entries that it writes; or its application, whose balance awaits a bill
+    until: float  # after which nobody new waits here
+    opens_at_end: bool  # of the reply, and not at its start
+    waiting: Listeners[Wake]
 
 
-class Leads:
+class Gates:
     def __init__(self, seconds: float, notices: Notices) -> None:
         self._seconds = seconds
         self._notices = notices
         self._lock = RLock()
-        self._writing: Bounded[int, Lead] = Bounded(16_384)
-        self._written: Bounded[int, float] = Bounded(4096)  # when each became readable
+        self._closed: Bounded[int, Gate] = Bounded(16_384)  # by each of their names
+        self._written: Bounded[int, float] = Bounded(4096)  # when each entry became readable
 
-    def queue(self, planned: Planned, wake: Wake | None, now: float) -> tuple[bool, Lead | None]:
-        """Whether the call now waits for another, and if not, what others may wait for."""
+    def enter(self, decision: Decision, wake: Wake | None, now: float) -> list[Gate] | None:
+        """None if the call has to wait for `wake`. Else the gates that it closes behind it."""
         with self._lock:
-            ahead = self._ahead_of(planned, now)
-            if ahead is None:
-                return False, self._lead(planned, now + self._seconds)
-            if wake is not None:
-                ahead.followers.add(wake)
-            return wake is not None, None
+            gates = map(self._closed.get, _awaited(decision))
+            if ahead := next((gate for gate in gates if gate and gate.until > now), None):
+                if wake is None:
+                    return []
+                ahead.waiting.add(wake)
+                return None
+            at_end, closed = decision.real.layout.rules.readable_at_end, []
+            if entries := self._cold_entries(decision):
+                closed.append(self._close(entries, now, at_end))
+            if decision.risk:
+                closed.append(self._close([decision.question.sender.application], now, True))
+            return closed
 
-    def _ahead_of(self, planned: Planned, now: float) -> Lead | None:
-        """The call that is writing the longest prefix of this one."""
-        if (decision := planned.decision) is None or not decision.wanted.bill.kept:
-            return None
-        wanted = decision.wanted
-        names = wanted.layout.ids[max(wanted.bill.read, 0) :]
-        if decision.stood_down is StandDown.RISK:  # the next bill will make room
-            names = [decision.question.sender.application, *names]
-        leads = map(self._writing.get, reversed(names))
-        return next((lead for lead in leads if lead and lead.until > now), None)
-
-    def _lead(self, planned: Planned, until: float) -> Lead | None:
-        """Claim the entries that this call writes, where they are large enough to wait for."""
-        if (decision := planned.decision) is None:
-            return None
-        layout, billed, began = planned.layout, decision.real.bill, planned.parsed.at
+    def _cold_entries(self, decision: Decision) -> list[int]:
+        """Those that the call writes, where they are large enough to wait for."""
+        layout, billed, began = decision.real.layout, decision.real.bill, decision.question.at
         worthwhile = layout.tokens(billed.read) + layout.rules.minimum * (billed.read >= 0)
         new = (at for at in billed.kept if at > billed.read and layout.tokens(at) >= worthwhile)
         # One that was written since this call was planned is no longer cold.
-        entries = [layout.ids[at] for at in new if self._written.get(layout.ids[at], -1.0) < began]
-        to_the_end = layout.rules.readable_at_end
-        if not entries and decision.risk:
-            entries, to_the_end = [decision.question.sender.application], True
-        if not entries:
-            return None
-        followers: Listeners[Wake] = Listeners(self._notices, "A waiting task could not be woken")
-        lead = Lead(entries, until, to_the_end, followers)
-        for entry in entries:
-            self._writing.put(entry, lead)
-        return lead
+        return [layout.ids[at] for at in new if self._written.get(layout.ids[at], -1.0) < began]
 
-    def release(self, lead: Lead, written_at: float | None) -> None:
+    def _close(self, names: list[int], now: float, opens_at_end: bool) -> Gate:
+        waiting: Listeners[Wake] = Listeners(self._notices, "A waiting task could not be woken")
+        gate = Gate(names, now + self._seconds, opens_at_end, waiting)
+        for name in names:
+            self._closed.put(name, gate)
+        return gate
+
+    def open(self, gate: Gate, written_at: float | None) -> None:
         with self._lock:
-            for entry in lead.entries:
-                if self._writing.get(entry) is lead:
-                    del self._writing[entry]
+            for name in gate.names:
+                if self._closed.get(name) is gate:
+                    del self._closed[name]
                 if written_at is not None:
-                    self._written.put(entry, written_at)
-        lead.followers.tell()
+                    self._written.put(name, written_at)
+        gate.waiting.tell()
+
+
+def _awaited(decision: Decision) -> list[int]:
+    """The names of the gates that are worth waiting at: the call's longest prefix first."""
+    wanted = decision.wanted
+    names = wanted.layout.ids[max(wanted.bill.read, 0) :][::-1] if wanted.bill.kept else []
+    if decision.stood_down is StandDown.RISK and wanted.cost < decision.real.cost:
+        names.append(decision.question.sender.application)  # its next bill will make room
+    return names

@@ -10,7 +10,7 @@ from keepwarm.engine.budgeting import Budgeting
 from keepwarm.engine.faults import Listeners
 from keepwarm.engine.keepalive.pinging import KeepAlive
 from keepwarm.engine.memory import Memory
-from keepwarm.engine.parallel import Leads
+from keepwarm.engine.parallel import Gates
 from keepwarm.providers.catalog import Catalog
 from keepwarm.settings import Settings
 
@@ -30,7 +30,7 @@ class Services:
         self.counters = counters or MemoryCounters()
         self.budgeting = Budgeting(settings, clock, self.prices, self.counters, notices)
         self.keep_alive = KeepAlive(memory, self.budgeting)
-        self.leads = Leads(settings.hold_parallel_seconds, notices)
+        self.gates = Gates(settings.hold_parallel_seconds, notices)
         self.subscribers: Listeners[Subscriber] = Listeners(notices, "A subscriber failed")
         # Given a request's headers, whatever its record should carry as `trace`.
         self.trace_context: Callable[[Mapping[str, str]], object] = lambda _: None
@@ -55,6 +55,6 @@ class Services:
         self.memory.after_fork()
         self.keep_alive.after_fork()
         self.budgeting.open_holds.clear()  # they are the parent's
-        self.leads = Leads(self.settings.hold_parallel_seconds, self.notices)
+        self.gates = Gates(self.settings.hold_parallel_seconds, self.notices)
         if isinstance(self.counters, MemoryCounters):
             self.counters.after_fork()

@@ -64,6 +64,9 @@ class Trait(IntFlag):
     PENDING = auto()
     UNMETERED = auto()
     IMPORTED = auto()  # the migration gives it to older rows
+    STOOD_DOWN_UNREAD = auto()
+    STOOD_DOWN_LOSSES = auto()
+    STOOD_DOWN_RISK = auto()
 
 
 def _partial_index(name: str, *columns: str, where: str) -> Index:
@@ -179,5 +182,8 @@ def _traits(row: Row) -> int:
         (Trait.PENDING, Flag.PENDING in row["flags"]),
         (Trait.UNMETERED, Flag.UNMETERED in row["flags"]),
         (Trait.IMPORTED, Flag.IMPORTED in row["flags"]),
+        (Trait.STOOD_DOWN_UNREAD, Flag.STOOD_DOWN_UNREAD in row["flags"]),
+        (Trait.STOOD_DOWN_LOSSES, Flag.STOOD_DOWN_LOSSES in row["flags"]),
+        (Trait.STOOD_DOWN_RISK, Flag.STOOD_DOWN_RISK in row["flags"]),
     )
     return sum(int(trait) for trait, holds in held if holds)

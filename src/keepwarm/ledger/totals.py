@@ -85,6 +85,9 @@ class Totals(Struct, frozen=True, kw_only=True):
     floor: int = 0  # a fee or a higher rate has no price, so `cost` has only a part
     failed: int
     imported: int = 0  # from an agent's log, so a subscription may have covered them
+    stood_down_unread: int = 0  # calls that went as they came, for each reason in `StandDown`
+    stood_down_losses: int = 0
+    stood_down_risk: int = 0
 
 
 class Summary(Struct, frozen=True, kw_only=True):
@@ -309,4 +312,7 @@ def _totals(parts: Sequence[_Part]) -> Totals:
         floor=count(Trait.FLOOR.value),
         failed=count(_FAILED),
         imported=count(Trait.IMPORTED.value),
+        stood_down_unread=count(Trait.STOOD_DOWN_UNREAD.value),
+        stood_down_losses=count(Trait.STOOD_DOWN_LOSSES.value),
+        stood_down_risk=count(Trait.STOOD_DOWN_RISK.value),
     )

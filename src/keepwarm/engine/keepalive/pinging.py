@@ -18,9 +18,9 @@ from keepwarm.engine.parallel import Wake
 from keepwarm.engine.values import Parsed, Planned
 from keepwarm.errors import BudgetExceeded
 from keepwarm.formats.usage import Usage
-from keepwarm.planning.decisions import Decision
 from keepwarm.planning.lessons import Accepted
 from keepwarm.planning.pings import Schedule, Series
+from keepwarm.providers.rules import Rules
 
 if TYPE_CHECKING:
     from keepwarm.engine.services import Services
@@ -28,19 +28,18 @@ if TYPE_CHECKING:
 MAX_BYTES = 64 * 2**20  # of the requests that are kept
 _ACCOUNT_ERRORS = (401, 402, 403, 429)
 _ASK_AGAIN = 0.5  # seconds, while open calls hold the room that a ping needs
-_MILLION = Usage(uncached=10**6)
 
 
-class Warm(Series, kw_only=True):
-    """A series that is really sent."""
+class RealSeries(Series, kw_only=True):
+    """A series of pings that are really sent, and not only imagined."""
 
     ping: Planned
     usage: Usage  # of a ping that finds its entry
-    transport: object  # whatever helps the shell to send it
-    expires_at: float  # the entry, unless the next ping arrives
-    deadline: float = math.inf  # likewise for the ping that was last given out
+    transport: object  # the `sender` that was given to `prepare`
+    expires_at: float  # when the entry is lost, unless the next ping arrives
+    deadline: float = math.inf  # by which the ping that was last given out has to be sent
     service_tier: str | None = None
-    in_flight: bool = False
+    is_unanswered: bool = False  # that ping is still in flight
 
 
 class KeepAlive:
@@ -53,7 +52,7 @@ class KeepAlive:
 
     def after_fork(self) -> None:
         """The parent goes on sending its own pings."""
-        self._schedule, self._bytes = Schedule[Warm](), 0
+        self._schedule, self._bytes = Schedule[RealSeries](), 0
 
     def next_at(self) -> float | None:
         with self._memory.lock:
@@ -63,24 +62,26 @@ class KeepAlive:
     def overtake(self, lesson: Accepted) -> None:
         self._schedule.overtake(lesson.at, lesson.conversation, lesson.prefixes)
 
-    def start(self, planned: Planned, headers: dict[str, str], transport: object) -> Warm | None:
+    def start(
+        self, planned: Planned, headers: dict[str, str], transport: object
+    ) -> RealSeries | None:
         """Schedule the pings of a call that was accepted, if the planner wants any."""
         decision = planned.decision
-        if decision is None or (series := decision.real.series(decision.question)) is None:
+        if decision is None or (wanted := decision.real.series(decision.question)) is None:
             return None
         if (found := ping_for(planned, decision, headers)) is None:
             return None
-        expiry = series.began + series.seconds
-        warm = Warm(
-            *astuple(series), ping=found[0], usage=found[1], transport=transport, expires_at=expiry
+        (ping, usage), expiry = found, wanted.began + wanted.seconds
+        series = RealSeries(
+            *astuple(wanted), ping=ping, usage=usage, transport=transport, expires_at=expiry
         )
         with self._memory.lock:
-            self._schedule.add(warm)
+            self._schedule.add(series)
             self._make_room(len(planned.parsed.body))
-            is_first = self._schedule.first() is warm
+            is_first = self._schedule.first() is series
         if is_first:
             self.watchers.tell()
-        return warm
+        return series
 
     def _make_room(self, added: int) -> None:
         """The longest idle are the least likely to be wanted again."""
@@ -92,9 +93,9 @@ class KeepAlive:
                     self._bytes -= len(each.ping.parsed.body)
                     self._schedule.drop(each)
 
-    def stop(self, warm: Warm) -> None:
+    def stop(self, series: RealSeries) -> None:
         with self._memory.lock:
-            self._schedule.drop(warm)
+            self._schedule.drop(series)
 
     def load_prices(self) -> None:
         """The first look-up is slow, and should not come out of a ping's few seconds of margin."""
@@ -106,50 +107,52 @@ class KeepAlive:
         except Exception as error:
             self._notices.fault("Prices could not be loaded for pings", error)
 
-    def take_due(self, now: float) -> Iterator[tuple[Warm, Planned, Hold]]:
+    def take_due(self, now: float) -> Iterator[tuple[RealSeries, Planned, Hold]]:
         """The pings whose time has come, each with its cost held against the budgets."""
         while (taken := self._next_due(now)) is not None:
-            warm, ping = taken
+            series, ping = taken
             try:
-                hold = self._hold(warm, ping)
+                hold = self._hold(series, ping)
             except BudgetExceeded as refusal:
-                self._refused(warm, refusal, now)
+                self._refused(series, refusal, now)
                 continue
             except Exception as error:
                 hold = None
                 self._notices.fault("A ping was not sent", error)
             with self._memory.lock:
                 if hold is None:
-                    self._schedule.drop(warm)
+                    self._schedule.drop(series)
                     continue
-                warm.deadline, warm.expires_at = warm.expires_at, now + warm.seconds
-                warm.in_flight = True
-                self._schedule.sent(warm, now)
-            yield warm, ping, hold
+                series.deadline, series.expires_at = series.expires_at, now + series.seconds
+                series.is_unanswered = True
+                self._schedule.sent(series, now)
+            yield series, ping, hold
 
-    def _next_due(self, now: float) -> tuple[Warm, Planned] | None:
-        memory = self._memory
+    def _next_due(self, now: float) -> tuple[RealSeries, Planned] | None:
+        memory, planner = self._memory, self._memory.planner
         with memory.lock:
-            while (warm := self._schedule.first()) is not None and warm.due <= now:
-                planned = warm.ping.decision
-                assert planned is not None
+            while (series := self._schedule.first()) is not None and series.due <= now:
+                decision = series.ping.decision
+                assert decision is not None
+                risk = decision.real.cold_cost
                 # After a sleep, or a ping that was never answered, another would only write.
-                is_lost = now >= warm.expires_at or warm.in_flight
-                risk = planned.real.cold_cost
-                can_bear = risk <= memory.planner.room(warm.sender, 0, now)
-                if is_lost or not can_bear or memory.has_moved_on(warm.conversation):
-                    self._schedule.drop(warm)
-                    continue
-                self._schedule.put_off(warm, math.inf)
-                question = replace(planned.question, at=now)
-                decision = Decision(question, [], planned.options, planned.wanted, risk=risk)
-                memory.planner.in_flight.add(decision)
-                parsed = replace(warm.ping.parsed, id=urandom(16).hex(), at=now)
-                return warm, replace(warm.ping, parsed=parsed, decision=decision)
+                is_lost = now >= series.expires_at or series.is_unanswered
+                if is_lost or memory.has_moved_on(series.conversation):
+                    self._schedule.drop(series)
+                elif risk <= planner.room(series.sender, 0, now):
+                    self._schedule.put_off(series, math.inf)
+                    question = replace(decision.question, at=now)
+                    planner.in_flight.add(staked := replace(decision, question=question, risk=risk))
+                    parsed = replace(series.ping.parsed, id=urandom(16).hex(), at=now)
+                    return series, replace(series.ping, parsed=parsed, decision=staked)
+                elif planner.in_flight:  # their bills may make room
+                    self._schedule.put_off(series, now + _ASK_AGAIN)
+                else:
+                    self._schedule.drop(series)
         return None
 
-    def _hold(self, warm: Warm, ping: Planned) -> Hold | None:
-        parsed, usage, tier = ping.parsed, warm.usage, warm.service_tier
+    def _hold(self, series: RealSeries, ping: Planned) -> Hold | None:
+        parsed, usage, tier = ping.parsed, series.usage, series.service_tier
         hold = self._budgeting.hold_for(parsed, lambda: bounds_of(ping, usage, tier))
         if hold is None or self._budgeting.price(parsed, usage, tier) is None:
             self._notices.once(
@@ -159,43 +162,41 @@ class KeepAlive:
         hold.take()
         return hold
 
-    def _refused(self, warm: Warm, refusal: BudgetExceeded, now: float) -> None:
+    def _refused(self, series: RealSeries, refusal: BudgetExceeded, now: float) -> None:
         with self._memory.lock:
             if refusal.for_now:
-                self._schedule.put_off(warm, now + _ASK_AGAIN)
+                self._schedule.put_off(series, now + _ASK_AGAIN)
                 return
-            self._schedule.drop(warm)
+            self._schedule.drop(series)
         if refusal.setting == PING_CAP:
             self._notices.once("Pings have reached keep_alive_daily_usd, and resume at 00:00 UTC.")
 
-    def finished(self, warm: Warm, record: Record) -> None:
+    def finished(self, series: RealSeries, record: Record) -> None:
         """Hear how the real call, or one of its pings, ended."""
-        usage, rules = record.usage, warm.ping.parsed.rules
+        usage, rules = record.usage, series.ping.parsed.rules
         if record.kind == "ping":
-            warm.in_flight, record.estimated_input = False, warm.usage.total_input
-            was_read = usage is not None and usage.cache_read >= warm.usage.cache_read / 2
-            goes_on = (
-                was_read
-                and usage is not None
-                and cost_of(usage, rules) < 2 * cost_of(warm.usage, rules)
-            )
-        elif goes_on := usage is None:  # a reply that was cut short was still cached
-            pass
-        elif usage is not None:
-            warm.service_tier = record.service_tier
+            series.is_unanswered = False
+            if usage is None or not _went_as_planned(usage, series.usage, rules):
+                self.stop(series)
+        elif usage is not None:  # a reply that was cut short was still cached
+            series.service_tier = record.service_tier
             scale = usage.total_input / max(record.estimated_input, 1)
-            warm.usage = replace(warm.usage, cache_read=round(warm.usage.cache_read * scale))
+            series.usage = replace(series.usage, cache_read=round(series.usage.cache_read * scale))
             # Where writes are free, nobody reports them, and the first ping is the test.
-            goes_on = rules.lifetimes[0].write == 1 or bool(usage.cache_read or usage.cache_write)
-            goes_on &= not {Flag.CACHE_UNREPORTED, Flag.SERVER_TOOLS} & {*record.flags}
-        if not goes_on:
-            self.stop(warm)
+            is_cached = rules.lifetimes[0].write == 1 or usage.cache_read or usage.cache_write
+            if not is_cached or {Flag.CACHE_UNREPORTED, Flag.SERVER_TOOLS} & {*record.flags}:
+                self.stop(series)
         if record.kind == "ping" and record.status in _ACCOUNT_ERRORS:
             self._notices.once(f"A ping got status {record.status}, so its account's were stopped.")
             with self._memory.lock:
                 for other in self._schedule:
-                    if other.ping.parsed.account == warm.ping.parsed.account:
+                    if other.ping.parsed.account == series.ping.parsed.account:
                         self._schedule.drop(other)
+
+
+def _went_as_planned(usage: Usage, planned: Usage, rules: Rules) -> bool:
+    is_read = usage.cache_read >= planned.cache_read / 2
+    return is_read and cost_of(usage, rules) < 2 * cost_of(planned, rules)
 
 
 def token_price(services: "Services", parsed: Parsed) -> float:

@@ -41,7 +41,8 @@ def ping_for(
     assert real.pings is not None
     index, theirs = real.pings.index, {marker.index for marker in layout.theirs.markers}
     markers = tuple(m for m in real.marking.markers if m.index <= index or m.index in theirs)
-    ping = replace(planned, parsed=replace(parsed, kind="ping", before=None, trace=None))
+    parsed = replace(parsed, kind="ping", before=None, trace=None)
+    ping = replace(planned, parsed=parsed, flags=(), rejected=frozenset())
     marked = editing.write_marking(replace(ping, ours=replace(real.marking, markers=markers))).json
     if planned.key and editing.CACHE_KEY in planned.edits:
         marked = parsed.dialect.set_key(marked, planned.key)
@@ -56,9 +57,8 @@ def ping_for(
     marking = replace(real.marking, markers=tuple(m for m in markers if m.index <= index))
     entries = {at: Entry(parsed.at, kept[at], real.bill.is_free) for at in kept}
     option = Option.of(layout, marking, entries, parsed.at)
-    ping = replace(
-        ping, decision=Decision(decision.question, [], {World.REAL: option}, option, shared=index)
-    )
+    decision = Decision(decision.question, [], {World.REAL: option}, option, shared=index)
+    ping = replace(ping, prompt=layout, ours=marking, decision=decision)
     cheap = _cheapest(ping, headers, short)
     return (cheap, replace(usage, output=cheap.parsed.output_limit or 0)) if cheap else None
 
