@@ -83,6 +83,23 @@ def test_what_is_unknown_is_counted_and_is_not_zero(report):
     assert picked(data, "failed cost saved hit_rate") == [2, "2.0084", "0.0486", 18_000 / 18_500]
 
 
+@pytest.mark.parametrize(
+    ("flag", "why"),
+    [
+        ("stood_down_unread", "has not read back"),
+        ("stood_down_losses", "cost more than they saved"),
+        ("stood_down_risk", "yet to prove themselves"),
+    ],
+)
+def test_it_says_when_keepwarm_has_stood_down_and_why(report, command, flag, why):
+    data = report(record(), record(flags=(flag,)), record(flags=(flag,)))
+    counts = {name: n for name, n in data["groups"][0].items() if "stood_down" in name and n}
+    assert counts == {flag: data[flag]} == {flag: 2}
+    said = " ".join(command("report")[1].split())
+    assert "2 left to your own caching: keepwarm stood down" in said
+    assert why in said
+
+
 def test_simulated_money_stays_apart(report, command):
     assert picked(report(record(simulated=True)), "calls simulated simulation") == [1, True, None]
     data = report(record(usage=WRITE))

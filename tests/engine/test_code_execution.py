@@ -69,7 +69,7 @@ def test_a_programs_output_gets_no_breakpoint(caller):
     call = {"type": "function_call", "call_id": "a", "name": "stock", "caller": caller}
     output = {"type": "function_call_output", "call_id": "a", "output": text(3000)}
     request = {"model": "gpt-5.6", "input": [user("Count"), call, output, user("And?")]}
-    blocks = prepare(Engine(), request, RESPONSES, KEY).planned.view.layout.blocks
+    blocks = prepare(Engine(), request, RESPONSES, KEY).planned.layout.blocks
     assert blocks[2].markable is (caller is DIRECT)
 
 

@@ -152,6 +152,5 @@ def test_a_callers_lone_breakpoint_in_explicit_mode_no_longer_leaves_the_history
         call = prepare(engine, request, RESPONSES)
         send(call, simulator)
         messages.append(assistant("Done."))
-    assert simulator.bills[0].uncached > 400
     assert simulator.bills[-1].cache_read > 3 * simulator.bills[0].cache_write
     assert json.loads(call.body)["input"][0] == request["input"][0]

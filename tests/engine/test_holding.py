@@ -1,6 +1,7 @@
 """`hold_parallel` and warming in the pure engine."""
 
 import json
+from functools import partial
 
 import pytest
 
@@ -75,6 +76,25 @@ def test_only_a_shared_cold_prefix_is_waited_for(engine):
     answer(leader)
     assert [call.hold(list) for call in asking(engine, 3)] == [None] * 3
     assert [call.hold(list) for call in asking(Engine(), 2)] == [None] * 2
+
+
+@pytest.mark.parametrize("asked", [10, 1500], ids=["short questions", "long questions"])
+def test_more_calls_than_the_balance_can_bear_at_once_still_write_once(engine, asked):
+    simulator, usages, woken = Simulator(engine.clock), [], []
+    requests = [claude(user(text(asked, f"question {n}")), system=text(8000)) for n in range(100)]
+    calls = [prepare(engine, request) for request in requests]
+    while calls:
+        going = [call for call in calls if call.hold(partial(woken.append, call)) is None]
+        replies = [simulator.respond(call.url, call.headers, call.body) for call in going]
+        usages += [answer(c, reply.body).usage for c, reply in zip(going, replies, strict=True)]
+        calls, woken[:] = [call.again() for call in woken], []
+    assert [usage.cache_read >= 7000 for usage in usages] == [False] + [True] * 99
+
+
+def test_a_call_that_would_read_nothing_does_not_wait_for_the_balance(engine):
+    calls = [prepare(engine, claude(user(text(3000, f"job {n}")), system="Go.")) for n in range(60)]
+    assert [call.hold(list) for call in calls] == [None] * 60
+    assert "stood_down_risk" in calls[-1].finish().flags
 
 
 def test_qwen_is_waited_for_to_the_end(engine):

@@ -10,6 +10,7 @@ import pytest
 from keepwarm import Engine, Settings
 from keepwarm.accounting.counters import MemoryCounters
 from keepwarm.engine.keepalive import pinging
+from keepwarm.planning import search
 from keepwarm.simulator import Simulator
 from keepwarm.simulator.clock import VirtualClock
 from tests.support.calls import (
@@ -29,7 +30,7 @@ from tests.support.calls import (
     text,
     user,
 )
-from tests.support.upkeep import insist
+from tests.support.upkeep import insist, insisting_on
 
 GEMINI = "https://generativelanguage.googleapis.com/v1beta/models/gemini-2.5-flash"
 TOOL = {"name": "look", "description": text(1500, "tool"), "input_schema": {"type": "object"}}
@@ -308,17 +309,23 @@ def test_the_stream_follows_the_conversation_to_another_engine(world, learned_fi
     assert len(other.idle()) == 3
 
 
-@pytest.mark.parametrize(("side_by_side", "streams"), [(False, 1), (True, 3)])
-def test_a_summary_ends_the_pings_of_the_history_that_it_replaces(world, side_by_side, streams):
-    requests = [
-        claude(FIRST),
-        claude(user(text(1600, "other"))),
-        claude(FIRST, assistant("Yes"), user("So")),
-    ]
-    for request in [*requests[:: 2 - side_by_side], claude(user(text(300, "summary")))]:
-        world.call(request)
-        world.clock.advance(1)
-    assert len({record.conversation for record in world.idle()}) == streams
+def test_a_pings_row_has_its_own_estimates(monkeypatch):
+    insist(monkeypatch, keep="system")
+    world = World()
+    world.call()
+    ping = world.idle()[0]
+    assert ping.estimated_input == pytest.approx(ping.usage.total_input, rel=0.25)
+    assert ping.markers == ("system 5m",)
+
+
+def test_pings_that_the_balance_cannot_bear_at_once_wait_for_each_others_bills(monkeypatch):
+    monkeypatch.setattr(search, "cheapest", insisting_on(1))
+    world = World()
+    chats = {world.call(claude(user(text(500, f"chat {n}")))).conversation for n in range(40)}
+    first = world.due()
+    assert 0 < len(first) < len(chats)
+    pings = [send(ping, world.simulator) for ping in first] + world.idle()
+    assert {ping.conversation for ping in pings if not ping.usage.cache_write} == chats
 
 
 def test_no_ping_while_the_next_turn_is_in_flight(world):

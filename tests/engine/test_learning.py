@@ -148,11 +148,10 @@ def test_the_cache_hint_overrules_what_was_learned():
     assert TAIL in markers(call.body)
 
 
-@pytest.mark.parametrize(("retime", "lifetime"), [(False, None), (True, "1h")])
-def test_a_callers_marker_is_retimed_only_on_request(retime, lifetime):
-    world = World(retime_markers=retime)
-    world.one_shots(15, 1500, system=[blocks(text(2000))[0] | {"cache_control": MARK}])
-    assert world.markers["system[0]"] == lifetime
+@pytest.mark.parametrize(("retime", "read"), [(False, 0), (True, 2000)])
+def test_a_callers_marker_is_retimed_only_on_request(retime, read):
+    world, system = World(retime_markers=retime), [blocks(text(2000))[0] | {"cache_control": MARK}]
+    assert world.one_shots(15, 1500, system=system).cache_read == read
 
 
 def test_a_cache_point_is_retimed_to_the_lifetime_that_was_set():

@@ -70,7 +70,7 @@ def test_an_internal_error_sends_the_callers_bytes_and_logs_no_text(monkeypatch,
     def fail(*_):
         raise KeyError("private words")
 
-    monkeypatch.setattr(editing, "write_plan", fail)
+    monkeypatch.setattr(editing, "write_marking", fail)
     call = prepare(Engine(), claude())
     assert json.loads(call.body) == claude()
     assert answer(call, {"usage": {"input_tokens": 9}}).usage.total_input == 9

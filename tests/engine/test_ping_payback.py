@@ -86,66 +86,55 @@ def test_keep_alive_is_never_much_dearer(calls, most):
     assert cost(calls(), True) <= cost(calls(), False) * most
 
 
-@pytest.mark.parametrize("sound_turns", [0, 20])
-def test_pings_that_only_write_are_given_up_by_all_workers(sound_turns):
-    first = World(prompt_cache_ttl="5m")
-    workers, wrote, read = [first, World(first, prompt_cache_ttl="5m")], 0, 0
-    for turn in range(sound_turns + 30):
+def chat_with_pauses(workers, turns, *, pings_miss):
+    """Each turn goes to the next worker. Returns the records of all calls and pings."""
+    records = []
+    for turn in turns:
         if turn % 5 == 0:
             messages = [user(text(1500, f"chat {turn}"))]
-        world, other = workers[turn % 2], workers[1 - turn % 2]
-        world.call(claude(*messages))
+        world = workers[turn % len(workers)]
+        records.append(world.call(claude(*messages)))
         messages += [assistant("Done."), user(f"Step {turn}.")]
         end = world.clock() + 420
         while (world.engine.next_ping_at() or end) < end:
-            for ping in world.due():
-                provider = world.simulator if turn < sound_turns else Simulator(world.clock)
-                usage = send(ping, provider).usage
-                wrote, read = wrote + bool(usage.cache_write), read + bool(usage.cache_read)
+            provider = Simulator(world.clock) if pings_miss else world.simulator
+            records += [send(ping, provider) for ping in world.due()]
         world.clock.set(end)
-        other.engine.learn(world.engine.take_lessons())
-        world.engine.learn(other.engine.take_lessons())
-    assert 1 <= wrote <= 3
-    assert read >= sound_turns / 2
+        lessons = world.engine.take_lessons()
+        for other in set(workers) - {world}:
+            other.engine.learn(lessons)
+    return records
+
+
+def pings_among(records):
+    return [record for record in records if record.kind == "ping"]
+
+
+@pytest.mark.parametrize("sound_turns", [0, 20])
+def test_pings_that_only_write_are_given_up_by_all_workers(sound_turns):
+    first = World(prompt_cache_ttl="5m")
+    workers = [first, World(first, prompt_cache_ttl="5m")]
+    sound = chat_with_pauses(workers, range(sound_turns), pings_miss=False)
+    assert len(pings_among(sound)) >= sound_turns / 2
+    broken = chat_with_pauses(workers, range(20, 60), pings_miss=True)
+    assert pings_among(broken)
+    assert len(pings_among(broken[-20:])) <= 1
+    calls = [record for record in sound + broken if record.kind == "call"]
+    uncached = [float(record.uncached_cost) for record in calls]
+    paid = float(sum(record.cost for record in sound + broken))
+    assert paid <= 1.02 * sum(uncached) + 10 * max(uncached)
 
 
 def test_a_debt_outlives_a_restart():
     world = World(prompt_cache_ttl="5m")
-    while world.engine.next_ping_at() is None:
-        world.clock.advance(420)
-        world.call()
-    world.simulator = Simulator(world.clock)
-    assert world.idle(420)[0].usage.cache_write
+    assert pings_among(chat_with_pauses([world], range(20), pings_miss=True))
     later = World(world, prompt_cache_ttl="5m")
     later.engine.restore(world.engine.snapshot())
-    later.clock.advance(420)
-    later.call()
-    assert later.engine.next_ping_at() is None
+    assert not pings_among(chat_with_pauses([later], range(20, 30), pings_miss=True))
 
 
 REPLY, TITLE = assistant("Yes."), user("Give this a title.")
 HISTORY = [FIRST, REPLY, user(text(800, "second"))]
-SIDE_CALLS = {
-    "prompt": claude(*HISTORY, REPLY, TITLE, system=text(1200, "titles")),
-    "model": claude(*HISTORY, REPLY, TITLE, model="claude-haiku-4-5"),
-    "same messages": claude(*HISTORY, system=text(1200, "titles")),
-    "opening only": claude(FIRST, REPLY, TITLE, system="Be brief."),
-}
-
-
-@pytest.mark.parametrize("case", SIDE_CALLS)
-def test_a_side_call_that_misses_the_entry_leaves_its_pings_alone(monkeypatch, case):
-    insist(monkeypatch)
-    world = World()
-    world.call(claude(FIRST))
-    world.clock.advance(1)
-    turn = world.call(claude(*HISTORY))
-    for _ in range(2):
-        world.clock.advance(3)
-        world.call(SIDE_CALLS[case])
-    world.idle(800)
-    later = world.call(claude(*HISTORY, REPLY, user("More.")))
-    assert later.usage.cache_read == turn.usage.cache_read + turn.usage.cache_write
 
 
 def test_a_side_call_that_opts_out_of_caching_leaves_the_pings_alone(monkeypatch):

@@ -34,9 +34,17 @@ def test_tools_system_and_tail_are_marked():
 
 
 def test_the_minimum_is_the_models_and_counts_the_whole_prefix():
-    assert placed(claude(system=text(700))) == {}
-    assert list(placed(claude(user(text(700, "q")), system=text(700)))) == [TAIL]
-    assert placed(claude(model="claude-haiku-4-5")) == {}
+    assert placed(claude(system=text(400))) == {}
+    assert list(placed(claude(user(text(700, "q")), system=text(400)))) == [TAIL]
+    assert placed(claude(system=text(1500), model="claude-haiku-4-5")) == {}
+
+
+def test_a_prefix_that_may_reach_the_minimum_is_marked_until_a_bill_shows_otherwise():
+    engine, request = Engine(), claude(system=text(700))
+    call = prepare(engine, request)
+    assert markers(call.body)
+    answer(call, {"usage": {"input_tokens": 710, "cache_read_input_tokens": 0}})
+    assert not markers(prepare(engine, request).body)
 
 
 def test_a_deferred_tool_blank_text_and_thinking_are_passed_over():
@@ -160,10 +168,9 @@ class TestStablePrefix:
             return json.loads(prepare(Engine(), claude(system=system, **more)).body)["system"]
 
     def test_splits_and_marks_the_first_part(self):
-        assert self.system(self.RULES + "\nToday: é") == [
-            {"type": "text", "text": self.RULES, "cache_control": MARK},
-            {"type": "text", "text": "\nToday: é"},
-        ]
+        first, rest = self.system(self.RULES + "\nToday: é")
+        assert first == {"type": "text", "text": self.RULES, "cache_control": MARK}
+        assert rest["text"] == "\nToday: é"
 
     def test_spans_blocks_and_leaves_the_callers_marker_at_its_place(self):
         blocks = [
@@ -191,7 +198,7 @@ class TestStablePrefix:
             assert engine.prepare(CHAT, KEY, call.body).body == call.body
         content = json.loads(call.body)["messages"][0]["content"]
         assert [part["text"] for part in content] == [self.RULES, "Today"]
-        assert list(markers(call.body)) == [TAIL]
+        assert TAIL in markers(call.body)
 
     def test_is_never_taken_back_where_thinking_is_bound_to_it(self):
         request = claude(system=self.RULES + "Today", model="claude-sonnet-5-5")

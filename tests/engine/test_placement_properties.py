@@ -128,7 +128,7 @@ def test_placement_is_always_legal(url, ttl):
                 assert set(sent.values()) <= {"1h" if ttl == "1h" else None}
             assert engine.prepare(url, KEY, call.body).body == call.body
             record = send(call, simulator)  # which refuses a marker where the provider does
-            if record.usage.total_input < 700:
+            if record.usage.total_input < 400:  # too far under the minimum for any doubt
                 assert sent == theirs
             added += len(sent) - len(theirs)
     assert added > 50

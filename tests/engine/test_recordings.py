@@ -65,6 +65,7 @@ def test_every_request_keeps_its_meaning(ttl, minimum, caplog):
         assert len(markers(call.body)) <= max(4, len(markers(body))), exchange["id"]
         assert engine.prepare(call.url, call.headers, call.body).body == call.body, exchange["id"]
         edited += call.body != body
+        call.finish()  # else its stake would count against the next
     assert edited > (450 if minimum else 200)
     faults = [
         r.message for r in caplog.records if r.levelno >= logging.WARNING and ".py:" in r.message

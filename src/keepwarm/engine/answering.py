@@ -212,10 +212,18 @@ def _model(
             counted[option.layout] = recounted(option, usage, is_real=False)
         return counted[option.layout]
 
-    def modelled(option: Option) -> Usage:
-        return usage if is_alike(option, real) else option.usage(lengths(option), usage.output)
+    def expected(option: Option) -> Usage:
+        return option.usage(lengths(option), usage.output)
 
-    record.modelled = real.usage(lengths(real), usage.output)
+    def modelled(option: Option) -> Usage:
+        if is_alike(option, real):
+            return usage
+        # An automatic cache reads on into a block, by an amount that only the bill shows.
+        is_near = abs(expected(option).cache_read - expected(real).cache_read) <= parsed.rules.step
+        return usage if is_near and option.bill.is_free and real.bill.is_free else expected(option)
+
+    # The projection takes edits to be accepted, so a rejection is an error of the model's.
+    record.modelled = expected(decision.wanted if planned.rejected else real)
     own = modelled(options[World.OWN]) if parsed.endpoint.rollout > 0 else usage
     record.baseline = own = _read_up_to_note(planned, options[World.OWN], own, usage)
     ours = {World.REAL: usage}
