@@ -6,7 +6,7 @@ import random
 import pytest
 
 from keepwarm import Engine
-from keepwarm.engine import editing
+from keepwarm.engine import deciding
 from keepwarm.simulator import VirtualClock
 from tests.support.calls import (
     ANTHROPIC,
@@ -70,7 +70,7 @@ def test_an_internal_error_sends_the_callers_bytes_and_logs_no_text(monkeypatch,
     def fail(*_):
         raise KeyError("private words")
 
-    monkeypatch.setattr(editing, "write_marking", fail)
+    monkeypatch.setattr(deciding, "apply", fail)
     call = prepare(Engine(), claude())
     assert json.loads(call.body) == claude()
     assert answer(call, {"usage": {"input_tokens": 9}}).usage.total_input == 9

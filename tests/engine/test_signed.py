@@ -255,7 +255,7 @@ def test_a_form_outlasts_the_eviction_of_its_turns():
     engine, chat = taught(world, "all"), Chat(SHAPES["all"]("Ann"))
     for _ in range(7):
         assert "fallback" not in chat.turn(world, engine).flags
-        engine.memory.forms.clear()
+        engine.memory.past_edits.forms.clear()
 
 
 @pytest.mark.parametrize("url", [ANTHROPIC, CONVERSE])

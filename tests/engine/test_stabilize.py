@@ -10,8 +10,8 @@ import pytest
 
 import keepwarm
 from keepwarm import Engine, Settings
-from keepwarm.engine.stabilize.loose_lines import loose_lines
-from keepwarm.engine.stabilize.stabilizer import CLOSE, OPEN
+from keepwarm.engine.edits import CLOSE, OPEN
+from keepwarm.engine.stabilize.lines import loose_lines
 from keepwarm.simulator import Simulator, VirtualClock
 from keepwarm.simulator.requests import home_url
 from keepwarm.simulator.translate import from_chat

@@ -5,9 +5,9 @@ from typing import NamedTuple
 from msgspec import Raw
 
 from keepwarm.cache.layout import Layout, Marker
-from keepwarm.engine import editing
+from keepwarm.engine import editing, edits
 from keepwarm.engine.services import Services
-from keepwarm.engine.trust import Edits
+from keepwarm.engine.trust import EditKinds
 from keepwarm.formats.base import Dialect
 from keepwarm.formats.batches import LARGEST_BATCH, requests_in, with_requests
 from keepwarm.formats.document import Document
@@ -29,7 +29,7 @@ class _Cache(NamedTuple):
     name: int
     rules: Rules
     terms: Terms
-    paused: Edits
+    paused: EditKinds
 
 
 class BatchMarker:
@@ -90,8 +90,7 @@ class BatchMarker:
             keyed=self._services.memory.keyed,
             cache=cache.name,
             accepts=lambda block: (
-                dialect.accepts(block, rules)
-                and not (paused and editing.marker_on(block) in paused)
+                dialect.accepts(block, rules) and not (paused and edits.marker_on(block) in paused)
             ),
             theirs=editing.marking_in(dialect, request, rules),
         )
@@ -112,7 +111,7 @@ class BatchMarker:
             paused = memory.trust.paused(name, "", name, now)
             short_billed = memory.planner.lifetimes(name).short_until > now
         lifetimes = rules.lifetimes
-        if editing.LONG_LIFETIME in paused or (short_billed and endpoint.ttl == "auto"):
+        if edits.LONG_LIFETIME in paused or (short_billed and endpoint.ttl == "auto"):
             lifetimes = lifetimes[:1]
         elif endpoint.ttl != "auto":
             lifetimes = (

@@ -15,7 +15,7 @@ from keepwarm.engine.answering import record_of
 from keepwarm.engine.budgeting import Hold
 from keepwarm.engine.deciding import next_try, plan
 from keepwarm.engine.diagnosing import accept
-from keepwarm.engine.editing import STREAM_USAGE
+from keepwarm.engine.edits import STREAM_USAGE
 from keepwarm.engine.faults import gave_up, never_left
 from keepwarm.engine.keepalive.pinging import RealSeries
 from keepwarm.engine.learning import learn_from_reply, learn_from_request
@@ -157,7 +157,7 @@ class Call:
         try:
             self._reply_headers = {name.lower(): value for name, value in response_headers.items()}
             if 200 <= status < 300:
-                hide_usage = STREAM_USAGE in planned.edits
+                hide_usage = STREAM_USAGE in planned.kinds
                 dialect, notices = planned.parsed.dialect, self._services.notices
                 self._meter = Meter(dialect, self._reply_headers, hide_usage, notices)
                 document = planned.parsed.document

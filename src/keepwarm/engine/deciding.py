@@ -1,86 +1,90 @@
-"""The second value: the edits to make. Each step takes a `Planned`, and gives the next."""
+"""The second value: chooses the edits. Each step takes a `Planned`, and gives the next."""
+
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from keepwarm.accounting.record import Flag
-from keepwarm.cache.layout import Marker, Marking
-from keepwarm.engine import editing, replacing, retries, rollout
-from keepwarm.engine.editing import edited, noted
+from keepwarm.cache.layout import Layout, Marker, Marking
+from keepwarm.engine import edits, retries, rollout, signed, stable_prefix
+from keepwarm.engine.editing import apply, first_turns, laid_out, marking_in, offer
+from keepwarm.engine.edits import AddNote, AskDiagnosis, AskUsage, Cut, Mark, Route, Unmark
 from keepwarm.engine.keepalive.requests import can_ping
 from keepwarm.engine.memory import Memory
+from keepwarm.engine.retries import FirstTry
 from keepwarm.engine.services import Services
-from keepwarm.engine.stabilize import forms, signed, splitting, stabilizer, stable_prefix
-from keepwarm.engine.stabilize.repairs import Recipe
+from keepwarm.engine.stabilize import rearranging, splitting
 from keepwarm.engine.values import Parsed, Planned
+from keepwarm.formats.base import MARKED, REQUEST_MARKER_PATH
+from keepwarm.formats.reader import HEAD_BYTES, Keyed
 from keepwarm.planning import search
 from keepwarm.planning.decisions import Question, StandDown
 from keepwarm.planning.search import Limits
-from keepwarm.providers.rules import Control, Lifetime
+from keepwarm.providers.rules import Control, Lifetime, Routing
 
 STOOD_DOWN = {
     StandDown.UNREAD: Flag.STOOD_DOWN_UNREAD,
     StandDown.LOSSES: Flag.STOOD_DOWN_LOSSES,
     StandDown.RISK: Flag.STOOD_DOWN_RISK,
 }
+_SPARED_CUTS = 2  # of each text
 
 
 def plan(services: Services, parsed: Parsed) -> Planned:
     """Never raises. In shadow or a rollout, every call is planned, and only some go as planned."""
-    planned = untouched = _untouched(services, parsed)
+    memory = services.memory
+    planned = untouched = _untouched(parsed)
     if parsed.prompt is None:
         return untouched
     try:
-        is_on = (
-            not parsed.projects or parsed.kind == "warm" or rollout.is_on(services.memory, parsed)
-        )
-        planned, retry = _least(services, untouched, is_on=True, imagined=not is_on)
-        wanted = _with_edits(services, planned, retry, is_on)
+        is_on = not parsed.projects or parsed.kind == "warm" or rollout.is_on(memory, parsed)
+        token = parsed.dialect.redeems(untouched.json) if parsed.is_ours_to_edit else None
+        first_try = retries.first_try(memory, parsed, token) if token else None
+        if is_on:
+            planned = least = _least(services, untouched, first_try)
+        else:
+            planned = signed.keep_form(services, untouched, is_on=False)
+            least = _least(services, untouched, first_try, imagined=True)
+        wanted = _wanted(services, least, first_try, is_on)
         decision = wanted.decision
         assert decision is not None
         if not is_on:
-            planned, _ = _least(services, untouched, is_on=False)
-            planned = replace(planned, flags=(Flag.SHADOW,), projected_form=forms.form_of(wanted))
-        elif reason := decision.stood_down:
-            planned = replace(planned, flags=(*planned.flags, STOOD_DOWN[reason]))
-            # It keeps its routing key, which costs nothing and leads to the same cache.
-            planned = _ask_usage(editing.route(services.memory, planned))
-            if reason is not StandDown.RISK or not services.settings.hold_parallel:
-                services.notices.once(
-                    f"keepwarm has stood down for some calls to {parsed.model!r}, since "
-                    f"{reason.value}. They go as they came, until it can afford to try again."
-                )
+            planned = replace(planned, flags=(Flag.SHADOW,), projected_form=signed.form_of(wanted))
+        elif decision.stood_down:
+            planned = _stand_down(services, least, decision.stood_down)
         else:
-            planned = wanted if wanted.edits else replace(wanted, document=planned.document)
-        planned = replace(planned, decision=decision, seen=wanted.seen, studied=wanted.studied)
-        return _staked(services.memory, planned)
+            planned = wanted
+        planned = replace(planned, watched=wanted.watched, outlined=wanted.outlined)
+        return _staked(memory, replace(planned, decision=decision))
     except Exception as error:
         services.notices.fault("A request was sent without cache metadata", error)
         return planned
 
 
 def next_try(services: Services, rejected: Planned) -> Planned | None:
-    """After a rejection: the request without its edits, or else in another form."""
+    """After a rejection: the request with a shorter list of edits, or else in another form."""
+    untouched, blamed = _untouched(rejected.parsed), rejected.kinds
+    instead: Planned | None
     try:
-        untouched = _untouched(services, rejected.parsed)
-        if rejected.edits:
-            instead: Planned | None = _least(services, untouched, is_on=True)[0]
+        if blamed:
+            fixed = filter(rejected.is_fixed, rejected.edits)
+            instead = apply(services.memory, replace(untouched, form=rejected.form), *fixed)
         else:
             instead = signed.next_form(services, untouched, rejected)
     except Exception as error:
         services.notices.fault("A rejected request was not planned again", error)
-        instead = untouched if rejected.edits else None
+        instead = untouched if blamed else None
     if instead is None:
         return None
+    if rejected.form is None and signed.is_signed(rejected.parsed):
+        blamed = frozenset()  # the fault may be that its thinking was signed without them
     flags = tuple(dict.fromkeys((*rejected.flags, Flag.FALLBACK)))
-    blamed, decision = signed.to_blame(rejected), rejected.decision
-    return _staked(
-        services.memory, replace(instead, flags=flags, rejected=blamed, decision=decision)
-    )
+    instead = replace(instead, flags=flags, rejected=blamed, decision=rejected.decision)
+    return _staked(services.memory, instead)
 
 
-def _untouched(services: Services, parsed: Parsed) -> Planned:
-    recipe = retries.blank_recipe(parsed, services.settings)
-    return Planned(parsed=parsed, document=parsed.document, prompt=parsed.prompt, recipe=recipe)
+def _untouched(parsed: Parsed) -> Planned:
+    return Planned(parsed=parsed, document=parsed.document, prompt=parsed.prompt)
 
 
 def _staked(memory: Memory, planned: Planned) -> Planned:
@@ -90,111 +94,141 @@ def _staked(memory: Memory, planned: Planned) -> Planned:
 
 
 def _least(
-    services: Services, planned: Planned, *, is_on: bool, imagined: bool = False
-) -> tuple[Planned, retries.Retry | None]:
+    services: Services, planned: Planned, first_try: FirstTry | None, imagined: bool = False
+) -> Planned:
     """The request with only the edits that can never be taken back: those that are signed over."""
     memory, parsed = services.memory, planned.parsed
-    if not (is_on and parsed.editable):
-        return signed.keep_form(services, planned, is_on=False), None
-    retry = retries.retry_of(memory, planned)
-    first_try = retry.first_try if retry else None
-    if first_try is None or not forms.has_form(first_try):
-        planned = signed.keep_form(services, planned, is_on=True, imagined=imagined)
-    elif first_try.drops:
-        planned = signed.let_drop(memory, planned)
-    if first_try is None:
-        planned = _pause(memory, planned)
-    if parsed.rules.binds_thinking and not parsed.left_to_proxy:
-        planned = replace(_cut_at_hint(memory, planned, first_try), edits=frozenset())
-    return planned, retry
-
-
-def _cut_at_hint(memory: Memory, planned: Planned, first_try: Recipe | None) -> Planned:
-    if planned.form:
+    stored = first_try.edits if first_try else None
+    if stored and any(edit.is_visible for edit in stored):
+        return apply(memory, planned, *filter(planned.is_fixed, stored))
+    if parsed.rules.binds_thinking:
+        planned = signed.keep_form(services, planned, is_on=parsed.editable, imagined=imagined)
+    if stored is not None or not parsed.editable:
         return planned
-    if first_try or signed.may_begin(planned.parsed):
-        return stable_prefix.split(memory, planned, first_try)
-    return stable_prefix.locate(planned)
+    scope = planned.layout.cache, parsed.conversation.id, planned.layout.prompt
+    if paused := memory.trust.paused(*scope, parsed.at):
+        planned = laid_out(memory, replace(planned, paused=paused, flags=(Flag.EDITS_OFF,)))
+    if parsed.hints.stable_prefix and parsed.rules.binds_thinking and parsed.is_ours_to_edit:
+        may_cut = planned.form is None and signed.may_begin(parsed)
+        planned = stable_prefix.follow(memory, planned, may_cut=may_cut)
+    return planned
 
 
-def _pause(memory: Memory, planned: Planned) -> Planned:
-    """Leave out the kinds of edit that the provider has lately rejected."""
-    parsed, layout = planned.parsed, planned.layout
-    paused = memory.trust.paused(layout.cache, parsed.conversation.id, layout.prompt, parsed.at)
-    if not paused:
-        return planned
-    planned = replace(planned, paused=paused, flags=(Flag.EDITS_OFF,))
-    return editing.with_prompt(memory, planned, planned.json)
-
-
-def _with_edits(
-    services: Services, planned: Planned, retry: retries.Retry | None, is_on: bool
+def _wanted(
+    services: Services, planned: Planned, first_try: FirstTry | None, is_on: bool
 ) -> Planned:
+    """The request with all the edits that keepwarm would like to make."""
     memory, parsed = services.memory, planned.parsed
-    if not parsed.editable or parsed.left_to_proxy:
-        planned = _decide(services, planned, is_on, planned.marking)
-        # A proxy would ask for the usage too, but keep it to itself.
-        return _ask_usage(planned) if parsed.editable else planned
-    first_try = retry.first_try if retry else None
-    if not parsed.rules.binds_thinking:
-        planned = _cut_at_hint(memory, planned, first_try)
-    if retry is None:
-        return _edit(services, planned, is_on)
-    whole, planned = planned.layout.request, retries.set_aside(memory, planned, retry.kept)
+    if not parsed.is_ours_to_edit:
+        return _ask_usage(memory, _decide(services, planned, is_on, planned.marking))
     if first_try is None:
-        planned = _edit(services, planned, is_on)
-    else:
-        planned = _repeat(services, planned, first_try, is_on)
-    return retries.put_back(memory, planned, replacing.likewise(memory, planned, whole), retry.kept)
+        return _choose(services, planned, is_on)
+    if (stored := first_try.edits) is None:  # the same rules are the best guess at what it had
+        stored = _choose(services, first_turns(memory, planned, first_try.turns), is_on).repeated
+    planned = apply(memory, planned, *(edit for edit in stored if not planned.is_fixed(edit)))
+    sent = memory.reader.read(parsed.dialect, planned.json, parsed.rules)
+    marking = marking_in(parsed.dialect, sent, parsed.rules)
+    planned = _decide(services, planned, is_on, marking, is_bound=first_try.edits is not None)
+    return _finish(memory, planned)
 
 
-def _edit(services: Services, planned: Planned, is_on: bool) -> Planned:
+def _choose(services: Services, planned: Planned, is_on: bool) -> Planned:
     memory, settings, parsed = services.memory, services.settings, planned.parsed
-    if settings.replace_markers and replacing.applies(planned):
-        planned = replace(planned, replaces=True)
+    if parsed.hints.stable_prefix and not parsed.rules.binds_thinking:
+        planned = stable_prefix.follow(memory, planned, may_cut=True)
+    unmarks = settings.replace_markers and _may_unmark(planned)
+    # The edits that the model can see are chosen here, unless a signed form has settled them.
     if settings.stabilize and not signed.may_begin(parsed):
-        planned = signed.stand_down(memory, planned)
-    elif settings.stabilize == "split" and planned.form is None:
-        planned = splitting.split(memory, planned)
+        planned = signed.decline(memory, planned)
     elif settings.stabilize and planned.form is None:
-        repaired = stabilizer.repair(memory, planned)
-        if repaired is None:  # it was stabilized before: a marker at its end would be on the note
-            return _decide(services, planned, is_on, planned.marking)
-        planned = repaired if repaired.seen is None else splitting.split(memory, repaired)
-        planned = stabilizer.end_shared_text(planned)
-    if planned.replaces:
-        planned = replacing.take_out(memory, planned)
-    planned = editing.write_marking(_decide(services, planned, is_on, _given(services, planned)))
-    if parsed.hints.cache is not False and planned.layout.blocks:
-        planned = editing.route(memory, planned)
-    asks = settings.provider_diagnostics and parsed.rules.diagnoses
-    return _finish(planned, ((parsed.before and parsed.before.reply) or "") if asks else None)
+        if settings.stabilize is True:
+            if (moved := rearranging.rearrange(memory, planned, unmarks=unmarks)) is None:
+                # It was stabilized before, so a marker at its end would be on the note.
+                return _decide(services, planned, is_on, planned.marking)
+            planned = moved
+        planned = splitting.split(memory, planned, unmarks=unmarks)
+    if unmarks:
+        planned = apply(memory, planned, Unmark())
+    planned = _decide(services, planned, is_on, _given(services, planned))
+    planned = apply(memory, planned, Mark.of(planned.layout, planned.marking))
+    if settings.provider_diagnostics and parsed.rules.diagnoses:
+        reply = parsed.before.reply if parsed.before else None
+        planned = offer(memory, planned, AskDiagnosis(reply))
+    return _finish(memory, planned)
 
 
-def _repeat(services: Services, planned: Planned, recipe: Recipe, is_on: bool) -> Planned:
-    """In place of `_edit`: just what was done to the first try of this request."""
-    memory = services.memory
-    planned = signed.repeat(memory, planned, recipe)
-    planned = replacing.take_out(memory, planned) if recipe.replaced else planned
-    marking = retries.marking_from(recipe, planned.layout)
-    planned = editing.write_marking(_decide(services, planned, is_on, marking, is_bound=True))
-    return _finish(editing.route(memory, planned), recipe.compared_with)
+def _may_unmark(planned: Planned) -> bool:
+    """Only where keepwarm can place markers of its own instead, or none is wanted."""
+    parsed, layout = planned.parsed, planned.layout
+    if parsed.hints.cache is False:
+        return planned.paused.isdisjoint((edits.REPLACING, edits.EXPLICIT_MODE))
+    # Their markers are known to be accepted, and the planner cannot see what the provider keeps.
+    if planned.paused or parsed.stateful or parsed.in_thread:
+        return False
+    if parsed.dialect.only_warms(planned.json):  # to write them is all that it is for
+        return False
+    if parsed.rules.control is Control.REQUEST_MARKER:
+        return layout.theirs.lifetime is not None
+    can_mark = layout.markable_before(len(layout.blocks)) is not None
+    return bool(layout.theirs.markers) and parsed.rules.control in MARKED and can_mark
 
 
-def _finish(planned: Planned, compared_with: str | None) -> Planned:
-    """`compared_with` is the reply against which to ask for a diagnosis, or "" for a first turn."""
-    if compared_with is not None:
-        asking = planned.parsed.dialect.ask_diagnosis(planned.json, compared_with or None)
-        planned = edited(planned, editing.DIAGNOSTICS, asking)
-        if editing.DIAGNOSTICS in planned.edits:
-            planned = noted(planned, compared_with=compared_with)
-    return stabilizer.add_note(_ask_usage(planned))
+def _stand_down(services: Services, least: Planned, reason: StandDown) -> Planned:
+    """It still gets its routing key, which costs nothing and leads to the same cache."""
+    if reason is not StandDown.RISK or not services.settings.hold_parallel:
+        services.notices.once(
+            f"keepwarm has stood down for some calls to {least.parsed.model!r}, since "
+            f"{reason.value}. They go as they came, until it can afford to try again."
+        )
+    return _finish(services.memory, replace(least, flags=(*least.flags, STOOD_DOWN[reason])))
 
 
-def _ask_usage(planned: Planned) -> Planned:
-    if not planned.parsed.rules.asks_stream_usage:
-        return planned
-    return edited(planned, editing.STREAM_USAGE, planned.parsed.dialect.ask_usage(planned.json))
+def _finish(memory: Memory, planned: Planned) -> Planned:
+    """Add the edits that are never stored, as they follow from the request and its other edits."""
+    if (key := _routing_key(memory, planned)) is not None:
+        planned = offer(memory, planned, Route(key))
+    planned = _ask_usage(memory, planned)
+    return apply(memory, planned, AddNote(planned.note)) if planned.note else planned
+
+
+def _ask_usage(memory: Memory, planned: Planned) -> Planned:
+    """Also where edits are left to a proxy, which would ask too, but keep the usage to itself."""
+    asks = planned.parsed.editable and planned.parsed.rules.asks_stream_usage
+    return offer(memory, planned, AskUsage()) if asks else planned
+
+
+# Keys that steer calls with a common prefix to the machine that holds it
+
+
+def _routing_key(memory: Memory, planned: Planned) -> str | None:
+    parsed, layout = planned.parsed, planned.layout
+    if parsed.rules.routing is Routing.NONE or not parsed.is_ours_to_edit:
+        return None
+    if parsed.hints.cache is False or not layout.blocks:
+        return None
+    if parsed.stateful:  # the prefix is out of sight, so only its earlier key is any use
+        return parsed.conversation.key
+    if parsed.rules.routing is Routing.PREFIX_KEY:
+        name = _prefix_name(layout, planned.shared_end, memory.keyed)
+        return memory.conversations.key_for(name, parsed.conversation, parsed.at)
+    # Every worker derives this name alike for all of a conversation's turns.
+    first = [block.chain for block in layout.blocks[layout.messages.start :][:1]]
+    return f"kw-{memory.keyed(parsed.account, parsed.hints.session or first):016x}"
+
+
+def _prefix_name(layout: Layout, stable: int | None, keyed: Keyed) -> str:
+    """A name for how the prompt opens.
+
+    It covers less than any provider's minimum, so that requests which could share a cache
+    entry always share a name, whatever changes further on.
+    """
+    opening = layout.messages.start if stable is None else stable + 1
+    heads: list[int] = []
+    for block in layout.blocks[: opening or 1]:
+        heads.append(block.head)
+        if block.size >= HEAD_BYTES:
+            break
+    return f"kw-{keyed(layout.cache, heads):016x}"
 
 
 # The question for the planner
@@ -233,7 +267,7 @@ def _given(services: Services, planned: Planned) -> Marking | None:
     if parsed.hints.cache is False:  # a provider that writes unasked is told not to, if it can be
         is_open = parsed.rules.control is Control.BREAKPOINTS and _explicit(planned) is not False
         return replace(theirs, explicit=theirs.explicit or is_open)
-    if not layout.blocks or editing.REQUEST_MARKER in planned.paused:
+    if not layout.blocks or edits.REQUEST_MARKER in planned.paused:
         return theirs
     if not parsed.stateful:
         return None
@@ -255,24 +289,47 @@ def _given(services: Services, planned: Planned) -> Marking | None:
 def _limits(services: Services, planned: Planned) -> Limits:
     settings, parsed = services.settings, planned.parsed
     replaced = planned.replaced.markers if planned.replaced else ()
-    hinted = (*planned.cut_ends, planned.stable, *(marker.index for marker in replaced))
+    hinted = (*_cut_ends(planned), planned.shared_end, *(marker.index for marker in replaced))
     # A plan that counts on pings which are never sent would choose too short a lifetime.
     is_pinged = settings.keep_alive and parsed.kind == "call" and can_ping(parsed, planned.json)
     return Limits(
         lifetimes=_lifetimes(planned),
         explicit=_explicit(planned),
-        may_retime=settings.retime_markers and editing.can_retime(planned),
+        may_retime=settings.retime_markers and _can_retime(planned),
         is_whole=bool(parsed.hints.cache),
-        hinted=tuple(at for at in hinted if at is not None and at >= 0),
+        hinted=tuple(at for at in hinted if at is not None and 0 <= at <= planned.layout.last),
         ping_for=settings.keep_alive_idle_seconds if is_pinged else 0,
     )
+
+
+def _cut_ends(planned: Planned) -> Iterator[int]:
+    """The blocks that end at each text's last cuts, which get a marker where that is free."""
+    for edit in planned.edits:
+        if isinstance(edit, Cut) and not edit.is_hinted:
+            for index in reversed(edit.cuts):
+                yield from edit.blocks(index)[-2::-1][:_SPARED_CUTS]
+
+
+def _can_retime(planned: Planned) -> bool:
+    """Only if all of the caller's markers can be, or their order could end up illegal."""
+    parsed, theirs, request = planned.parsed, planned.layout.theirs.markers, planned.layout.request
+    if parsed.in_thread:  # its other markers are on the server, or yet to come
+        return False
+    if parsed.rules.control not in (Control.MARKERS, Control.OPTIONAL_MARKERS):
+        return False
+    if edits.RETIMING in planned.paused or len(theirs) > parsed.rules.max_markers:
+        return False
+    paths = {parsed.dialect.marker_path(request, at) for at, _ in request.markers if at >= 0}
+    if len(theirs) > len(request.markers) and theirs[0].index >= 0:
+        paths.add(REQUEST_MARKER_PATH)
+    return sum(isinstance(request.document.get(*path), dict) for path in paths) == len(theirs)
 
 
 def _explicit(planned: Planned) -> bool | None:
     """None where the planner may choose."""
     if (said := planned.parsed.dialect.is_explicit(planned.json)) is not None:
         return said
-    if editing.EXPLICIT_MODE in planned.paused:
+    if edits.EXPLICIT_MODE in planned.paused:
         return False
     return True if planned.note else None  # the provider's own breakpoint would land on the note
 
@@ -282,7 +339,7 @@ def _lifetimes(planned: Planned) -> tuple[Lifetime, ...]:
     parsed, layout = planned.parsed, planned.layout
     if layout.theirs.lifetime is not None:
         return (layout.rules.lifetime(layout.theirs.lifetime.name),)
-    if editing.LONG_LIFETIME in planned.paused:
+    if edits.LONG_LIFETIME in planned.paused:
         return layout.rules.lifetimes[:1]
     if parsed.endpoint.ttl != "auto":
         return (layout.rules.lifetime(parsed.endpoint.ttl),)

@@ -1,56 +1,62 @@
-"""Lays a request out, writes edits into it, and names each kind so that it can be switched off."""
+"""Lays a request out, and applies edits to it."""
 
 from msgspec.structs import replace
 
 from keepwarm.cache.bill import Entry
 from keepwarm.cache.layout import Layout, Marker, Marking
 from keepwarm.cache.tree import World
+from keepwarm.engine.edits import Applied, Edit, marker_on
 from keepwarm.engine.memory import Memory
-from keepwarm.engine.trust import Edits
+from keepwarm.engine.trust import EditKinds
 from keepwarm.engine.values import Parsed, Planned
-from keepwarm.formats.base import REQUEST_MARKER_PATH, Dialect
+from keepwarm.formats import moving
+from keepwarm.formats.base import Dialect
 from keepwarm.formats.blocks import Block, Kind, Request
-from keepwarm.formats.document import Document, Path
-from keepwarm.formats.reader import HEAD_BYTES, Keyed
+from keepwarm.formats.document import Document
 from keepwarm.planning.places import Sender
-from keepwarm.providers.rules import Control, Lifetime, Routing, Rules
+from keepwarm.providers.rules import Control, Rules
 
-SPLIT = "split of the system text"
-MESSAGE_SPLIT = "split of a message"
-TOOL_ORDER = "order of the tools"
-OPENING = "opening line moved behind the system text"
-CACHE_KEY = "cache key"
-SESSION_HEADER = "session header"
-STREAM_USAGE = "request for stream usage"
-DIAGNOSTICS = "request for cache diagnostics"
-LONG_LIFETIME = "longer lifetime"
-RETIMING = "new lifetime for the caller's marker"
-REPLACING = "removal of the caller's markers"
-EXPLICIT_MODE = "explicit mode"
-REQUEST_MARKER = "marker on the request"
-
-_ROLES = ("system", "user", "assistant", "tool")
 _MOST_MARKERS = 32  # far more than any provider takes, and each one is weighed
 
 
-def marker_on(block: Block) -> str:
-    return f"marker on {_describe(block)}"
+def apply(memory: Memory, planned: Planned, *edits: Edit) -> Planned:
+    """Make the edits in order, and add them to the plan's list."""
+    for edit in edits:
+        before = planned
+        if edit.needs_layout:
+            moving.keep_reading(before.layout.request)
+        planned = edit.apply(before, memory.reader)
+        has_changed = planned.document is not before.document or planned.headers != before.headers
+        if has_changed and edit.needs_layout:
+            planned = laid_out(memory, planned)
+        kinds = edit.kinds(before) if has_changed else set()
+        applied = Applied(edit, before.layout, kinds, edit.describe(before))
+        planned = replace(planned, applied=(*before.applied, applied))
+    return planned
 
 
-def note_after(block: Block) -> str:
-    return f"lines moved to after {_describe(block)}"
+def offer(memory: Memory, planned: Planned, edit: Edit) -> Planned:
+    """Make the edit, unless its kind is switched off."""
+    is_off = planned.paused and planned.paused & edit.kinds(planned)
+    return planned if is_off else apply(memory, planned, edit)
 
 
-def _describe(block: Block) -> str:
-    # These names are stored, and any other role is the caller's own text.
-    return f"{block.role} {block.kind}" if block.role in _ROLES else block.kind
+def laid_out(memory: Memory, planned: Planned) -> Planned:
+    return replace(planned, prompt=lay_out(memory, planned.parsed, planned.json, planned.paused))
 
 
-# Laying out
+def first_turns(memory: Memory, planned: Planned, turns: int) -> Planned:
+    """The request as it was when the caller had sent only so many messages."""
+    run = planned.layout.request.runs[-1]
+    later = len(planned.parsed.layout.request.runs[-1].items) - turns
+    if later <= 0:
+        return planned
+    document = planned.json.splice(run.path, len(run.items) - later, len(run.items), [])
+    return laid_out(memory, replace(planned, document=document))
 
 
 def lay_out(
-    memory: Memory, parsed: Parsed, document: Document, paused: Edits = frozenset()
+    memory: Memory, parsed: Parsed, document: Document, paused: EditKinds = frozenset()
 ) -> Layout:
     dialect, rules, thread = parsed.dialect, parsed.rules, parsed.thread
 
@@ -93,12 +99,6 @@ def marking_in(dialect: Dialect, request: Request, rules: Rules) -> Marking:
     return Marking(tuple(markers), lifetime, bool(dialect.is_explicit(request.document)))
 
 
-def with_prompt(memory: Memory, planned: Planned, document: Document) -> Planned:
-    """After an edit that changes the prompt's blocks."""
-    layout = lay_out(memory, planned.parsed, document, planned.paused)
-    return replace(planned, document=document, prompt=layout)
-
-
 def world_of(parsed: Parsed) -> World:
     """The one whose cache it is planned for."""
     return World.PROJECTED if parsed.projects else World.REAL
@@ -106,123 +106,3 @@ def world_of(parsed: Parsed) -> World:
 
 def held(memory: Memory, planned: Planned) -> dict[int, Entry]:
     return memory.planner.held(planned.layout, world_of(planned.parsed), planned.parsed.at)
-
-
-# Writing
-
-
-def edited(planned: Planned, kind: str, document: Document) -> Planned:
-    """`planned` itself if the edit changes nothing, or its kind is switched off."""
-    if document is planned.document or kind in planned.paused:
-        return planned
-    return replace(planned, document=document, edits=planned.edits | {kind})
-
-
-def noted(planned: Planned, **steps: object) -> Planned:
-    """Write an edit down, for a retry that has to repeat it."""
-    if planned.recipe is None:
-        return planned
-    return replace(planned, recipe=replace(planned.recipe, **steps))
-
-
-def can_retime(planned: Planned) -> bool:
-    """Only if all of the caller's markers can be, or their order could end up illegal."""
-    parsed, count = planned.parsed, len(planned.layout.theirs.markers)
-    if parsed.in_thread:  # its other markers are on the server, or yet to come
-        return False
-    if parsed.rules.control not in (Control.MARKERS, Control.OPTIONAL_MARKERS):
-        return False
-    is_open = RETIMING not in planned.paused and count <= parsed.rules.max_markers
-    return is_open and len(set(_their_paths(planned))) == count
-
-
-def _their_paths(planned: Planned) -> list[Path]:
-    dialect, theirs, request = planned.parsed.dialect, planned.layout.theirs, planned.layout.request
-    paths = [dialect.marker_path(request, index) for index, _ in request.markers if index >= 0]
-    if len(theirs.markers) > len(request.markers) and theirs.markers[0].index >= 0:
-        paths.append(REQUEST_MARKER_PATH)
-    return [path for path in paths if isinstance(request.document.get(*path), dict)]
-
-
-def write_marking(planned: Planned) -> Planned:
-    dialect, rules, layout = planned.parsed.dialect, planned.parsed.rules, planned.layout
-    marking, theirs = planned.marking, layout.theirs
-    document, edits = layout.request.document, set(planned.edits)
-
-    def asked(lifetime: Lifetime | None) -> str | None:
-        if lifetime is None or lifetime.name == rules.lifetimes[0].name:
-            return None
-        edits.add(LONG_LIFETIME)
-        return lifetime.name
-
-    taken = {marker.index for marker in theirs.markers}
-    ours = [marker for marker in marking.markers if marker.index not in taken]
-    retimed = [marker for marker in marking.markers if marker.index in taken]
-    if retimed := retimed if tuple(retimed) != theirs.markers else []:
-        edits.add(RETIMING)
-        for path, marker in zip(_their_paths(planned), retimed, strict=True):
-            document = dialect.retime(document, path, marker.lifetime.name)
-    inherited = marking.lifetime if rules.control is Control.BREAKPOINTS else None
-    for marker in reversed(ours):
-        ttl = None if marker.lifetime == inherited else asked(marker.lifetime)
-        document = dialect.mark(document, layout.request, marker.index, ttl, rules)
-        edits.add(marker_on(layout.blocks[marker.index]))
-    if rules.control is not Control.REQUEST_MARKER:
-        if explicit := marking.explicit and not theirs.explicit:
-            edits.add(EXPLICIT_MODE)
-        ttl = None if theirs.lifetime else asked(marking.lifetime)
-        document = dialect.set_options(document, ttl=ttl, explicit=explicit)
-    elif marking.lifetime and theirs.lifetime is None:
-        document = dialect.mark_request(document, asked(marking.lifetime))
-        edits.add(REQUEST_MARKER)
-    places = ([(m.index, m.lifetime.name) for m in each] for each in (ours, retimed))
-    planned = replace(planned, document=document, edits=frozenset(edits))
-    return noted(planned, marks=next(places), retimed=next(places))
-
-
-# Keys that steer calls with a common prefix to the machine that holds it
-
-
-def route(memory: Memory, planned: Planned) -> Planned:
-    parsed, rules, layout = planned.parsed, planned.parsed.rules, planned.layout
-    if rules.routing is Routing.NONE:
-        return planned
-    if parsed.stateful:  # the prefix is out of sight, so only its earlier key is any use
-        key = parsed.conversation.key
-    elif rules.routing is Routing.PREFIX_KEY:
-        name = prefix_name(layout, planned.stable, memory.keyed)
-        key = memory.conversations.key_for(name, parsed.conversation, parsed.at)
-    else:
-        key = session_name(layout, parsed.hints.session, parsed.account, memory.keyed)
-    if key is None:
-        return planned
-    header = rules.session_header
-    if rules.routing is not Routing.SESSION_HEADER or header is None:
-        keyed = edited(planned, CACHE_KEY, parsed.dialect.set_key(planned.json, key))
-        return planned if keyed is planned else replace(keyed, key=key)
-    theirs = header.lower() in map(str.lower, parsed.headers)
-    if theirs or parsed.dialect.has_session(planned.json) or SESSION_HEADER in planned.paused:
-        return planned
-    edits = planned.edits | {SESSION_HEADER}
-    return replace(planned, key=key, headers={**planned.headers, header: key}, edits=edits)
-
-
-def prefix_name(layout: Layout, stable: int | None, keyed: Keyed) -> str:
-    """A name for how the prompt opens.
-
-    It covers less than any provider's minimum, so that requests which could share a cache
-    entry always share a name, whatever changes further on.
-    """
-    opening = layout.messages.start if stable is None else stable + 1
-    heads: list[int] = []
-    for block in layout.blocks[: opening or 1]:
-        heads.append(block.head)
-        if block.size >= HEAD_BYTES:
-            break
-    return f"kw-{keyed(layout.cache, heads):016x}"
-
-
-def session_name(layout: Layout, session: str | None, account: int, keyed: Keyed) -> str:
-    """A name that every worker derives alike for all of a conversation's turns."""
-    first = [block.chain for block in layout.blocks[layout.messages.start :][:1]]
-    return f"kw-{keyed(account, session or first):016x}"

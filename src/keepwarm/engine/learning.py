@@ -5,23 +5,23 @@ from msgspec.structs import replace
 from keepwarm.accounting.record import Flag, Record
 from keepwarm.cache.conversations import Followed, sketch
 from keepwarm.cache.tree import World
-from keepwarm.engine import fingerprinting, retries, rollout
+from keepwarm.engine import fingerprinting, rollout, signed
+from keepwarm.engine.edits import Edited
 from keepwarm.engine.keepalive.pinging import daily_cap
 from keepwarm.engine.memory import Memory
 from keepwarm.engine.services import Services
-from keepwarm.engine.stabilize import forms
 from keepwarm.engine.stabilize.drift import Drifted
-from keepwarm.engine.stabilize.repairs import Formed
-from keepwarm.engine.values import Answered, Compared, Planned
+from keepwarm.engine.values import Answered, Compared, Parsed, Planned
 from keepwarm.formats.reply import Reply
 from keepwarm.planning import lessons
 from keepwarm.planning.decisions import Decision
+from keepwarm.providers.rules import Control
 
 
 def learn_from_request(services: Services, planned: Planned, compared: Compared | None) -> None:
     """The reply has begun, so the provider took the request and its entries can be read."""
     memory, parsed, layout = services.memory, planned.parsed, planned.layout
-    memory.trust.accept(layout.cache, planned.edits)
+    memory.trust.accept(layout.cache, planned.kinds)
     if planned.rejected:
         scope = layout.cache, parsed.conversation.id, layout.prompt
         # Not the endpoint's URL: some gateways take their key in the path.
@@ -39,13 +39,21 @@ def learn_from_request(services: Services, planned: Planned, compared: Compared 
     memory.tell(lessons.accepted(decision, memory.planner.application(sender).reliability, cap))
     memory.recent.keep(compared.sent, parsed.account, parsed.owner, sender.application)
     _follow(memory, planned)
-    if planned.seen and (found := memory.drift.compare(planned.seen, parsed.conversation.id)):
+    if planned.watched and (found := memory.drift.compare(planned.watched, parsed.conversation.id)):
         memory.tell(Drifted(parsed.at, found))
-    if planned.studied is not None:
-        memory.tell(planned.studied)
-    recipes = [(retries.prompt_name(parsed), planned.recipe)] if planned.recipe else []
-    if (named := forms.forms_of(memory, planned)) or recipes:
-        memory.tell(Formed(parsed.at, recipes, named))
+    if planned.outlined is not None:
+        memory.tell(planned.outlined)
+    tries = [(parsed.prompt_name(), planned.repeated)] if _may_be_retried(services, parsed) else []
+    forms = signed.forms_of(memory, planned) if parsed.rules.binds_thinking else []
+    if tries or forms:
+        memory.tell(Edited(parsed.at, tries, forms))
+
+
+def _may_be_retried(services: Services, parsed: Parsed) -> bool:
+    """Whether its reply may offer a token for a retry, which would have to repeat its edits."""
+    is_claude = parsed.rules.control is Control.MARKERS or parsed.rules.binds_thinking
+    is_stabilized = bool(services.settings.stabilize) and parsed.dialect.offers_tokens
+    return (is_claude or is_stabilized) and parsed.endpoint.edits and bool(parsed.layout.messages)
 
 
 def _follow(memory: Memory, planned: Planned) -> None:
@@ -82,13 +90,13 @@ def learn_from_reply(
 def _note_ways_back(memory: Memory, planned: Planned, decision: Decision, reply: Reply) -> None:
     """A later request may redeem this reply's tokens, hold its thinking or name its id."""
     parsed, document = planned.parsed, planned.layout.request.document
-    if planned.recipe is not None and reply.tokens:
+    if reply.tokens and parsed.layout.messages:
         # Equal prompts can have had different edits, and a token tells them apart.
-        prompt = retries.prompt_name(parsed)
+        prompt = parsed.prompt_name()
         names = (prompt ^ memory.keyed(parsed.account, token) for token in reply.tokens)
-        memory.tell(Formed(parsed.at, [(name, planned.recipe) for name in names]))
+        memory.tell(Edited(parsed.at, [(name, planned.repeated) for name in names]))
     if reply.signature:
-        forms.learn_signature(memory, planned, reply.signature)
+        signed.learn_signature(memory, planned, reply.signature)
     if reply.id and parsed.dialect.stores_reply(document):
         # A request that continues from this reply has these prefixes, though it shows none.
         stored = () if parsed.stateful else tuple(v.prefix for v in decision.visits if v.contexts)

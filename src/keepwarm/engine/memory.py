@@ -17,10 +17,10 @@ from keepwarm.cache.conversations import Conversations, Followed, SavedConversat
 from keepwarm.cache.layout import Layout
 from keepwarm.cache.tree import Lesson
 from keepwarm.engine.batch_starts import BatchNamed, BatchStart, BatchStarts, Pruned
+from keepwarm.engine.edits import Edited, PastEdits, SavedEdits
 from keepwarm.engine.faults import Notices
 from keepwarm.engine.stabilize.drift import Drift, Drifted
-from keepwarm.engine.stabilize.partings import Partings, SavedPartings, Studied
-from keepwarm.engine.stabilize.repairs import Formed, Forms, SavedForms
+from keepwarm.engine.stabilize.outlines import Outlined, Outlines, SavedOutlines
 from keepwarm.engine.trust import Rejected, Rejection, Trust
 from keepwarm.errors import KeepwarmError
 from keepwarm.formats.history import Slicer
@@ -48,9 +48,9 @@ AnyLesson = (
     | Followed
     | Fingerprinted
     | Rejected
-    | Formed
+    | Edited
     | Drifted
-    | Studied
+    | Outlined
     | BatchNamed
     | Pruned
     | PerModel
@@ -63,9 +63,9 @@ class State(Struct):
     conversations: SavedConversations = field(default_factory=SavedConversations)
     fingerprints: SavedFingerprints | None = None
     rejections: list[Rejection] = []
-    forms: SavedForms = field(default_factory=SavedForms)
+    past_edits: SavedEdits = field(default_factory=SavedEdits)
     drift: list[int] = []
-    partings: SavedPartings | None = None
+    outlines: SavedOutlines | None = None
     batches: dict[int, BatchStart] = {}
     untold: set[int] = set()  # hashes of the lessons that it holds, but had yet to pass on
     per_model: set[int] = set()  # see `PerModel`
@@ -95,7 +95,7 @@ class Memory:
         self.latest: WeakValueDictionary[str, _Call] = WeakValueDictionary()  # by conversation
         self.begun: Bounded[str, Record] = Bounded(10_000)  # background calls, by row: never saved
         # A snapshot adds to these three, since to lose any of them could fail a call or its bill.
-        self.trust, self.forms, self.batches = Trust(), Forms(), BatchStarts(self.keyed)
+        self.trust, self.past_edits, self.batches = Trust(), PastEdits(), BatchStarts(self.keyed)
         self._outbox: deque[bytes] = deque(maxlen=16_384)
         self._start_from(State())
 
@@ -105,10 +105,10 @@ class Memory:
         self.fingerprints = Fingerprints(self.keyed, state.fingerprints)
         for conversation, fingerprint in self.fingerprints.latest.items():
             self.conversations.hear_of(conversation, fingerprint.sketch)
-        self.drift, self.partings = Drift(), Partings(state.partings)
+        self.drift, self.outlines = Drift(), Outlines(state.outlines)
         self.drift.learn(state.drift)
         self.trust.learn(state.rejections)
-        self.forms.restore(state.forms)
+        self.past_edits.restore(state.past_edits)
         self.batches.by_name.put_all(state.batches.items())
         self._known_lessons = state.untold
         self._per_model = state.per_model
@@ -127,12 +127,12 @@ class Memory:
                 self.fingerprints.keep(lesson.fingerprint, lesson.names, lesson.sections)
             case Rejected():
                 self.trust.learn(lesson.rejections)
-            case Formed():
-                self.forms.learn(lesson)
+            case Edited():
+                self.past_edits.learn(lesson)
             case Drifted():
                 self.drift.learn(lesson.slots)
-            case Studied():
-                self.partings.learn(lesson)
+            case Outlined():
+                self.outlines.learn(lesson)
             case BatchNamed():
                 self.batches.by_name.put(lesson.name, lesson.start)
             case Pruned():
@@ -186,9 +186,9 @@ class Memory:
             self.conversations.save(),
             self.fingerprints.save(),
             self.trust.save(),
-            self.forms.save(),
+            self.past_edits.save(),
             list(self.drift.found),
-            self.partings.save(),
+            self.outlines.save(),
             dict(self.batches.by_name),
             set(map(self.keyed.of_bytes, self._outbox)),
             self._per_model,

@@ -16,12 +16,14 @@ from msgspec import msgpack
 from keepwarm.cache.bill import Entry
 from keepwarm.cache.conversations import Conversation, Followed, SavedConversations
 from keepwarm.cache.tree import Lesson, Node, World, keep
+from keepwarm.engine import edits
 from keepwarm.engine.batch_starts import BatchNamed, Pruned
+from keepwarm.engine.edits import Edited, Form, SavedEdits, Stored
 from keepwarm.engine.memory import PerModel, State
 from keepwarm.engine.stabilize.drift import Drifted
-from keepwarm.engine.stabilize.partings import Studied
-from keepwarm.engine.stabilize.repairs import Formed, Recipe, SavedForms
+from keepwarm.engine.stabilize.outlines import Outlined
 from keepwarm.engine.trust import Rejected
+from keepwarm.formats.base import NotePlace
 from keepwarm.misses.fingerprints import Fingerprinted
 from keepwarm.planning.estimator import AGES, COUNTS_KEPT, Cell
 from keepwarm.planning.lessons import Accepted, Billed
@@ -30,8 +32,8 @@ from keepwarm.planning.planner import Lifetimes, Saved
 
 _Old = dict[str, Any]
 
-_RECIPE = ("messages", "marks", "retimed", "compared_with", "hinted_cut", "moved", "note_at")
-_RECIPE_REST = ("sorted", "cut", "cuts", "behind", "drops", "more_notes", "source", "replaced")
+_RECIPE = ["messages", "marks", "retimed", "compared_with", "hinted_cut", "moved", "note_at"]
+_RECIPE += ["sorted", "cut", "cuts", "behind", "drops", "more_notes", "source", "replaced"]
 # The leader's rivals were not followed. They start from the real cache, and so start level.
 _WORLDS = {
     "": (World.REAL, World.FIXED, World.LEARNED),
@@ -57,10 +59,10 @@ def snapshot(data: bytes) -> bytes:
         rows=_rows(set(applications), odds, gaps),
         lifetimes={cache: Lifetimes(short_until=until) for cache, until in short_billed},
     )
-    forms = SavedForms(
-        dict(_recipes(old.get("recipes", {}).items())),
-        {name: tuple(map(_recipe, each)) for name, each in old.get("forms", {}).items()},
-        dict(_recipes(old.get("first_forms", {}).items())),
+    past_edits = SavedEdits(
+        {name: _edits(recipe) for name, recipe in old.get("recipes", {}).items()},
+        {name: tuple(map(_form, each)) for name, each in old.get("forms", {}).items()},
+        {name: _form(recipe) for name, recipe in old.get("first_forms", {}).items()},
     )
     draws = {name: draw for name, (draw, *_) in old.get("standings", {}).items()}
     is_first_release = "batches" not in old
@@ -69,9 +71,9 @@ def snapshot(data: bytes) -> bytes:
         conversations=SavedConversations(old["tails"], draws),
         fingerprints=old.get("fingerprints"),
         rejections=old.get("rejections", []),
-        forms=forms,
+        past_edits=past_edits,
         drift=old.get("drift", []),
-        partings=old.get("partings"),
+        outlines=old.get("partings"),
         batches=old.get("batches", {}),
         untold=old["untold"],
         per_model={_sender(each).opening for each in applications if is_first_release},
@@ -98,27 +100,48 @@ def _for_features(old: _Old) -> Iterator[Lesson]:
     if "rejections" in old:
         yield Rejected(at, old["rejections"])
     if old.keys() & {"recipe", "forms", "first_form"}:
-        recipe, first = (_recipes(filter(None, [get(key)])) for key in ("recipe", "first_form"))
-        yield Formed(at, recipe, _recipes(get("forms", [])), first)
+        yield Edited(
+            at,
+            [(name, _edits(recipe)) for name, recipe in filter(None, [get("recipe")])],
+            [(name, _form(recipe)) for name, recipe in get("forms", [])],
+            [(name, _form(recipe)) for name, recipe in filter(None, [get("first_form")])],
+        )
     if "drift" in old:
         yield Drifted(at, old["drift"])
     if old.keys() & {"cuts", "texts", "endings"}:
-        yield Studied(at, get("cuts", []), get("texts", []), get("endings", []))
+        yield Outlined(at, get("cuts", []), get("texts", []), get("endings", []))
     if "batch" in old:
         yield BatchNamed(at, *old["batch"])
     if "pruned" in old:
         yield Pruned(at, *old["pruned"])
 
 
-def _recipe(values: list[Any]) -> Recipe:
-    fields = dict(zip((*_RECIPE, *_RECIPE_REST), values, strict=False))
-    if cut := fields.pop("cut", None):
-        fields["cuts"] = {cut[0]: [cut[1]]}
-    return Recipe(**fields)
+def _edits(recipe: list[Any]) -> tuple[Stored, ...]:
+    """A recipe had one field for each edit. They are listed in the order in which it made them."""
+    get, found = dict(zip(_RECIPE, recipe, strict=False)).get, list[Stored]()
+    if get("drops"):
+        found.append(edits.DropThinking())
+    if cut := get("hinted_cut"):
+        found.append(edits.Cut({cut[0]: [cut[1]]}, is_hinted=True))
+    if get("moved") or get("behind"):
+        place = NotePlace[name] if (name := get("note_at")) else None
+        found.append(edits.MoveLines(get("behind", {}), get("moved", {}), place))
+    if get("sorted"):
+        found.append(edits.SortTools())
+    if cuts := {cut[0]: [cut[1]]} if (cut := get("cut")) else get("cuts"):
+        found.append(edits.Cut(cuts))
+    if get("replaced"):
+        found.append(edits.Unmark())
+    if get("marks") or get("retimed"):
+        found.append(edits.Mark(get("marks", []), get("retimed", [])))
+    if (reply := get("compared_with")) is not None:
+        found.append(edits.AskDiagnosis(reply or None))
+    return tuple(found)
 
 
-def _recipes(named: Any) -> list[tuple[int, Recipe]]:
-    return [(name, _recipe(values)) for name, values in named]
+def _form(recipe: list[Any]) -> Form:
+    get = dict(zip(_RECIPE, recipe, strict=False)).get
+    return Form(_edits(recipe), get("source", 0), recipe[0], get("more_notes", False))
 
 
 def _for_planner(old: _Old) -> Iterator[Lesson]:

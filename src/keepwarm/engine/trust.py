@@ -17,7 +17,7 @@ PAUSE_SECONDS = 3600
 _REPEATS = 3  # conversations in a row, before an edit is off for the whole account
 _EVERYONE = None
 
-Edits = frozenset[str]
+EditKinds = frozenset[str]
 
 
 class Rejection(Struct, array_like=True, gc=False):
@@ -37,20 +37,20 @@ class Rejected(Lesson, frozen=True):
 
 class Trust:
     def __init__(self) -> None:
-        self._accepted: Bounded[int, Edits] = Bounded(1024)
+        self._accepted: Bounded[int, EditKinds] = Bounded(1024)
         # By cache and edit: its rejections since it was last accepted, one for each conversation.
         self._strikes: Bounded[tuple[int, str], list[Rejection]] = Bounded(1024)
         # By cache, and then a conversation, a prompt or everyone: why each edit is off.
         self._paused: Bounded[tuple[int, str | int | None], dict[str, Rejection]] = Bounded(8192)
 
-    def accept(self, cache: int, edits: Edits) -> None:
+    def accept(self, cache: int, edits: EditKinds) -> None:
         accepted = self._accepted.get(cache, frozenset())
         if not edits <= accepted:
             self._accepted.put(cache, edits | accepted)
         for edit in edits if self._strikes else ():
             self._strikes.pop((cache, edit), None)
 
-    def paused(self, cache: int, conversation: str, prompt: int, now: float) -> Edits:
+    def paused(self, cache: int, conversation: str, prompt: int, now: float) -> EditKinds:
         if not self._paused:
             return frozenset()
         return frozenset(
@@ -65,7 +65,7 @@ class Trust:
         cache: int,
         conversation: str,
         prompt: int,
-        edits: Edits,
+        edits: EditKinds,
         now: float,
         provider: str,
         model: str,

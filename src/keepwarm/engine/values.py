@@ -8,12 +8,12 @@ from msgspec import Struct
 from keepwarm.accounting.record import Flag
 from keepwarm.cache.conversations import Conversation, Thread
 from keepwarm.cache.layout import Layout, Marking
+from keepwarm.engine.edits import OPENING, Applied, Edit, Form, Note, Repair, Route, Stored, Unmark
 from keepwarm.engine.hinting import Hints
-from keepwarm.engine.stabilize.drift import Seen
-from keepwarm.engine.stabilize.partings import Studied
-from keepwarm.engine.stabilize.repairs import Note, PastNote, Recipe, Repair
-from keepwarm.engine.trust import Edits
-from keepwarm.formats.base import Dialect
+from keepwarm.engine.stabilize.drift import Watched
+from keepwarm.engine.stabilize.outlines import Outlined
+from keepwarm.engine.trust import EditKinds
+from keepwarm.formats.base import MARKED, Dialect
 from keepwarm.formats.document import Document
 from keepwarm.formats.reply import Reply
 from keepwarm.misses.case import Earlier
@@ -93,41 +93,45 @@ class Parsed(Struct, frozen=True, kw_only=True):
         return self.relayed is not None and not self.relayed.edits
 
     @property
+    def is_ours_to_edit(self) -> bool:
+        return self.editable and not self.left_to_proxy
+
+    @property
     def stateful(self) -> bool:
         return self.stored is not None
 
+    def prompt_name(self, end: int = -1) -> int:
+        """A name for the prompt up to block `end`, which is the same for every model."""
+        blocks, name = self.layout.blocks, self.stored or self.account
+        for run in self.layout.request.runs[1:]:
+            name ^= blocks[run.start - 1].chain
+        return name ^ blocks[end].chain
+
 
 class Planned(Struct, frozen=True, kw_only=True):
-    """The request to send, and how it differs from the caller's."""
+    """The request to send, and the list of edits that made it from the caller's."""
 
     parsed: Parsed
+    applied: tuple[Applied, ...] = ()
     document: Document | None
     headers: Mapping[str, str] = {}  # to add
-    prompt: Layout | None  # with its repairs, less markers of ours and the note; None if unread
+    prompt: Layout | None  # as edited, less markers of ours and the note; None if unread
+    note: Note | None = None  # the lines that `stabilize` moved to the end
+    stable: int | None = None  # the block in which the `stable_prefix` hint ends
     flags: tuple[Flag, ...] = ()
+
     decision: Decision | None = None  # what it should read and write, in every world
-
     ours: Marking | None = None  # None where the marking is left to the caller
-    replaced: Marking | None = None  # the caller's, once it has been taken out
-    replaces: bool = False  # it is to be taken out, once the repairs are made
-    key: str | None = None  # that routes it
-    stable: int | None = None  # the block that ends the text which is known to be shared
-    cut_ends: tuple[int, ...] = ()  # blocks that end at a cut of `split`, the last first
-    repairs: tuple[Repair, ...] = ()
-    note: Note | None = None  # the lines that `stabilize` moved
-    past_notes: tuple[PastNote, ...] = ()  # those that signed history has to keep
 
-    edits: Edits = frozenset()  # those that can be taken back, by kind
-    paused: Edits = frozenset()  # the kinds that are switched off
-    rejected: Edits = frozenset()  # on a second try: what the first had
-    recipe: Recipe | None = None  # the edits as places, for a retry that has to repeat them
-    form: Recipe | None = None  # the edits that its thinking is signed over, and no others
-    projected_form: Recipe | None = None  # in shadow: the form that it would have had
+    paused: EditKinds = frozenset()  # those that are switched off
+    rejected: EditKinds = frozenset()  # on a second try: those that the first had
+    form: Form | None = None  # what its thinking is signed over
+    projected_form: Form | None = None  # in shadow: the form that it would have had
     tried: frozenset[int] = frozenset()  # the forms that were rejected before this try
 
     # What `stabilize` learns, once the provider has accepted the request.
-    seen: Seen | None = None
-    studied: Studied | None = None
+    watched: Watched | None = None
+    outlined: Outlined | None = None
 
     @property
     def layout(self) -> Layout:
@@ -145,10 +149,55 @@ class Planned(Struct, frozen=True, kw_only=True):
     def marking(self) -> Marking:
         return self.ours or self.layout.theirs
 
+    def text(self, index: int) -> str:
+        """Of one block of the prompt. Empty, if that is not text."""
+        value = self.parsed.dialect.part(self.layout.request, index).value
+        return value if isinstance(value, str) else ""
+
+    # What follows from the list
+
     @property
-    def staying(self) -> Marking:
-        """What will be left of the caller's marking."""
-        return Marking() if self.replaces else self.layout.theirs
+    def edits(self) -> list[Edit]:
+        return [each.edit for each in self.applied]
+
+    def is_fixed(self, edit: Edit) -> bool:
+        """Whether the edit can be neither taken back nor switched off."""
+        return edit.is_visible if self.form else edit.is_permanent(self.parsed.rules)
+
+    @property
+    def kinds(self) -> EditKinds:
+        """Of the edits that can be taken back."""
+        optional = (each for each in self.applied if each.kinds and not self.is_fixed(each.edit))
+        return frozenset(kind for each in optional for kind in each.kinds)
+
+    @property
+    def repairs(self) -> tuple[Repair, ...]:
+        return tuple(repair for each in self.applied for repair in each.repairs)
+
+    @property
+    def repeated(self) -> tuple[Stored, ...]:
+        """What a retry has to repeat. A signed form is left out, as the retry finds that itself."""
+        edits = (edit for edit in self.edits if not (self.form and edit.is_visible))
+        return tuple(edit for edit in edits if isinstance(edit, Stored))
+
+    @property
+    def key(self) -> str | None:
+        """The routing key that keepwarm added."""
+        added = (each.edit for each in self.applied if each.kinds)
+        return next((edit.key for edit in added if isinstance(edit, Route)), None)
+
+    @property
+    def replaced(self) -> Marking | None:
+        """The caller's marking, if it was taken out."""
+        return next((e.before.theirs for e in self.applied if isinstance(e.edit, Unmark)), None)
+
+    @property
+    def shared_end(self) -> int | None:
+        """The block that ends the text which is known to be shared."""
+        system, has_moved = self.layout.system, any(OPENING in e.kinds for e in self.applied)
+        if self.stable is None and has_moved and self.parsed.rules.control in MARKED:
+            return system[-2] if len(system) > 1 else None
+        return self.stable
 
 
 class Compared(Struct, frozen=True):

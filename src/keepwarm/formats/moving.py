@@ -4,7 +4,7 @@ from typing import Any
 
 from msgspec import Raw
 
-from keepwarm.formats.base import REQUEST_MARKER_PATH, Dialect, NotePlace
+from keepwarm.formats.base import Dialect, NotePlace
 from keepwarm.formats.blocks import Request, Section
 from keepwarm.formats.document import Document, Path, closed, decoded, is_string, opened
 from keepwarm.formats.history import History
@@ -56,10 +56,6 @@ def is_stripped(request: Request, endpoint: Endpoint) -> bool:
 def must_stay(line: str, endpoint: Endpoint) -> bool:
     """Anthropic looks for that header where it is, and it costs nothing there."""
     return endpoint.profile == "anthropic" and line.startswith(_HEADER)
-
-
-def without_request_marker(document: Document) -> Document:
-    return document.without(*REQUEST_MARKER_PATH)
 
 
 def note_place(

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from keepwarm.engine.core import Engine
-from keepwarm.engine.stabilize.repairs import Repair
+from keepwarm.engine.edits import Repair
 from keepwarm.errors import KeepwarmError
 from keepwarm.settings import Budgets, Settings
 from keepwarm.simulator.requests import home_url, with_model

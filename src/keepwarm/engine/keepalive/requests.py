@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from keepwarm.accounting.record import Flag
 from keepwarm.cache.bill import Entry
 from keepwarm.cache.tree import World
-from keepwarm.engine import editing
+from keepwarm.engine.edits import CACHE_KEY, AskUsage, Mark
 from keepwarm.engine.values import Parsed, Planned
 from keepwarm.errors import KeepwarmError
 from keepwarm.formats import replay
@@ -43,8 +43,9 @@ def ping_for(
     markers = tuple(m for m in real.marking.markers if m.index <= index or m.index in theirs)
     parsed = replace(parsed, kind="ping", before=None, trace=None)
     ping = replace(planned, parsed=parsed, flags=(), rejected=frozenset())
-    marked = editing.write_marking(replace(ping, ours=replace(real.marking, markers=markers))).json
-    if planned.key and editing.CACHE_KEY in planned.edits:
+    mark = Mark.of(layout, replace(real.marking, markers=markers))
+    marked = mark.write(planned, layout.request.document)
+    if planned.key and CACHE_KEY in planned.kinds:
         marked = parsed.dialect.set_key(marked, planned.key)
     short = replay.stubbed(parsed.dialect, layout.request, marked, index, parsed.rules)
     tokens, rates = layout.tokens(index), parsed.rules.tokens
@@ -100,5 +101,5 @@ def _cheapest(planned: Planned, headers: dict[str, str], document: Document) -> 
         planned,
         parsed=replace(parsed, url=url, headers=kept, output_limit=cheap.output),
         document=cheap.document,
-        edits=planned.edits - {editing.STREAM_USAGE},
+        applied=tuple(each for each in planned.applied if each.edit != AskUsage()),
     )

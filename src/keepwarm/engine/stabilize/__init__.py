@@ -1,1 +1,1 @@
-"""Edits that make a prompt repeat: sorted tools, moved lines and split text."""
+"""Chooses the edits that make a prompt repeat: sorted tools, moved lines and cut text."""

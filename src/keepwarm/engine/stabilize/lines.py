@@ -1,18 +1,26 @@
-"""The lines of a system prompt that may change with each call, and make sense anywhere."""
+"""The lines of a system prompt that can be moved without changing what it says.
+
+Loose lines hold a number, such as a time or an id, and make sense anywhere. Opening lines are the
+first few, which may differ by user or by call in any wording. `drift` learns which do differ.
+"""
 
 import re
-from collections.abc import Iterator
-from itertools import pairwise
+from collections.abc import Iterator, Mapping
+from itertools import islice, pairwise
+from typing import NamedTuple
 
 from msgspec import Struct
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from keepwarm.accounting.miss import Change
+from keepwarm.formats.reader import HEAD_BYTES
 from keepwarm.misses.changes import VOLATILE
 
-MOST_LINES = 4000  # of one block
+_MOST_LINES = 4000  # of one block
 _LONGEST = 160
 _MOST_SENTENCES = 4  # of one line
+_MOST_OPENING = 6  # lines
+_LONGEST_OPENING = 400  # characters of one. More is a passage, whose place may matter
 _MARGIN_SEEN = 4096  # characters after an opening line
 
 _CLOCK, _ID = VOLATILE[Change.CLOCK], VOLATILE[Change.UUID]
@@ -41,6 +49,7 @@ _TELLING = ("time", "date", "today", "now", "it is", "it's", "it\u2019s", " id",
 _SURROUNDINGS = re.compile(r"\W*(?:context|env|environment|runtime|system info)\W*", re.IGNORECASE)
 # Not the stop of "a.m." or "Mon.", which the rest of the time follows.
 _SENTENCE_END = re.compile(r"[.!?](?<!\.\w\.)(?<!(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)\.) +(?=[A-Z])")
+_SENTENCE = re.compile(r".*?(?:(?<!\b[A-Z])(?<!\b[MD][rs])(?<!\bMrs)[.!?] +|[\u3002\uff01\uff1f])")
 _REFERS_BACK = re.compile(r"\b(?:it|this|that|these|then|above)\b", re.IGNORECASE)
 _IN_A_FORMAT = re.compile(r"\([\w -]+ format\)")
 _FIELD = re.compile(r"(?:[-*] )?\**[^\W\d][\w '/()-]{0,40}\**(?::\**| ?=) ?\S")
@@ -89,6 +98,7 @@ _DATA = re.compile(r"^[{\[]|[{\[]$|[{\[] *\"")
 
 
 class Line(Struct, frozen=True, gc=False):
+    block: int
     start: int
     stop: int  # after its line break; or, of a sentence within a line, where the next begins
     slot: int  # a hash of its shape and of the text before it, less the values that may change
@@ -97,11 +107,19 @@ class Line(Struct, frozen=True, gc=False):
     per_call: bool = False  # its words suggest so; other lines may merely differ by customer
     today: str | None = None  # the date that it claims to be today's
 
+    def overlaps(self, other: "Line") -> bool:
+        return self.block == other.block and self.start < other.stop and other.start < self.stop
 
-def loose_lines(text: str) -> list[Line]:
+
+class Opening(NamedTuple):
+    lines: list[Line]
+    is_long: bool  # enough text follows to be worth sharing between conversations
+
+
+def loose_lines(text: str, block: int = 0) -> list[Line]:
     if not _DIGIT.search(text):
         return []
-    rows = text.split("\n", MOST_LINES)
+    rows = text.split("\n", _MOST_LINES)
     free = dict(_free_rows(rows))
     if not free:
         return []
@@ -121,12 +139,13 @@ def loose_lines(text: str) -> list[Line]:
             day = _DAY.search(said) if now else None
             lines.append(
                 Line(
+                    block,
                     start + first,
                     stop if whole else start + last,
                     before.intdigest(),
                     xxh3_64_intdigest(said.encode()),
                     certain=named and whole and not fixed[0] < at < fixed[-1],
-                    per_call=sounds_per_call(said),
+                    per_call=_sounds_per_call(said),
                     today=day[0] if day else None,
                 )
             )
@@ -135,7 +154,42 @@ def loose_lines(text: str) -> list[Line]:
     return lines
 
 
-def can_leave(text: str, start: int, stop: int, earlier: str = "") -> bool:
+def opening_lines(texts: Mapping[int, str]) -> Opening:
+    """`texts` are the system blocks, by index."""
+    spans = list(islice(_first_spans(texts), _MOST_OPENING + 1))
+    if not spans:
+        return Opening([], False)
+    *head, (block, start, _) = spans
+    rest = (text[start * (at == block) :][:HEAD_BYTES] for at, text in texts.items() if at >= block)
+    following = "".join(rest)[:HEAD_BYTES]
+    anchor, lines = xxh3_64_intdigest(following.encode()), []
+    for place, (index, start, stop) in enumerate(head):
+        earlier = "\n".join(text for at, text in texts.items() if at < index)
+        if _can_leave(texts[index], start, stop, earlier):
+            said = texts[index][start:stop].strip()
+            value, per_call = xxh3_64_intdigest(said.encode()), _sounds_per_call(said)
+            lines.append(Line(index, start, stop, anchor + place, value, per_call=per_call))
+    return Opening(lines, len(following) == HEAD_BYTES)
+
+
+def _first_spans(texts: Mapping[int, str]) -> Iterator[tuple[int, int, int]]:
+    """Each line's block, start and stop, up to the first long line and its first sentences."""
+    for index, text in texts.items():
+        start = 0
+        while start < len(text):
+            stop = text.find("\n", start) + 1 or len(text)
+            if stop - start > _LONGEST_OPENING:
+                while sentence := _SENTENCE.match(text, start, min(start + _LONGEST_OPENING, stop)):
+                    yield index, start, sentence.end()
+                    start = sentence.end()
+                yield index, start, stop
+                return
+            if not text[start:stop].isspace():
+                yield index, start, stop
+            start = stop
+
+
+def _can_leave(text: str, start: int, stop: int, earlier: str = "") -> bool:
     """Whether a line near the start, in any language, is prose that nothing around it leans on.
 
     `earlier` is the text of the blocks before. All that comes before the line must be plain too:
@@ -181,7 +235,7 @@ def _lets_go(lead: str, said: str) -> bool:
     return bool(is_sentence or _FIELD.match(lead) or _ELEMENT.fullmatch(lead)) and _is_plain(lead)
 
 
-def sounds_per_call(said: str) -> bool:
+def _sounds_per_call(said: str) -> bool:
     return _describes_itself(said) or _is_bare_time(said)
 
 
@@ -199,7 +253,7 @@ def _free_rows(rows: list[str]) -> Iterator[tuple[int, list[tuple[int, int]]]]:
     margin = _margin(rows)
     fence, depth, lead, section, last = "", 0, "", "", ""
     tags: list[str] = []
-    for at, row in enumerate(rows[:MOST_LINES]):
+    for at, row in enumerate(rows[:_MOST_LINES]):
         said = row.strip()
         if fence:
             closes = said.startswith(fence) or (fence == '"""' and fence in said)
@@ -294,7 +348,7 @@ def _stands_alone(rows: list[str], at: int, margin: int) -> bool:
     after = following.strip()
     if after and _indent(following) > margin:
         return False
-    named = sounds_per_call(said)
+    named = _sounds_per_call(said)
     if _FIELD.match(said):
         return named or len(said.split()) <= 8
     # A sentence, which must not be a piece of a wrapped one.
