@@ -10,13 +10,11 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from benchmarks import shadow, workloads
+from benchmarks.references import references
 from benchmarks.workloads import CLAUDE, GPT
 from keepwarm import Engine, Settings
-from keepwarm.providers.rules import Control
 from keepwarm.runtime.config import from_text, put
 from keepwarm.simulator import Simulator, VirtualClock
-from keepwarm.tools.replay.fixed import Biller, Policy, last, tools_system_tail
-from keepwarm.tools.replay.foresight import Foresight
 from keepwarm.tools.replay.play import HEADERS, Outcome, changed, pings_before, play, send
 
 BASELINE = Path(__file__).with_name("costs_baseline.json")
@@ -34,20 +32,6 @@ MEAN_LIMITS = {f"{CLAUDE}, programs, cold": 0.83, f"{CLAUDE}, programs, three da
 PROGRAM_LIMIT = 1.05
 RISE_LIMIT = 1.02  # on each mean and each timing row, as a multiple of the baseline's
 SHADOW_LIMIT = 0.02  # on shadow's worst error, as a share of the uncached cost
-
-
-def references(traffic):
-    """The cost as the program sent it, with fixed markers, and with perfect foresight."""
-    fixed, foresight = Biller(Policy(tools_system_tail)), Foresight()
-    for request in traffic:
-        outline = request.outline()
-        # OpenAI marks the last turn unasked, and takes no marker on tools.
-        system = last(outline, "system")
-        if outline.rules.control is Control.BREAKPOINTS and system is not None:
-            outline.positions[system].marker = outline.rules.lifetimes[0]
-        fixed.add(request.at, outline)
-        foresight.add(request.at, outline)
-    return play(traffic, None).share, fixed.finish().share, foresight.finish().share
 
 
 def play_workload(name, model, traffic, settings):

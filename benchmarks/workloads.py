@@ -11,10 +11,10 @@ from itertools import accumulate, pairwise, product
 from msgspec.json import encode
 from msgspec.structs import replace
 
+from benchmarks.made_up import Counted, traffic_from
 from keepwarm.simulator.clock import START
 from keepwarm.simulator.requests import home_url, usual_dialect
 from keepwarm.simulator.translate import from_chat
-from keepwarm.tools.replay.counts import Counted, traffic_from
 from keepwarm.tools.replay.filler import prose
 from keepwarm.tools.replay.traffic import TextRequest, Timetable, Traffic
 from tests.support.data import captured, workload
@@ -328,7 +328,7 @@ def traffic(name, model):
     for row in rows:
         url, body = row["url"].replace(original, model), row["request"]
         body = body | {"model": model} if "model" in body else body
-        requests.append(TextRequest(row["at"], url, encode(body), BYTES_PER_TOKEN))
+        requests.append(TextRequest(row["at"], url, encode(body)))
     return Traffic(requests, BYTES_PER_TOKEN), 1
 
 
@@ -342,7 +342,7 @@ def traffic_of(rows, model):
     dialect = usual_dialect(model)
     url, rows = home_url(dialect, model), list(rows)
     requests = [
-        TextRequest(at, url, encode(_translated(request, dialect, model)), BYTES_PER_TOKEN)
+        TextRequest(at, url, encode(_translated(request, dialect, model)))
         for at, _, request in rows
     ]
     return Traffic(requests, BYTES_PER_TOKEN), len({session for _, session, _ in rows})

@@ -8,11 +8,11 @@ from msgspec import to_builtins
 from msgspec.structs import replace
 
 from benchmarks import workloads
+from benchmarks.made_up import Counted, traffic_from
 from keepwarm import Settings
 from keepwarm.formats.usage import Usage
 from keepwarm.tools.replay import play as playing
 from keepwarm.tools.replay.compare import compare
-from keepwarm.tools.replay.counts import Counted, traffic_from
 from keepwarm.tools.replay.sources import from_ledger
 from tests.ledger.records import NOON, record, store
 

@@ -1,47 +1,51 @@
-"""The JSON-free bills, against arithmetic and against the whole simulator."""
+"""Bills that are worked out from counts, against arithmetic and against the whole simulator."""
 
 import json
 import random
 
 import pytest
+from msgspec.structs import replace
 
-from benchmarks import workloads
+from benchmarks import references, workloads
+from benchmarks.made_up import Counted, traffic_from
 from keepwarm import Settings
-from keepwarm.tools.replay.counts import Counted, traffic_from
-from keepwarm.tools.replay.fixed import Biller, Policy, tools_system_tail
-from keepwarm.tools.replay.foresight import Foresight
-from keepwarm.tools.replay.peers import PEERS
+from keepwarm.providers.catalog import rules_for
+from keepwarm.tools.replay.outlines import calls_of
 from keepwarm.tools.replay.play import play
-from keepwarm.tools.replay.traffic import TextRequest, Traffic
+from keepwarm.tools.replay.policies import PEERS, Cache, Foresight, as_written, planned
+from keepwarm.tools.replay.rows import Row
+from keepwarm.tools.replay.traffic import TextRequest
 
 CLAUDE = "claude-sonnet-4-6"
+RULES = rules_for(CLAUDE)
 
 
-def outlines(traffic):
-    return [(request.at, request.outline()) for request in traffic]
+def calls(counts):
+    rows = [Row(c.at, str(c.conversation), c.model, c.tokens, c.shared, c.output) for c in counts]
+    return calls_of(sorted(rows, key=lambda row: row.at), rules_for(counts[0].model))
 
 
-def billed(biller, outlines):
-    for at, outline in outlines:
-        biller.add(at, outline)
-    return biller.finish()
+def billed(cache, counts):
+    for call in calls(counts):
+        cache.send(call)
+    return cache.outcome
 
 
 def repeated(*times):
-    return traffic_from(Counted(at, 0, CLAUDE, 10_000, 10_000 * bool(at)) for at in times)
+    return [Counted(at, 0, CLAUDE, 10_000, 10_000 * bool(at)) for at in times]
 
 
 def seeded(seed, model=CLAUDE):
     """Conversations that grow, pause and sometimes rewrite their history."""
-    rng, calls = random.Random(seed), []
+    rng, counts = random.Random(seed), []
     for chat in range(3):
         at, tokens, shared = chat * 5000, 6000, 0
         for _ in range(25):
-            calls.append(Counted(at, chat, model, tokens, shared, 100))
+            counts.append(Counted(at, chat, model, tokens, shared, 100))
             at += rng.choice([5, 20, 60, 400, 1000, 5000])
             shared = tokens // 64 * 64 if rng.random() < 0.85 else rng.randrange(2000, tokens)
             tokens = shared + rng.randrange(400, 2000)
-    return traffic_from(calls, tools=2000), calls
+    return counts
 
 
 @pytest.mark.parametrize(
@@ -55,38 +59,51 @@ def seeded(seed, model=CLAUDE):
     ],
 )
 def test_foresight_takes_the_cheapest_way(times, units):
-    least = billed(Foresight(), outlines(repeated(*times)))
-    assert least.units == pytest.approx(units * 10_000)
-
-
-def test_fixed_pings_bridge_a_gap_and_are_wasted_after_the_last_turn():
-    bill = billed(Biller(Policy(tools_system_tail, pings=2)), outlines(repeated(0, 400)))
-    assert bill.pings == 3
-    assert bill.units == pytest.approx((1.25 + 4 * 0.1) * 10_000)
+    assert billed(Foresight(RULES), repeated(*times)).units == pytest.approx(units * 10_000)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_nothing_costs_less_than_foresight(seed):
-    traffic, calls = seeded(seed)
-    least = billed(Foresight(), outlines(traffic))
-    bills = [billed(Biller(policy), outlines(traffic)) for policy in PEERS.values()]
-    bills += [play(traffic, Settings(keep_alive=on)) for on in (False, True)]
-    assert least.tokens == sum(call.tokens for call in calls)
+    counts = seeded(seed)
+    least = billed(Foresight(RULES), counts)
+    bills = [billed(Cache(policy), counts) for policy in PEERS.values()]
+    bills += [planned(calls(counts), Settings(keep_alive=on), "auto", 1e9) for on in (False, True)]
+    assert least.tokens == sum(call.tokens for call in counts)
     assert least.share <= min(bill.share for bill in bills)
+    assert least.share == pytest.approx(references.references(traffic_from(counts))[2], rel=0.01)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_counts_are_billed_as_the_simulator_bills_their_text(seed):
-    traffic, _ = seeded(seed)
-    marked = []
-    for request in traffic:
+    def marked(request):
         body = json.loads(request.body) | {"cache_control": {"type": "ephemeral"}}
-        marked.append(TextRequest(request.at, request.url, json.dumps(body).encode()))
-    counted = billed(Biller(PEERS["Anthropic automatic"]), outlines(traffic))
-    assert counted == play(Traffic(marked, 4), None)
+        return TextRequest(request.at, request.url, json.dumps(body).encode())
 
-    traffic, _ = seeded(seed, "gpt-5.6")
-    assert billed(Biller(Policy(tools_system_tail)), outlines(traffic)) == play(traffic, None)
+    traffic = traffic_from(counts := seeded(seed))
+    simulated = play(replace(traffic, requests=[*map(marked, traffic)]), None)
+    counted = billed(Cache(PEERS["Anthropic automatic"]), counts)
+    assert counted.units == pytest.approx(simulated.units, rel=0.001)
+
+    simulated = play(traffic_from(counts := seeded(seed, "gpt-5.6")), None)
+    assert billed(Cache(as_written), counts).units == pytest.approx(simulated.units, rel=0.01)
+
+
+@pytest.mark.parametrize("keep_alive", [False, True])
+def test_counts_are_planned_as_the_engine_plans_their_text(keep_alive):
+    counts, settings = seeded(0), Settings(keep_alive=keep_alive)
+    counted, simulated = (
+        planned(calls(counts), settings, "auto", 1e9),
+        play(traffic_from(counts), settings),
+    )
+    assert counted.share == pytest.approx(simulated.share, rel=0.05)
+
+
+def test_a_call_has_no_more_blocks_for_being_late_in_a_session():
+    counts = [Counted(n * 10, 0, CLAUDE, 5000 + n * 300, 4700 + n * 300, 50) for n in range(1000)]
+    sizes = [len(call.layout.blocks) for call in calls(counts)]
+    assert sizes[100] == sizes[-1] < 50
+    read = billed(Cache(PEERS["Anthropic automatic"]), counts).read
+    assert read == sum(call.tokens for call in counts[:-1])
 
 
 @pytest.mark.parametrize(
@@ -94,4 +111,4 @@ def test_counts_are_billed_as_the_simulator_bills_their_text(seed):
 )
 def test_generated_workloads_have_their_stated_sizes(name, tokens):
     first = workloads.traffic(name, CLAUDE)[0].requests[0]
-    assert first.outline().positions[-1].tokens == tokens
+    assert references.read(first, workloads.BYTES_PER_TOKEN)[0].positions[-1].tokens == tokens

@@ -46,6 +46,7 @@ def own_markers(
     sent = stored(went, marking.lifetime, marking.explicit, their_key or planned.key)
     return replace(
         own,
+        sender=(decision.question.sender.tools, decision.question.sender.opening),
         gains=_gains(planned, decision, usage),
         sent=None if sent == own else sent,
         prefixes=tuple((layout.ids[at] & _NAME, tokens[at], *_block(layout, at)) for at in ends),
@@ -62,7 +63,8 @@ def _ends(layout: Layout, decision: Decision) -> list[int]:
     turn = layout.previous_turn
     new = range(max(decision.shared + 1, layout.messages.start), layout.messages.stop)
     return [
-        layout.tools.stop - 1,
+        *layout.tools[:1],
+        *layout.tools[-1:],
         *layout.system[:_FIRST],
         *layout.system[-1:],
         decision.shared,

@@ -78,6 +78,7 @@ class Planner:
         self._cap_used: Bounded[int, float] = Bounded(2)  # by projected pings, on each day
         # By cache: what this worker's projected pings have cost, for its next record to carry.
         self.unrecorded_pings: Bounded[int, float] = Bounded(MAX_APPLICATIONS)
+        self.projected_pings = 0
 
     def save(self) -> Saved:
         balances = {world: dict(each.by_name) for world, each in self.balances.items()}
@@ -306,6 +307,7 @@ class Planner:
             self._cap_used.put(day, used)
             self.balances[world].book(sender, at, 0, series.cost, 0)
             if series.is_mine:
+                self.projected_pings += 1
                 unrecorded = self.unrecorded_pings.get(sender.cache, 0)
                 self.unrecorded_pings.put(sender.cache, unrecorded + series.cost)
         for node in filter(None, map(self.tree.nodes.get, series.prefixes)):

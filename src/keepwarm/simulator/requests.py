@@ -1,10 +1,7 @@
-"""Requests for the simulator to bill: logged ones sent to another model, and made-up ones."""
+"""Requests for the simulator to bill: where a logged one goes, were it for another model."""
 
-from collections.abc import Sequence
 from typing import Any
 from urllib.parse import quote
-
-from msgspec.json import encode
 
 from keepwarm.providers.catalog import Catalog
 from keepwarm.providers.names import identify
@@ -55,43 +52,3 @@ def with_limit(request: dict[str, Any], dialect: DialectName) -> dict[str, Any]:
 
 def has_markers(body: bytes) -> bool:
     return b'"cache_control"' in body or b'"cachePoint"' in body
-
-
-class RequestWriter:
-    """Writes one model's requests from parts that are encoded once, since most are sent again."""
-
-    def __init__(self, model: str) -> None:
-        self._dialect = dialect = usual_dialect(model)
-        self.url = home_url(dialect, model)
-        limit = "max_output_tokens" if dialect == "openai-responses" else "max_tokens"
-        self._opening = encode({"model": model, limit: MAX_TOKENS})[:-1]
-
-    def text(self, role: str, text: str) -> bytes:
-        if role == "system" and self._dialect == "anthropic":
-            return encode({"type": "text", "text": text})
-        return encode({"role": role, "content": text})
-
-    def tool(self, name: str, description: str) -> bytes:
-        tool, schema = {"name": name, "description": description}, {"type": "object"}
-        if self._dialect == "anthropic":
-            return encode(tool | {"input_schema": schema})
-        function = tool | {"parameters": schema}
-        flat = self._dialect == "openai-responses"
-        return encode({"type": "function", **(function if flat else {"function": function})})
-
-    def body(self, parts: Sequence[tuple[str, bytes]]) -> bytes:
-        """Each part has its role, which is "tools" for tools."""
-        fields, at = [self._opening], 0
-        for role in ("tools", "system") if self._dialect == "anthropic" else ("tools",):
-            start = at
-            while at < len(parts) and parts[at][0] == role:
-                at += 1
-            if at > start:
-                fields.append(_listed(role, parts[start:at]))
-        name = "input" if self._dialect == "openai-responses" else "messages"
-        fields.append(_listed(name, parts[at:] or [("user", self.text("user", "."))]))
-        return b",".join(fields) + b"}"
-
-
-def _listed(name: str, parts: Sequence[tuple[str, bytes]]) -> bytes:
-    return b'"%s":[%s]' % (name.encode(), b",".join([json for _, json in parts]))

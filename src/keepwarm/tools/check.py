@@ -18,10 +18,9 @@ from keepwarm.providers.catalog import Catalog
 from keepwarm.providers.rules import DialectName
 from keepwarm.settings import Settings
 from keepwarm.simulator.requests import home_url, with_limit, with_model
-from keepwarm.tools.replay.logs import NO_MODEL
 from keepwarm.tools.replay.play import Refused, Tick, changed, out_of_shadow, play
 from keepwarm.tools.replay.traffic import TextRequest, Timetable, Traffic
-from keepwarm.tools.request_files import Entry, compact
+from keepwarm.tools.request_files import NO_MODEL, Entry, compact
 
 SHOWN = 20  # places, and spans of each; JSON has them all
 

@@ -11,10 +11,10 @@ from keepwarm.engine.edits import Repair
 from keepwarm.errors import KeepwarmError
 from keepwarm.settings import Budgets, Settings
 from keepwarm.simulator.requests import home_url, with_model
-from keepwarm.tools.replay.logs import NO_MODEL, RequestLog
+from keepwarm.tools.replay.logs import RequestLog
 from keepwarm.tools.replay.play import changed, out_of_shadow, play
 from keepwarm.tools.replay.traffic import Traffic
-from keepwarm.tools.request_files import BadFile, compact, read_requests
+from keepwarm.tools.request_files import NO_MODEL, BadFile, compact, read_requests
 
 
 class Shares(NamedTuple):

@@ -28,6 +28,7 @@ from keepwarm.formats.document import Json as Json
 from keepwarm.providers.rules import DialectName
 from keepwarm.tools.numbers import require_finite, shown, whole_number
 
+NO_MODEL = "names no model; give one with --model"
 LONGEST_VALUE = 256 * 2**20  # characters
 _MOST_OUTPUT = 2**31 - 1  # tokens; some programs write this for no limit
 _CHUNK = 2**18

@@ -12,12 +12,7 @@ from keepwarm.misses.problems import Problem
 from keepwarm.misses.suspects import Suspect
 from keepwarm.misses.templates import Template
 from keepwarm.misses.texts import Excerpt
-
-
-class Cost(Struct, frozen=True):
-    input_usd: Decimal | None
-    share: float  # of the cost with no caching
-    hit_rate: float
+from keepwarm.tools.replay.sources import Cost
 
 
 class Advice(Struct, frozen=True):

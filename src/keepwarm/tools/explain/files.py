@@ -1,6 +1,5 @@
 """Explains files of requests. Every figure is simulated."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from itertools import chain, islice
@@ -22,24 +21,18 @@ from keepwarm.misses.texts import Text, Unreadable, excerpt_of
 from keepwarm.providers.catalog import Catalog, rules_for
 from keepwarm.providers.rules import Control, Rules
 from keepwarm.settings import Settings
-from keepwarm.simulator.requests import has_markers
 from keepwarm.tools.explain import markers
-from keepwarm.tools.explain.explanation import Advice, Cost, Explanation
-from keepwarm.tools.explain.trials import Model, Trials
-from keepwarm.tools.replay.compare import DEFAULTS, WORTH_A_CHANGE, Stage
-from keepwarm.tools.replay.fixed import Biller
+from keepwarm.tools.explain.explanation import Advice, Explanation
+from keepwarm.tools.explain.levers import Levers
+from keepwarm.tools.replay.compare import DEFAULTS, WORTH_A_CHANGE, Stage, Trials
 from keepwarm.tools.replay.logs import LoggedRequest, RequestLog
-from keepwarm.tools.replay.peers import PEERS
-from keepwarm.tools.replay.play import Outcome, Tick, changed, out_of_shadow, play
+from keepwarm.tools.replay.play import changed, out_of_shadow, play
+from keepwarm.tools.replay.policies import PEERS, Cache
+from keepwarm.tools.replay.sources import Cost, from_requests
 from keepwarm.tools.replay.traffic import Traffic
 from keepwarm.tools.request_files import BadFile, Entry, read_requests
 
-_POLICIES = {  # each with its label, `prompt_cache` and `stabilize`
-    "as_sent": ("As sent", "off", False),
-    "keepwarm": ("With keepwarm", "auto", False),
-    "split": ("With split", "auto", "split"),
-    "stabilize": ("With stabilize", "auto", True),
-}
+_STABILIZE = {"keepwarm": False, "split": "split", "stabilize": True}  # for each of the costs
 _PEER = "LiteLLM"  # it marks the system prompt and the last message
 
 
@@ -57,21 +50,22 @@ def explain_files(
     calls, notes = log.in_order(), log.notes()
     result = Explanation(source="files", simulated=True, calls=len(calls), notes=notes)
     result.models = sorted({call.model for call in calls})
-    played, outcomes = {}, {}
-    for name, (label, mode, stabilize) in _POLICIES.items():
-        chosen = changed(out_of_shadow(settings), prompt_cache=mode, stabilize=stabilize)
-        played[name], outcome = _play(calls, chosen, stage(label, len(calls)))
-        result.costs[name] = _cost(played[name], outcome)
-        outcomes[repr(changed(chosen, keep_alive=False)), False] = outcome
+    on = changed(out_of_shadow(settings), prompt_cache="auto", stabilize=False, keep_alive=False)
+    records: list[Record] = []
+    traffic, tick = Traffic([call.request for call in calls]), stage("Diagnosing", len(calls))
+    play(traffic, changed(on, prompt_cache="off"), tick, records.append)
+    trials = Trials(from_requests(calls, settings, notes=[]), stage)
+    for each in trials.source.models:
+        each.price = _average_price([r for r in records if r.model == each.name]) or each.price
+    result.costs["as_sent"] = trials.cost("As sent", None)
+    for name, stabilize in _STABILIZE.items():
+        result.costs[name] = trials.cost(f"With {name}", changed(on, stabilize=stabilize))
     result.stabilize = _advice(result.costs)
-    records = played["as_sent"]
     if not settings.replace_markers:
         result.losing_markers = markers.losing_markers(markers.in_records(records))
     if result.losing_markers:
-        afresh = changed(out_of_shadow(settings), prompt_cache="auto", stabilize=False)
-        tick = stage("With replace_markers", len(calls))
-        replaced = _play(calls, changed(afresh, replace_markers=True), tick)
-        result.costs["replace_markers"] = _cost(*replaced)
+        replacing = changed(on, replace_markers=True)
+        result.costs["replace_markers"] = trials.cost("With replace_markers", replacing)
     unfixable: set[int] = set()
     for template, members in find_templates(map(LoggedRequest.text, calls), records):
         markers_add = _markers_add([calls[at] for at in members])
@@ -79,15 +73,11 @@ def explain_files(
         if template.fixed_tokens < template.minimum:
             unfixable.update(members)
     result.templates = alike_as_one(result.templates)
-    models = _by_model(calls, records)
-    if len(models) == 1:  # its traffic is the whole, so those plays need not be repeated
-        models[calls[0].model].played.update(outcomes)
-    marked = any(has_markers(call.request.body) for call in calls)
     # The files show nothing of what the user's settings did, so each fix names all that it needs.
-    plain = changed(settings, **DEFAULTS)
-    trials = Trials([*models.values()], plain, stage, is_on=False, marked=marked, has_text=True)
-    problems = problems_in(_occurrences(calls, records, unfixable), lambda name: models[name].rules)
-    result.rank(list(map(trials.priced, problems)))
+    levers = Levers(trials, changed(settings, **DEFAULTS), is_on=False)
+    rules = {call.model: call.rules for call in calls}
+    problems = problems_in(_occurrences(calls, records, unfixable), rules.__getitem__)
+    result.rank(list(map(levers.priced, problems)))
     result.findings = list(_findings(records))
     unmarked = not any(record.usage and record.usage.cache_write for record in records)
     needs_markers = all(call.rules.control is Control.MARKERS for call in calls)
@@ -121,31 +111,11 @@ def _one_request(path: Path, entry: Entry, model: str | None, settings: Settings
     return result
 
 
-def _play(
-    calls: list[LoggedRequest], settings: Settings, tick: Tick
-) -> tuple[list[Record], Outcome]:
-    records: list[Record] = []
-    traffic = Traffic([call.request for call in calls])
-    outcome = play(traffic, changed(settings, keep_alive=False), tick, records.append)
-    return records, outcome
-
-
-def _cost(records: list[Record], outcome: Outcome) -> Cost:
-    return Cost(input_cost(records), outcome.share, outcome.hit_rate)
-
-
-def _by_model(calls: list[LoggedRequest], records: list[Record]) -> dict[str, Model]:
-    groups: dict[str, list[tuple[LoggedRequest, Record]]] = defaultdict(list)
-    for call, record in zip(calls, records, strict=True):
-        groups[call.model].append((call, record))
-    models = {}
-    for name, group in groups.items():
-        plain = input_cost((record for _, record in group), uncached=True)
-        tokens = sum(record.usage.total_input for _, record in group if record.usage)
-        price = plain / tokens if plain is not None and tokens else None
-        traffic = Traffic([call.request for call, _ in group])
-        models[name] = Model(traffic, group[0][0].rules, price)
-    return models
+def _average_price(records: list[Record]) -> Decimal | None:
+    """Of a plain token. It takes in the higher price of long prompts."""
+    tokens = sum(record.usage.total_input for record in records if record.usage)
+    plain = input_cost(records, uncached=True)
+    return plain / tokens if plain and tokens else None
 
 
 def _advice(costs: dict[str, Cost]) -> Advice | None:
@@ -162,10 +132,10 @@ def _advice(costs: dict[str, Cost]) -> Advice | None:
 def _markers_add(calls: list[LoggedRequest]) -> float | None:
     if calls[0].rules.control is not Control.MARKERS:
         return None
-    biller = Biller(PEERS[_PEER])
+    cache = Cache(PEERS[_PEER])
     for call in calls:
-        biller.add(call.request.at, call.request.outline())
-    return biller.finish().share - 1
+        cache.send(call.laid_out())
+    return cache.outcome.share - 1
 
 
 def _occurrences(

@@ -16,15 +16,13 @@ from keepwarm.ledger.selection import Selection, hourly, within
 from keepwarm.ledger.totals import whole_sum
 from keepwarm.misses.fixes import UNMARKABLE
 from keepwarm.misses.problems import Problem
-from keepwarm.providers.catalog import rules_for
 from keepwarm.settings import Settings
-from keepwarm.tools.explain.trials import Model, Trials, unfixed
-from keepwarm.tools.replay.billed import read_calls
-from keepwarm.tools.replay.compare import Stage
-from keepwarm.tools.replay.play import Refused
-from keepwarm.tools.replay.sources import from_calls
+from keepwarm.tools.explain.levers import Levers, unfixed
+from keepwarm.tools.replay.compare import Stage, Trials
+from keepwarm.tools.replay.rows import read_ledger
+from keepwarm.tools.replay.sources import from_rows
 
-LATEST_CALLS = 2_500  # each takes a few milliseconds a setting; their saving is scaled up
+LATEST_CALLS = 2_500  # each is played for every setting, and their saving is scaled up
 SAMPLED = (
     f"Settings were tried on the latest {LATEST_CALLS:,} calls, so their savings are rough. "
     "`keepwarm replay` plays every call."
@@ -53,21 +51,18 @@ class Replayed:
     def priced(self, problem: Problem) -> Problem:
         if problem.agent or problem.fix == UNMARKABLE:
             return problem
-        try:
-            if problem.cause in _REPLAYABLE:
-                return self._replayed(problem)
-            return self._switched_on(problem) if problem.settings and not self._is_on else problem
-        except Refused:  # counts that no request could have had
-            return replace(problem, saves_usd=None)
+        if problem.cause in _REPLAYABLE:
+            return self._replayed(problem)
+        return self._switched_on(problem) if problem.settings and not self._is_on else problem
 
     def notes(self, problems: list[Problem]) -> list[str]:
         played = any(p.cause in _REPLAYABLE and not p.agent for p in problems)
         return [SAMPLED] if played and self._window != self._selection else []
 
     def _replayed(self, problem: Problem) -> Problem:
-        if not (scale := self._scale(problem)) or self._trials is None:
+        if not (scale := self._scale(problem)) or self._levers is None:
             return replace(problem, saves_usd=None)
-        priced = self._trials.priced(problem, scale)
+        priced = self._levers.priced(problem, scale)
         only_on = priced.settings and priced.settings.keys() <= {"prompt_cache", "rollout"}
         if not only_on or (projected := self._projected) is None:
             return priced
@@ -76,8 +71,8 @@ class Replayed:
     def _switched_on(self, problem: Problem) -> Problem:
         """Its setting works only with keepwarm on, which has a saving or a cost of its own."""
         saves, more = problem.saves_usd, self._projected
-        if saves is not None and more is None and self._trials is not None:
-            more = self._trials.switching_on()
+        if saves is not None and more is None and self._levers is not None:
+            more = self._levers.switching_on()
         return replace(
             problem,
             fix=f'{problem.fix} That setting needs prompt_cache = "auto".',
@@ -130,21 +125,10 @@ class Replayed:
         return Decimal(problem.lost_tokens) / lost if lost else None
 
     @cached_property
-    def _trials(self) -> Trials | None:
-        rows = read_calls(self._location, None, *self._only, *within(calls, self._window))
+    def _levers(self) -> Levers | None:
+        rows = read_ledger(self._location, None, *self._only, *within(calls, self._window))
         try:
-            source = from_calls(rows, None, self._settings)
+            trials = Trials(from_rows(rows, None, self._settings), self._stage)
         except KeepwarmError:  # none of them can be replayed
             return None
-        models = [
-            Model(traffic, rules_for(name), source.prices.get(name))
-            for name, traffic in source.by_model.items()
-        ]
-        return Trials(
-            models,
-            self._settings,
-            self._stage,
-            is_on=self._is_on,
-            marked=source.marked,
-            has_text=False,
-        )
+        return Levers(trials, self._settings, is_on=self._is_on)

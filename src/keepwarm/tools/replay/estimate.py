@@ -1,4 +1,4 @@
-"""What caching a fixed prefix is worth, by arithmetic alone."""
+"""What caching a fixed prefix is worth, by arithmetic on what `bill` charges for a token."""
 
 from decimal import Decimal
 from math import exp, floor
@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from keepwarm.planning.pings import ping_interval
 from keepwarm.providers.rules import Control, Lifetime, Rules
+from keepwarm.tools.replay.policies import token_prices
 
 DAY = 86_400
 WORTH_THE_WORK = Decimal(20)  # dollars in 30 days, for a lever that means changing the program
@@ -76,7 +77,8 @@ def estimate(load: Load, rules: Rules, idle_limit: float) -> Estimate:
     if load.gap <= idle_limit and rules.control in (Control.MARKERS, Control.BREAKPOINTS):
         for each in _lifetimes(load, rules):
             pings = load.gap // ping_interval(each.seconds) * load.calls
-            cost = load.usd(_units(load, rules, each, 1) + pings * rules.read)
+            write, read = token_prices(rules, each)
+            cost = load.usd(write * min(load.calls, 1) + read * (max(load.calls - 1, 0) + pings))
             levers.append(Lever(f"Set keep_alive = true ({each.name})", cached - cost, True))
     levers = sorted((x for x in levers if x.saves_usd > 0), key=lambda lever: -lever.saves_usd)
     worth = WORTH_THE_WORK * load.days / 30
@@ -104,20 +106,13 @@ def _cheapest(load: Load, rules: Rules) -> tuple[Decimal, str | None]:
     return min(costs, key=lambda cost: cost[0])
 
 
-def _units(load: Load, rules: Rules, lifetime: Lifetime, writes: float) -> float:
-    writes = min(writes, load.calls)
-    return writes * lifetime.write + (load.calls - writes) * rules.read
-
-
 def _tier(load: Load, rules: Rules, lifetime: Lifetime) -> Tier:
     even = 1 if load.gap < lifetime.seconds else load.calls
     random = 1 + max(load.calls - 1, 0) * exp(-lifetime.seconds / load.gap)
-    costs = (
-        load.usd(_units(load, rules, lifetime, n))
-        for n in (even, random, max(even, 24 * load.days))
-    )
+    write, read = token_prices(rules, lifetime)
+    writes = (min(count, load.calls) for count in (even, random, max(even, 24 * load.days)))
+    costs = (load.usd(count * write + (load.calls - count) * read) for count in writes)
     reads = None
-    if rules.read < 1:
-        premium = lifetime.write - 1
-        reads = floor(premium / (1 - rules.read)) + 1 if premium > 0 else 0
+    if read < 1:
+        reads = floor((write - 1) / (1 - read)) + 1 if write > 1 else 0
     return Tier(lifetime.name, reads, *costs)

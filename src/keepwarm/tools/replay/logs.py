@@ -15,11 +15,10 @@ from keepwarm.settings import Settings
 from keepwarm.simulator import Simulator
 from keepwarm.simulator.requests import home_url, rules_at, usual_dialect, with_limit, with_model
 from keepwarm.simulator.translate import from_chat
+from keepwarm.tools.replay.outlines import Call
 from keepwarm.tools.replay.play import HEADERS
 from keepwarm.tools.replay.traffic import TextRequest, Timetable
-from keepwarm.tools.request_files import BadFile, Entry, compact
-
-NO_MODEL = "names no model; give one with --model"
+from keepwarm.tools.request_files import NO_MODEL, BadFile, Entry, compact
 
 
 class LoggedRequest(Struct, frozen=True):
@@ -35,6 +34,11 @@ class LoggedRequest(Struct, frozen=True):
 
     def text(self) -> Text:
         return Text(self.body, self.dialect, self.rules, self.model)
+
+    def laid_out(self) -> Call:
+        """No provider will count it, so its estimated lengths stand as the true ones."""
+        layout = self.text().layout
+        return Call(self.request.at, layout.counted({layout.last: layout.tokens(layout.last)}, 1))
 
 
 class RequestLog:

@@ -10,7 +10,7 @@ from keepwarm.engine.call import Call
 from keepwarm.engine.core import Engine
 from keepwarm.errors import KeepwarmError
 from keepwarm.settings import Budgets, Settings
-from keepwarm.simulator import Bill, Reply, Simulator, VirtualClock
+from keepwarm.simulator import Reply, Simulator, VirtualClock
 from keepwarm.tools.replay.traffic import Traffic
 
 HEADERS = {"x-api-key": "dummy", "content-type": "application/json"}
@@ -19,7 +19,7 @@ Tick = Callable[[], object]
 
 
 class Outcome(Struct):
-    """Input, in simulated tokens. Pings add to `units` alone."""
+    """Input, in tokens. Pings add to `units` alone."""
 
     tokens: int = 0
     read: int = 0
@@ -115,21 +115,15 @@ def play(
     for index, request in enumerate(traffic):
         ping_until(request.at + offset)
         clock.set(request.at + offset)
-        if outside := request.warmed_by:
-            simulator.respond(outside.url, HEADERS, outside.body)
         if engine is None:
             reply = simulator.respond(request.url, HEADERS, request.body)
         else:
             call = engine.prepare(request.url, {**HEADERS, **hints}, request.body)
             reply, record = send(call, simulator)
             keep(record)
-        bill: Bill | None = reply.bill
-        if bill is None:
+        if (bill := reply.bill) is None:
             raise Refused(index, reply)
-        if request.upkeep:
-            outcome.add_ping(bill.units)
-        else:
-            outcome.add(bill.total_input, bill.cache_read, bill.units)
+        outcome.add(bill.total_input, bill.cache_read, bill.units)
         tick()
     ping_until(float("inf"))  # those after the last turn are wasted, and paid for
     return outcome

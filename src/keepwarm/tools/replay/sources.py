@@ -1,158 +1,212 @@
-"""Traffic from request logs, timing traces and the ledger, kept apart by model."""
+"""The traffic to replay, from request logs, timing traces or the ledger, kept apart by model."""
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
 
 from msgspec import Struct
-from msgspec.structs import replace
 
+from keepwarm.accounting.prices import PriceBook
 from keepwarm.accounting.record import Flag
 from keepwarm.errors import KeepwarmError
 from keepwarm.ledger.location import Database
-from keepwarm.providers.catalog import Catalog, rules_for
+from keepwarm.providers.catalog import Catalog
+from keepwarm.providers.rules import Rules
 from keepwarm.settings import Settings
-from keepwarm.simulator.requests import has_markers
-from keepwarm.tools.numbers import number, shown, whole_number
-from keepwarm.tools.replay.billed import LARGEST_PROMPT, BilledCall, counted, read_calls
-from keepwarm.tools.replay.counts import Counted, traffic_from
-from keepwarm.tools.replay.logs import NO_MODEL, RequestLog
-from keepwarm.tools.replay.play import Tick
+from keepwarm.simulator.requests import has_markers, home_url, rules_at, usual_dialect
+from keepwarm.tools.replay.logs import LoggedRequest, RequestLog
+from keepwarm.tools.replay.outlines import Call, calls_of
+from keepwarm.tools.replay.play import Outcome, Tick, play
+from keepwarm.tools.replay.policies import Cache, as_written, planned, with_found_entries
+from keepwarm.tools.replay.rows import Row, read_ledger, read_trace
 from keepwarm.tools.replay.traffic import Traffic
-from keepwarm.tools.request_files import LATEST, BadFile, Json, entry_from, read_objects
+from keepwarm.tools.request_files import entry_from, read_objects
 
-DAY = 86_400
-SHRINKS = (8, 4, 2)
-WORTH_SHRINKING = 20_000_000  # tokens in all
-LEDGER_ERROR = 0.03  # the ledger's shared prefix is an estimate
 _NO_CALLS = "There are no calls to replay. Give a file, or make calls with keepwarm."
+_TRACE_NOTES = (
+    "Only times and token counts are known. Savings are too high if several programs use one "
+    "model, as they are taken to share their openings.",
+    "Sessions that count time from 0 are played one a day.",
+)
 
 
-class Billed(Struct, frozen=True):
-    """What the input of the ledger's priced calls really cost, pings included."""
+class Model(Struct):
+    """One model's traffic, in time order. It has either `requests` or `billed`."""
 
-    input_usd: Decimal
-    share: float  # of the uncached input cost
+    name: str
+    url: str
+    requests: Sequence[LoggedRequest] = ()
+    billed: Sequence[Call] = ()  # pings included
+    price: Decimal | None = None  # of a plain input token
+
+    @property
+    def rules(self) -> Rules:
+        return rules_at(self.url, self.name)
+
+    @property
+    def count(self) -> int:
+        return len(self.requests) + sum(not call.upkeep for call in self.billed)
+
+    def calls(self, tick: Tick) -> Iterator[Call]:
+        """The program's own."""
+        for request in self.requests:
+            yield request.laid_out()
+            tick()
+        for call in self.billed:
+            if not call.upkeep:
+                yield call
+                tick()
+
+    def play(self, settings: Settings | None, tick: Tick, *, hinted: bool = False) -> Outcome:
+        """With no settings, keepwarm is left out. Only text needs the engine and the simulator."""
+        if self.requests:
+            traffic = Traffic([each.request for each in self.requests])
+            return play(
+                traffic, settings, tick, hints={"x-keepwarm-cache": "true"} if hinted else {}
+            )
+        if settings is not None:
+            endpoint = Catalog(settings).endpoint(self.url, usual_dialect(self.name))
+            cap = float(settings.keep_alive_daily_usd) / float(self.price) if self.price else 0
+            if endpoint.edits:
+                return planned(self.calls(tick), settings, endpoint.ttl, cap, hinted=hinted)
+        cache = Cache(as_written)
+        for call in self.calls(tick):
+            cache.send(call)
+        return cache.outcome
+
+
+class Cost(Struct, frozen=True):
+    """Of the input, pings included."""
+
+    share: float  # of the cost with no caching
+    input_usd: Decimal | None  # None if no model has a price
     hit_rate: float
     pings: int
 
 
 class Source(Struct):
-    by_model: dict[str, Traffic]
-    has_text: bool
+    models: list[Model]
     notes: list[str]
+    marked: bool = False  # its caller sets markers
     imported: bool = False  # no call of it went through keepwarm
     was_on: bool = False  # keepwarm edited its calls, and shadowed none
-    marked: bool = False  # its caller sets markers
-    billed: Billed | None = None
-    prices: dict[str, Decimal] = {}  # by model, what a plain token was billed at
-    never_cached: dict[str, int] = {}  # by model, tokens that its traffic leaves out
+    billed: Cost | None = None  # what the ledger's priced calls really cost
+
+    @property
+    def has_text(self) -> bool:
+        return bool(self.models[0].requests)
 
 
 def from_files(paths: Sequence[Path], model: str | None, settings: Settings, tick: Tick) -> Source:
-    log = RequestLog(model, settings)
-    timed: list[Counted] = []
-    sessions = 0
+    log, traces = RequestLog(model, settings), list[list[Row]]()
     for path in paths:
         for line, row in read_objects(path):
             if "requests" in row:
-                timed += _session(path, line, row, model, sessions)
-                sessions += 1
+                traces.append(read_trace(path, line, row, model, day=len(traces)))
             else:
                 log.add(path, entry_from(path, line, row))
             tick()
-    if sessions and log.seen:
+    if not traces:
+        return from_requests(log.in_order(), settings, log.notes())
+    if log.seen:
         raise KeepwarmError("Replay timing traces and request logs separately.")
-    if sessions:
-        return _traces(timed)
+    rows = sorted((row for trace in traces for row in trace), key=lambda row: row.at)
+    return _priced(_models(rows, None, settings), settings, [*_TRACE_NOTES])
+
+
+def from_requests(requests: list[LoggedRequest], settings: Settings, notes: list[str]) -> Source:
     by_model = defaultdict(list)
-    for call in log.in_order():
-        by_model[call.model].append(call.request)
-    traffic = {name: Traffic(calls) for name, calls in by_model.items()}
-    marked = any(has_markers(request.body) for each in traffic.values() for request in each)
-    return Source(traffic, True, log.notes(), marked=marked)
-
-
-def _session(path: Path, line: int, row: Json, model: str | None, day: int) -> Iterator[Counted]:
-    name, requests = model or row.get("model"), row["requests"]
-    try:
-        if not isinstance(requests, list):
-            raise ValueError(f"requests is {shown(requests)}, and not a list")
-        calls = [_timed(f"requests[{index}]", call) for index, call in enumerate(requests)]
-    except ValueError as error:
-        raise BadFile(path, line, f"is not a timing trace: {error}") from None
-    if not (name and isinstance(name, str)):
-        raise BadFile(path, line, NO_MODEL)
-    start = day * DAY if any(at < DAY for at, *_ in calls) else 0
-    for at, tokens, shared, output in calls:
-        yield Counted(start + at, day, name, tokens, shared, output)
-
-
-def _timed(where: str, call: object) -> tuple[float, int, int, int]:
-    if not isinstance(call, dict):
-        raise ValueError(f"{where} is {shown(call)}, and not an object")
-    for field in "at", "input_tokens", "shared_tokens":
-        if field not in call:
-            raise ValueError(f"{where} has no {field}")
-
-    def tokens(field: str, least: int = 0) -> int:
-        return whole_number(f"{where}.{field}", call.get(field, 0), least, LARGEST_PROMPT)
-
-    at = number(f"{where}.at", call["at"], 0, LATEST)
-    return at, tokens("input_tokens", 1), tokens("shared_tokens"), tokens("output_tokens")
+    for each in requests:
+        by_model[each.model].append(each)
+    models = [Model(name, own[0].request.url, own) for name, own in by_model.items()]
+    source = _priced(models, settings, notes)
+    source.marked = any(has_markers(each.request.body) for each in requests)
+    return source
 
 
 def from_ledger(
     location: Database, since: float | None, model: str | None, settings: Settings
 ) -> Source:
-    return from_calls(read_calls(location, since), model, settings)
+    return from_rows(read_ledger(location, since), model, settings)
 
 
-def from_calls(rows: list[BilledCall], model: str | None, settings: Settings) -> Source:
+def from_rows(rows: list[Row], model: str | None, settings: Settings) -> Source:
     notes = []
     if batched := sum(Flag.BATCH in row.flags for row in rows):
         rows = [row for row in rows if Flag.BATCH not in row.flags]
         notes.append(f"{batched:,} results of batches are left out: when each ran is not known.")
     unpriced = [row for row in rows if row.paid is None and row.kind == "call"]
-    priced = not model and any(row.uncached for row in rows)
-    if priced:
+    if is_billed := not model and any(row.uncached for row in rows):
         rows = [row for row in rows if row.paid is not None]
-        notes += [left_out(Counter(row.model for row in unpriced))] if unpriced else []
+        notes += [_left_out(Counter(row.model for row in unpriced))] if unpriced else []
+    source = _priced(_models(rows, model, settings), settings, notes)
     calls = [row for row in rows if row.kind == "call"]
-    if not calls:
-        raise KeepwarmError(_NO_CALLS)
-    catalog, by_model = Catalog(settings), defaultdict(list)
-    for row in rows:
-        name = catalog.resolve(row.model)[0]
-        by_model[catalog.resolve(model)[0] if model else name].append(replace(row, model=name))
-    source = Source({}, has_text=False, notes=notes)
-    for name, own in by_model.items():
-        if tokens := sum(row.tokens for row in own if row.kind == "call"):
-            made = list(counted(own, name))
-            source.by_model[name] = _traffic(made, name, LEDGER_ERROR)
-            source.never_cached[name] = tokens - sum(c.tokens for c in made if not c.upkeep)
-            source.marked |= any(call.own.marks for call in made)
-            if priced:  # which takes in their tiers, their dates and the user's own prices
-                source.prices[name] = sum((row.uncached for row in own), Decimal(0)) / tokens
-    if priced:
+    if is_billed:
         paid = sum((row.paid for row in rows if row.paid), Decimal(0))
-        source.billed = Billed(
-            input_usd=paid,
+        source.billed = Cost(
             share=float(paid / sum(row.uncached for row in rows)),
+            input_usd=paid,
             hit_rate=sum(row.read for row in calls) / sum(row.tokens for row in calls),
             pings=len(rows) - len(calls),
         )
+    played = [call for each in source.models for call in each.billed if not call.upkeep]
+    source.marked = any(call.layout.theirs.markers for call in played)
     source.imported = all(Flag.IMPORTED in row.flags for row in calls)
     edited = any(row.edited or (row.markers and row.markers.sent) for row in calls)
     source.was_on = edited and not any(Flag.SHADOW in row.flags for row in calls)
-    source.notes += _ledger_notes(calls, source)
+    source.notes += _ledger_notes(calls, found=sum(bool(call.found) for call in played))
     return source
 
 
-def _ledger_notes(calls: list[BilledCall], source: Source) -> Iterator[str]:
-    imported = sum(Flag.IMPORTED in call.flags for call in calls)
-    if imported:
+def _models(rows: list[Row], played_on: str | None, settings: Settings) -> list[Model]:
+    catalog, by_model = Catalog(settings), defaultdict(list)
+    for row in rows:
+        by_model[catalog.resolve(row.model)[0]].append(row)
+    models = []
+    for name, own in by_model.items():
+        if tokens := sum(row.tokens for row in own if row.kind == "call"):
+            model = Model(name, home_url(usual_dialect(name), name))
+            model.billed = [*with_found_entries(calls_of(own, model.rules))]
+            if all(row.paid is not None for row in own):
+                # The average takes in their tiers, their dates and the user's own prices.
+                model.price = sum((row.uncached for row in own), Decimal(0)) / tokens
+            models.append(model)
+    if not models:
+        raise KeepwarmError(_NO_CALLS)
+    if played_on is None:
+        return models
+    name = catalog.resolve(played_on)[0]
+    target = Model(name, home_url(usual_dialect(name), name))
+    rules, calls = target.rules, (call for model in models for call in model.billed)
+    target.billed = sorted((call.on(rules) for call in calls), key=lambda call: call.at)
+    return [target]
+
+
+def _priced(models: list[Model], settings: Settings, notes: list[str]) -> Source:
+    """A model that was not billed has today's price. Those with none are left out, unless all."""
+    book, catalog = PriceBook(settings), Catalog(settings)
+    for each in models:
+        if each.price is None:
+            profile = catalog.endpoint(each.url, usual_dialect(each.name)).profile
+            each.price = book.input_price(profile=profile, model=each.name, at=time.time())
+    priced = [each for each in models if each.price is not None]
+    unpriced = {each.name: each.count for each in models if each.price is None}
+    if not priced:
+        notes.append(f"No price is known for {', '.join(unpriced)}, so all tokens weigh alike.")
+    elif unpriced:
+        notes.append(_left_out(unpriced))
+    return Source(priced or models, notes)
+
+
+def _left_out(unpriced: Mapping[str, int]) -> str:
+    named = ", ".join(f"{count:,} on {model or 'no model'}" for model, count in unpriced.items())
+    return f"Calls with no price are left out: {named}."
+
+
+def _ledger_notes(calls: list[Row], found: int) -> Iterator[str]:
+    if imported := sum(Flag.IMPORTED in call.flags for call in calls):
         yield (
             f"{imported:,} of the calls are imported: their agent made them without keepwarm. "
             "Its markers are worked out from what it read and wrote."
@@ -163,45 +217,8 @@ def _ledger_notes(calls: list[BilledCall], source: Source) -> Iterator[str]:
             "that keepwarm could not see whole). All that they read and wrote counts as your "
             "markers' doing. What they shared is a guess, too high if several programs use a model."
         )
-    if warm := sum(bool(call.warmed_by) for each in source.by_model.values() for call in each):
+    if found:
         yield (
-            f"{warm:,} of the calls read an entry that no call here is known to have left. "
+            f"{found:,} of the calls read an entry that no call here is known to have left. "
             "Every policy finds those entries too."
         )
-
-
-def left_out(unpriced: Mapping[str, int]) -> str:
-    named = ", ".join(f"{count:,} on {model or 'no model'}" for model, count in unpriced.items())
-    return f"Calls with no price are left out: {named}."
-
-
-def _traces(calls: list[Counted]) -> Source:
-    by_model = defaultdict(list)
-    for call in calls:
-        by_model[call.model].append(call)
-    if not by_model:
-        raise KeepwarmError(_NO_CALLS)
-    notes = [
-        "Only times and token counts are known; the text is made up. Savings are too high if "
-        "several programs use one model, as they are taken to share their openings.",
-        "Sessions that count time from 0 are played one a day.",
-    ]
-    return Source({name: _traffic(own, name, 0.0) for name, own in by_model.items()}, False, notes)
-
-
-def _traffic(calls: list[Counted], model: str, error: float) -> Traffic:
-    return traffic_from(calls, shrink=_shrink(calls, rules_for(model).minimum), error=error)
-
-
-def _shrink(calls: list[Counted], minimum: int) -> int:
-    """For speed: the most that pushes under 1% of what can be cached below the model's minimum."""
-    if sum(call.tokens for call in calls) < WORTH_SHRINKING:
-        return 1
-    shared = [call.shared for call in calls]
-    marked = [call.sent.marks[-1][0] if call.sent.marks else call.tokens for call in calls]
-
-    def fits(sizes: list[int], shrink: int) -> bool:
-        sizes = [size for size in sizes if size >= minimum]
-        return 100 * sum(size for size in sizes if size < shrink * minimum) <= sum(sizes)
-
-    return next((n for n in SHRINKS if fits(shared, n) and fits(marked, n)), 1)

@@ -11,11 +11,10 @@ from keepwarm.accounting.miss import Cause
 from keepwarm.misses.fixes import LEARNED, UNMARKABLE, without_stabilize
 from keepwarm.misses.problems import Problem
 from keepwarm.misses.savings import in_micros
-from keepwarm.providers.rules import Rules
 from keepwarm.settings import Settings
-from keepwarm.tools.replay.compare import WORTH_A_CHANGE, Stage
-from keepwarm.tools.replay.play import Outcome, changed, out_of_shadow, play
-from keepwarm.tools.replay.traffic import Traffic
+from keepwarm.tools.replay.compare import WORTH_A_CHANGE, Trials
+from keepwarm.tools.replay.play import changed, out_of_shadow
+from keepwarm.tools.replay.sources import Cost
 
 _OF_MARKERS = (Cause.NOT_MARKED, Cause.BEYOND_LOOKBACK)
 _OF_TEXT = (Cause.SYSTEM_CHANGED, Cause.TOOLS_REORDERED, Cause.TOOLS_CHANGED, Cause.HISTORY_CHANGED)
@@ -41,30 +40,12 @@ class Lever(Struct, frozen=True):
         )
 
 
-class Model(Struct, frozen=True):
-    traffic: Traffic
-    rules: Rules
-    price: Decimal | None  # of a plain input token
-    played: dict[tuple[str, bool], Outcome] = {}  # by the settings' repr, and whether hinted
+class Levers:
+    """`is_on`: keepwarm was editing all of the traffic."""
 
-
-class Trials:
-    """Each lever is played once. `is_on`: keepwarm was editing all of the traffic."""
-
-    def __init__(
-        self,
-        models: list[Model],
-        settings: Settings,
-        stage: Stage,
-        *,
-        is_on: bool,
-        marked: bool,
-        has_text: bool,
-    ) -> None:
-        priced = [model for model in models if model.price is not None]
-        self._models, self._is_priced = priced or models, bool(priced)
-        self._settings, self._stage = out_of_shadow(settings), stage
-        self._is_on, self._marked, self._has_text = is_on, marked, has_text
+    def __init__(self, trials: Trials, settings: Settings, *, is_on: bool) -> None:
+        self._trials, self._settings, self._is_on = trials, out_of_shadow(settings), is_on
+        self._marked, self._has_text = trials.source.marked, trials.source.has_text
         self._switch_on: dict[str, object] = {} if is_on else {"prompt_cache": "auto"}
         if not is_on and settings.rollout < 1:
             self._switch_on = self._switch_on | {"rollout": 1.0}
@@ -78,30 +59,30 @@ class Trials:
             return problem
         best = plain = Lever(self._switch_on)
         for lever in self._levers(cause):
-            if self._cost(lever) < self._cost(best) * (1 - WORTH_A_CHANGE):
+            if self._beats(lever, best):
                 best = lever
         if cause in _OF_TEXT:
             problem = replace(problem, fix=without_stabilize(problem.fix))
             if best is plain:
                 return problem
-        if self._cost(best) >= self._cost(Lever()) * (1 - WORTH_A_CHANGE):
+        if not self._beats(best, Lever()):
             return unfixed(problem)
-        saved = in_micros(Decimal(self._cost(Lever()) - self._cost(best)) * scale)
+        saved = self._saving(best)
         words = f"{str(best)[0].upper()}{str(best)[1:]}."
         if self._switch_on and self._has_text:
             words = f"Use keepwarm, and {best}."
         return replace(
             problem,
             fix=f"{words} Or by hand: {problem.fix}" if cause in _OF_TEXT else words,
-            saves_usd=saved if self._is_priced else None,
+            saves_usd=saved and in_micros(saved * scale),
             by_hand_usd=problem.saves_usd if cause in _OF_TEXT else None,
             settings=dict(best.settings),
             hints={"cache": True} if best.hinted else {},
         )
 
-    def switching_on(self) -> Decimal:
+    def switching_on(self) -> Decimal | None:
         """What keepwarm saves with no further setting."""
-        return in_micros(Decimal(self._cost(Lever()) - self._cost(Lever(self._switch_on))))
+        return self._saving(Lever(self._switch_on))
 
     def _levers(self, cause: Cause) -> Iterator[Lever]:
         """The mildest first, since each has to save more than those before it."""
@@ -114,7 +95,8 @@ class Trials:
     def _choices(self, cause: Cause) -> Iterator[dict[str, object]]:
         if cause is Cause.EXPIRED:
             retime: dict[str, object] = {"retime_markers": True} if self._marked else {}
-            longer = (each.name for model in self._models for each in model.rules.lifetimes[1:])
+            models = self._trials.source.models
+            longer = (each.name for model in models for each in model.rules.lifetimes[1:])
             yield from ({"prompt_cache_ttl": name} | retime for name in dict.fromkeys(longer))
             yield {"prompt_cache_ttl": "auto"} | retime
             yield {"keep_alive": True}
@@ -125,22 +107,17 @@ class Trials:
         elif self._marked:
             yield {"replace_markers": True}
 
-    def _cost(self, lever: Lever) -> float:
-        """In dollars; or in tokens, if no model has a price."""
-        mode = "auto" if self._is_on or lever.settings else "off"
-        settings = changed(self._settings, **{"prompt_cache": mode, **lever.settings})
-        key = repr(settings), lever.hinted
-        if due := [model for model in self._models if key not in model.played]:
-            tick = self._stage(f"Trying: {lever}", sum(len(each.traffic.requests) for each in due))
-            hints = {"x-keepwarm-cache": "true"} if lever.hinted else {}
-            for model in due:
-                model.played[key] = play(model.traffic, settings, tick, hints=hints)
-        return sum(
-            model.played[key].units
-            * model.traffic.shrink
-            * float(1 if model.price is None else model.price)
-            for model in self._models
-        )
+    def _beats(self, lever: Lever, other: Lever) -> bool:
+        return self._cost(lever).share < self._cost(other).share * (1 - WORTH_A_CHANGE)
+
+    def _saving(self, lever: Lever) -> Decimal | None:
+        before, after = self._cost(Lever()).input_usd, self._cost(lever).input_usd
+        return None if before is None or after is None else before - after
+
+    def _cost(self, lever: Lever) -> Cost:
+        chosen = changed(self._settings, **{"prompt_cache": "auto", **lever.settings})
+        settings = chosen if self._is_on or lever.settings else None
+        return self._trials.cost(f"Trying: {lever}", settings, hinted=lever.hinted)
 
 
 def unfixed(problem: Problem) -> Problem:

@@ -1,0 +1,235 @@
+"""What calls would have cost under each way of marking them. `bill` prices every one."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from copy import copy
+from itertools import pairwise
+from math import inf
+
+from msgspec.structs import replace
+
+from keepwarm.cache.bill import Entry, bill
+from keepwarm.cache.layout import Layout, Marker, Marking
+from keepwarm.cache.tree import World
+from keepwarm.planning.decisions import Option, Question
+from keepwarm.planning.lessons import Accepted, Billed, accepted
+from keepwarm.planning.planner import Planner
+from keepwarm.planning.search import Limits
+from keepwarm.providers.rules import Control, Lifetime, Rules
+from keepwarm.settings import Settings
+from keepwarm.tools.replay.outlines import Call, Outline, block_of
+from keepwarm.tools.replay.play import Outcome
+
+Policy = Callable[[Call], Marking]
+
+
+def as_written(call: Call) -> Marking:
+    return call.layout.theirs
+
+
+def as_billed(call: Call) -> Marking:
+    return call.sent
+
+
+class Cache:
+    """What one fixed policy leaves in the cache, and pays. Give it the calls in time order."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.outcome, self._policy = Outcome(), policy
+        self._entries: dict[int, Entry] = {}
+
+    def send(self, call: Call) -> None:
+        option = self.option(call)
+        self._entries.update(option.entries(call.at))
+        if call.upkeep:
+            self.outcome.add_ping(option.cost)
+        else:
+            _add(self.outcome, option)
+
+    def option(self, call: Call) -> Option:
+        layout, marking, entries = call.layout, self._policy(call), self._entries
+        if call.found:
+            lifetime = _lifetime_at(call.read, marking, layout.rules)
+            entries[layout.ids[call.read]] = _lasting(call.found, lifetime)
+        along = {at: entries[name] for at, name in enumerate(layout.ids) if name in entries}
+        return Option.of(layout, marking, along, call.at)
+
+
+def with_found_entries(calls: Iterable[Call]) -> Iterator[Call]:
+    """Notes the reads of entries that no call in the traffic can have left.
+
+    An earlier session or another program wrote those, and would have under any policy.
+    """
+    cache = Cache(as_billed)
+    for call in calls:
+        if (billed := cache.option(call).bill).read < call.read:
+            lifetime = _lifetime_at(call.read, call.sent, call.layout.rules)
+            call = replace(call, found=Entry(call.at, lifetime.seconds, billed.is_free))
+        cache.send(call)
+        yield call
+
+
+def _lifetime_at(index: int, marking: Marking, rules: Rules) -> Lifetime:
+    asked = (marker.lifetime for marker in marking.markers if marker.index >= index)
+    return next(asked, marking.lifetime or rules.lifetimes[0])
+
+
+def _lasting(found: Entry, lifetime: Lifetime) -> Entry:
+    """Whoever left the entry is taken to have followed the same policy."""
+    return replace(found, seconds=max(found.seconds, lifetime.seconds))
+
+
+def _add(outcome: Outcome, option: Option) -> None:
+    outcome.add(option.layout.total, option.bill.usage(option.layout).cache_read, option.cost)
+
+
+# keepwarm
+
+
+def planned(
+    calls: Iterable[Call], settings: Settings, lifetime: str, cap: float, *, hinted: bool = False
+) -> Outcome:
+    """The planner starts with nothing learned, and projects the calls as it does in shadow.
+
+    `lifetime` is the `prompt_cache_ttl` in force, and `cap` what a day's pings may cost in tokens.
+    """
+    planner, outcome = Planner(), Outcome()
+    for call in calls:
+        question = _question(call, settings, lifetime, hinted)
+        at, sender = call.at, call.sender
+        if call.found:
+            left = call.layout.ids[call.read], _lasting(call.found, question.limits.lifetimes[0])
+            planner.learn_accepted(Accepted(at, sender, {w: [left] for w in World}), is_mine=True)
+        decision = planner.decide(question)
+        own, ours = decision.options[World.OWN], decision.options[World.PROJECTED]
+        planner.learn_accepted(accepted(decision, reliability=1, cap=cap), is_mine=True)
+        costs = {} if hinted else {World.PROJECTED: (own.cost, ours.cost)}
+        planner.learn_billed(Billed(at, sender, own.layout.total, costs))
+        _add(outcome, ours)
+    if settings.keep_alive:  # the pings after the last turn are wasted, and paid for
+        planner.advance(inf)
+    outcome.units += sum(planner.unrecorded_pings.values())
+    outcome.pings = planner.projected_pings
+    return outcome
+
+
+def _question(call: Call, settings: Settings, lifetime: str, hinted: bool) -> Question:
+    layout, theirs, rules = call.layout, call.layout.theirs, call.layout.rules
+    if settings.replace_markers and theirs.markers:
+        layout = copy(layout)
+        layout.theirs = Marking()
+    lifetime = layout.theirs.lifetime.name if layout.theirs.lifetime else lifetime
+    limits = Limits(
+        lifetimes=rules.lifetimes if lifetime == "auto" else (rules.lifetime(lifetime),),
+        may_retime=settings.retime_markers and rules.control is not Control.BREAKPOINTS,
+        is_whole=hinted,
+        hinted=tuple(marker.index for marker in theirs.markers if layout is not call.layout),
+        ping_for=settings.keep_alive_idle_seconds if settings.keep_alive else 0,
+    )
+    return Question(
+        at=call.at,
+        sender=call.sender,
+        conversation=call.conversation,
+        own=call.layout,
+        layout=layout,
+        limits=limits,
+        is_on=False,
+        projects=True,
+        is_bet=hinted,
+    )
+
+
+# Other tools' default placements, as read from their source or manual in December 2026.
+
+
+def _marks(places: Callable[[Layout], Iterable[int]], lifetime: str | None = None) -> Policy:
+    """`places` gives the blocks to mark, the most wanted first."""
+
+    def policy(call: Call) -> Marking:
+        rules = call.layout.rules
+        wanted = sorted([*dict.fromkeys(places(call.layout))][: rules.max_markers])
+        return Marking(tuple(Marker(index, rules.lifetime(lifetime)) for index in wanted))
+
+    return policy
+
+
+def _section_ends(layout: Layout) -> list[int]:
+    return [*layout.tools[-1:], *layout.system[-1:], layout.last]
+
+
+def _last_messages(layout: Layout, count: int) -> list[int]:
+    """A run of blocks in one role counts as one message."""
+    blocks, pairs = layout.blocks, pairwise(layout.messages)
+    ends = (at for at, following in pairs if blocks[at].role != blocks[following].role)
+    return [*ends, layout.last][-count:]
+
+
+PEERS = {
+    "Anthropic automatic": _marks(lambda it: [it.last]),
+    "LiteLLM": _marks(lambda it: [*it.system[-1:], it.last]),
+    "pydantic-ai, LangChain": _marks(_section_ends),
+    "pydantic-ai, LangChain at 1h": _marks(_section_ends, "1h"),
+    "Hermes Agent": _marks(lambda it: [*it.system[-1:], *_last_messages(it, 3)]),
+    "opencode": _marks(lambda it: [*it.system[:1], *_section_ends(it)]),
+    "Bifrost": _marks(lambda it: [0]),
+    "leanwire": _marks(lambda it: range(it.last, -1, -20)),
+}
+
+
+# Perfect foresight
+
+
+def token_prices(rules: Rules, lifetime: Lifetime) -> tuple[float, float]:
+    """What one token of a long prefix costs to write for this lifetime, and then to read."""
+    tokens = rules.step * max(rules.minimum, 1)
+    layout = Outline([block_of(0, tokens, "user")], rules)
+    marking = Marking((Marker(0, lifetime),), lifetime)
+    write, read = (bill(layout, held, marking) for held in ({}, {0: Entry(0, lifetime.seconds)}))
+    return write.cost(layout) / tokens, read.cost(layout) / tokens
+
+
+# When a block was last sent, and how much dearer than its cheapest past it would have been to
+# have it cached then, for each lifetime.
+_Past = tuple[float, tuple[float, ...]]
+
+
+class Foresight:
+    """The least that the traffic could cost, to someone who knew every request to come.
+
+    Each block takes its own cheapest way through the times at which it is sent: plain, written for
+    any lifetime, pinged across a gap or left to expire. The limits on markers are ignored.
+    """
+
+    def __init__(self, rules: Rules) -> None:
+        self.outcome, self._rules = Outcome(), rules
+        self._offers = [(each.seconds, *token_prices(rules, each)) for each in rules.lifetimes]
+        self._pasts: dict[Hashable, _Past] = {}
+
+    def send(self, call: Call) -> None:
+        layout = call.layout
+        prefixes = [(name, layout.tokens(index)) for index, name in enumerate(layout.ids)]
+        self.add(call.at, prefixes, layout.total, call.read if call.found else -1)
+
+    def add(
+        self, at: float, prefixes: Sequence[tuple[Hashable, int]], total: int, found: int = -1
+    ) -> None:
+        """Each prefix has its name and length. Others have cached those up to the index `found`."""
+        units, start = 0.0, 0
+        steps: dict[_Past | None, tuple[float, _Past]] = {}  # most blocks have the same past
+        is_cacheable = bool(prefixes) and prefixes[-1][1] >= self._rules.minimum
+        for index, (name, tokens) in enumerate(prefixes if is_cacheable else ()):
+            past = (at, (0.0,) * len(self._offers)) if index <= found else self._pasts.get(name)
+            if past not in steps:
+                steps[past] = self._step(past, at)
+            price, self._pasts[name] = steps[past]
+            units, start = units + (tokens - start) * price, tokens
+        self.outcome.add(total, 0, units + total - start)
+
+    def _step(self, past: _Past | None, at: float) -> tuple[float, _Past]:
+        """What sending a token once more adds to its cheapest way."""
+        sent_at, extras = past or (at, (inf,) * len(self._offers))
+        cached = [
+            min(write, extra + read * (1 + (at - sent_at) // seconds))
+            for extra, (seconds, write, read) in zip(extras, self._offers, strict=True)
+        ]
+        price = min(1.0, *cached)
+        return price, (at, tuple(round(cost - price, 9) for cost in cached))
