@@ -238,8 +238,8 @@ def signing_turn(engine, history, headers):
             break
         call.start(400, {})
         call = call.fallback()
-    answer(call)
     thinking = {"type": "thinking", "thinking": "Well.", "signature": form}
+    answer(call, {"content": [thinking]})
     return [*history, assistant([thinking, {"type": "text", "text": "Yes."}]), user("And then?")]
 
 
@@ -263,8 +263,8 @@ def test_a_signed_conversation_that_is_always_rejected_runs_out_of_tries():
         bodies.append(call.body)
         call.start(400, {})
         call = call.fallback()
-    assert len(bodies) == 3
-    assert json.loads(bodies[-1]) == request
+    assert len(bodies) == 2  # its form is known, so the fault is the caller's
+    assert not markers(bodies[-1])
 
 
 def test_sessions_that_open_alike_do_not_swap_groups():
