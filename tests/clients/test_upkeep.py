@@ -1,6 +1,7 @@
 """Pings, warming and holding through the real SDKs, against the simulator on loopback."""
 
 import asyncio
+import gc
 import json
 import os
 import socket
@@ -11,8 +12,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from pathlib import Path
+from urllib.parse import urlsplit
 from urllib.request import urlopen
 
+import psutil
 import pytest
 
 import keepwarm
@@ -77,11 +80,12 @@ async def test_pings_go_through_the_client(kind, upstream, records, hurried):
     await kind.close(client)
 
 
-@for_kinds(["genai-vertex", "genai-aiohttp", "boto3-converse"])
+@for_kinds(["AnthropicBedrock", "AsyncOpenAI", "genai-vertex", "genai-aiohttp", "boto3-converse"])
 async def test_a_ping_is_its_callers_after_the_copy_is_gone(kind, upstream, records, hurried):
     client, runtime = wrapped(kind, upstream.url, keep_alive=True)
     await kind.ask(keepwarm.wrap(client, tenant="a"))
     keepwarm.wrap(client, tenant="b")
+    gc.collect()
     await hurried(runtime, records)
     assert [record.tenant for record in records] == ["a"] * 3
     await kind.close(client)
@@ -124,6 +128,32 @@ async def test_a_closed_client_sends_no_ping(kind, upstream, records, hurried):
     await kind.close(client)
     runtime.engine.clock = VirtualClock(runtime.engine.next_ping_at())
     await until(lambda: runtime.engine.next_ping_at() is None)
+    assert len(records) == len(upstream.seen) == 1
+
+
+@pytest.mark.parametrize("instrumented", [False, True])
+@for_kinds(["Anthropic", "AsyncAnthropic", "AnthropicBedrock", "genai-vertex", "boto3-converse"])
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+async def test_a_dropped_client_keeps_no_socket_for_its_pings(
+    kind, instrumented, upstream, records, hurried, request
+):
+    def is_connected():
+        gc.collect()
+        ports = {each.raddr.port for each in psutil.Process().net_connections() if each.raddr}
+        return urlsplit(upstream.url).port in ports
+
+    client, runtime = wrapped(kind, upstream.url, keep_alive=True)
+    if instrumented:
+        keepwarm.instrument(settings=runtime.settings)
+        request.addfinalizer(keepwarm.uninstrument)
+        client = kind.make(upstream.url)
+    await kind.ask(client)
+    assert is_connected()
+    del client
+    await until(lambda: not is_connected())
+    engine = runtime_for(runtime.settings).engine if instrumented else runtime.engine
+    engine.clock = VirtualClock(engine.next_ping_at())
+    await until(lambda: engine.next_ping_at() is None)
     assert len(records) == len(upstream.seen) == 1
 
 

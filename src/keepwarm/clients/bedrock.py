@@ -169,7 +169,7 @@ def _sender(endpoint: Any, signer: Any, operation: str, sent: Any) -> Sender:
         attempt.start(response.status_code, response.headers)
         attempt.feed(response.content)
 
-    return Sender(post, is_async=False)
+    return Sender(endpoint.http_session, post, is_async=False)
 
 
 def _body_of(data: Any) -> bytes | None:

@@ -53,12 +53,7 @@ class _AiohttpWire:
         return response
 
     def _sender(self) -> Sender:
-        return Sender(
-            self._ping,
-            is_async=True,
-            is_closed=lambda: bool(getattr(self._session, "closed", False)),
-            token=self._token,
-        )
+        return Sender(self._session, self._ping, is_async=True, token=self._token)
 
     async def _ping(self, attempt: Attempt) -> None:
         attempt.feed(await _native(await self.send(attempt)).read())

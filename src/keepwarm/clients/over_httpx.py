@@ -156,12 +156,7 @@ class _HttpxWire:
             attempt.start(response.status_code, response.headers, decoded=True)
             attempt.feed(response.content)
 
-        return Sender(
-            post,
-            is_async=self.is_async,
-            is_closed=lambda: bool(delegate.inner.is_closed),
-            token=delegate.token,
-        )
+        return Sender(delegate.inner, post, is_async=self.is_async, token=delegate.token)
 
     async def discard(self, response: Any) -> None:
         await settled(response.aclose() if self.is_async else response.close())

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Coroutine
 from typing import Any
+from weakref import WeakKeyDictionary, ref
 
 from keepwarm.clients.attempt import Attempt, Message, lowered, run_now, running_loop, settled
 from keepwarm.engine.call import Call
@@ -12,22 +13,22 @@ from keepwarm.runtime.errands import Errands
 Post = Callable[[Attempt], Coroutine[Any, Any, None]]  # sends `attempt.message`, reads the reply
 TokenSource = Callable[[], Any]  # gives a bearer token or None, or a coroutine that does
 
+_WAYS = "_keepwarm_pings"
+
 
 class Sender:
-    """Called on a thread of the ping's own. An async client's ping moves to that client's loop."""
+    """Called on a thread of the ping's own. An async client's ping moves to that client's loop.
+
+    `pool` is the HTTP client that has the connections, and a planned ping must not keep it open.
+    `post` and `token` lead back to it, so they are stored on it, and are freed with it.
+    """
 
     def __init__(
-        self,
-        post: Post,
-        *,
-        is_async: bool,
-        is_closed: Callable[[], bool] = bool,
-        token: TokenSource | None = None,
+        self, pool: object, post: Post, *, is_async: bool, token: TokenSource | None = None
     ) -> None:
-        self._post = post
+        vars(pool).setdefault(_WAYS, WeakKeyDictionary())[self] = post, token
+        self._pool = ref(pool)
         self._is_async = is_async
-        self._is_closed = is_closed
-        self._token = token
         self._loop = running_loop() if is_async else None
 
     def __call__(self, ping: Call) -> None:
@@ -49,17 +50,19 @@ class Sender:
             ping.run_errand = Errands().start
         try:
             headers = lowered(ping.headers)
-            if self._is_closed():
+            pool = self._pool()
+            if pool is None or getattr(pool, "is_closed", False) or getattr(pool, "closed", False):
                 return
+            post, get_token = vars(pool)[_WAYS][self]
             bearer = headers.get("authorization", "").startswith("Bearer ")
-            if bearer and self._token and (token := await settled(self._token())):
+            if bearer and get_token and (token := await settled(get_token())):
                 ping.headers = headers | {"authorization": f"Bearer {token}"}
             if not ping.is_late:  # as it is when the loop was blocked, or stood still
                 attempt = Attempt(Message(ping.url, headers, ping.body), ping)
                 attempt.leave({})
                 with attempt.in_flight():
                     await attempt.hold()
-                    await self._post(attempt)
+                    await post(attempt)
         except Exception as error:
             logging.getLogger("keepwarm").warning("A ping failed (%s).", type(error).__name__)
         finally:
