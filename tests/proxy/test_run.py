@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from decimal import Decimal
 from multiprocessing.connection import wait
 
+import psutil
 import pytest
 
 from keepwarm.ledger.totals import Selection, summarize
@@ -175,6 +176,46 @@ def test_each_signal_arrives_once_and_the_proxy_outlives_them(env):
     during, _, after = terminal.screen.partition("ready")[2].rpartition("answered")
     assert "unheard-of" not in during
     assert "'unheard-of' is unknown" in after
+
+
+def to_each_process(job, number):
+    for process in [psutil.Process(job), *psutil.Process(job).children()]:
+        process.send_signal(number)
+
+
+def to_run_and_its_group(job, number):
+    os.kill(job, number)
+    os.killpg(job, number)
+
+
+@pytest.mark.parametrize(
+    ("send", "prelude"),
+    [
+        (os.killpg, ""),
+        (to_each_process, ""),  # as systemd does
+        (to_run_and_its_group, ""),  # as `timeout` does
+        (os.killpg, "import os; os.setsid()"),
+    ],
+)
+def test_a_signal_to_the_group_arrives_once_and_hides_none_to_run(env, send, prelude):
+    with on_terminal([*RUN, *python(prelude + LISTENER)], env) as (job, terminal):
+        terminal.expect("ready")
+        for number in signal.SIGHUP, signal.SIGINT:
+            # While `run` is stopped, the child takes its signal, so a second one could not hide.
+            job.send_signal(signal.SIGSTOP)
+            os.waitpid(job.pid, os.WUNTRACED)
+            send(job.pid, number)
+            if not prelude:
+                terminal.expect(f"heard {number.name}")
+            job.send_signal(signal.SIGCONT)
+            job.send_signal(signal.SIGUSR1)  # `run` takes signals in the order of their numbers
+            terminal.expect("heard SIGUSR1")
+            job.send_signal(number)
+            terminal.expect(f"heard {number.name}")
+        job.terminate()
+        terminal.expect("2 simulated calls")
+        assert job.wait(30) == 7
+    assert terminal.screen.count("heard SIGHUP") == terminal.screen.count("heard SIGINT") == 2
 
 
 def test_a_child_that_suspends_itself_gives_the_shell_back(env):

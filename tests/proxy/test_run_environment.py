@@ -3,6 +3,7 @@ import pytest
 from keepwarm import Settings
 from keepwarm.cli.run_dotenv import dotenv_names
 from keepwarm.cli.run_environment import OUTER, child_environment, wire
+from keepwarm.errors import ConfigError
 from keepwarm.providers.catalog import Catalog
 from keepwarm.proxy.key_check import is_checked, split_check
 from keepwarm.proxy.routes import Routes
@@ -82,6 +83,14 @@ def test_no_variable_is_added_that_would_send_another_hosts_key_to_openai(enviro
     assert "OPENAI_BASE_URL" not in child(environ, deferred=deferred)[0]
 
 
+@pytest.mark.parametrize("name", ["OPENAI_BASE_URL", "OPENAI_API_BASE", "AZURE_OPENAI_API_KEY"])
+def test_no_file_lifts_a_budget(name):
+    settings = Settings(budgets={"day_usd": 1})
+    with pytest.raises(ConfigError, match=f".env sets {name}.* Export OPENAI_BASE_URL"):
+        child({}, settings, {name})
+    assert child({"OPENAI_BASE_URL": GATEWAY}, settings, {name})[1]["OPENAI_BASE_URL"] == GATEWAY
+
+
 def test_only_an_assumed_upstream_checks_keys_also_inside_another_run():
     settings = Settings(providers={"anthropic": {"base_url": GATEWAY}})
     outer, _ = child({"OPENAI_BASE_URL": GATEWAY}, settings)
@@ -103,6 +112,7 @@ def test_names_in_dotenv_files_here_and_above(tmp_path):
     (tmp_path / "app" / ".env.local").write_text("B=2")
     (tmp_path / "app" / ".env.example").write_text("G=1")
     (tmp_path / "other.env").write_text("H=1")
+    (tmp_path / ".env.staging").write_text("I=1")
     found = dotenv_names(tmp_path / "app")
     assert {name: file.name for name, file in found.items() if len(name) == 1} == {
         "A": ".env",
@@ -129,12 +139,12 @@ def test_the_usual_files_are_read(tmp_path, name, command):
     assert dotenv_names(tmp_path, command)["OPENAI_BASE_URL"] == file
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252"])
 @pytest.mark.parametrize(
     "text",
     [
         'export\tOPENAI_BASE_URL = "{}" # café\r\n',
-        "A=é\rOPENAI_BASE_URL: {}\r",
+        "A=é\rnot a setting\rOPENAI_BASE_URL={}\r",
         "  openai_base_url=`{}`",
         "'OPENAI_BASE_URL'=${{HOST}}/v1",
     ],

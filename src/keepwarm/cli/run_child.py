@@ -1,6 +1,8 @@
 """Stands in for a command: its terminal, its signals and the way that it ends.
 
-The command stays in our process group, so the terminal and the shell treat the two as one job.
+The command stays in our process group, so the terminal and the shell treat the two as one job. A
+signal to that group reaches the command by itself, and one to `run` alone has to be passed on. A
+signal does not say which it was, so a third process in the group is asked whether it got one too.
 """
 
 import os
@@ -8,15 +10,29 @@ import resource
 import shutil
 import signal
 import sys
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from subprocess import DEVNULL, PIPE, Popen
 from typing import NoReturn
 
 assert sys.platform != "win32"  # `run` says so, before it imports this
 
-_FROM_KEYBOARD = {signal.SIGINT, signal.SIGQUIT}
-_PASSED_ON = _FROM_KEYBOARD | {signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
+_PASSED_ON = {
+    signal.Signals[f"SIG{name}"] for name in ("INT", "QUIT", "TERM", "HUP", "USR1", "USR2")
+}
 _AWAITED = _PASSED_ON | {signal.SIGCHLD}
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+# Seconds. systemd and `timeout` signal one process first, and the rest just after it.
+_SAME_OCCASION = 0.05
+
+# It inherits our mask, so its signals wait until it is asked about them. It ends with its input.
+_WITNESS = """
+import os, signal
+while asked := os.read(0, 1):
+    got = asked[0] in signal.sigpending() and signal.sigwait(asked)
+    os.write(1, bytes([got]))
+"""
 
 
 class NotStarted(Exception):
@@ -38,7 +54,10 @@ class Child:
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
 
     def start(self, environ: Mapping[str, str]) -> None:
-        self._missed = signal.sigpending()  # typed before there was a child to hear it
+        # Not the virtualenv's Python, whose path `pkill -f keepwarm` could match.
+        witness = [os.path.realpath(sys.executable), "-I", "-S", "-c", _WITNESS]
+        self._witness = Popen(witness, bufsize=0, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
+        self._missed = signal.sigpending()  # sent before there was a child to hear it
         try:
             self._pid = os.posix_spawnp(
                 self._command[0],
@@ -48,21 +67,45 @@ class Child:
                 setsigdef=_IGNORED_BY_PYTHON,
             )
         except OSError as error:
+            self._dismiss_witness()
             raise NotStarted(f"cannot be run: {error.strerror}") from None
 
     def wait(self) -> int:
         """Pass signals on until it ends. Returns its exit code, or minus the fatal signal."""
         while True:
-            number, typed = _next_signal()
-            if number in _PASSED_ON and (not typed or number in self._missed):
+            number = signal.sigwait(_AWAITED)
+            if number in _PASSED_ON and (not self._has_heard(number) or number in self._missed):
                 self._missed.discard(number)
                 os.kill(self._pid, number)
             changed, status = os.waitpid(self._pid, os.WNOHANG | os.WUNTRACED)
             if changed and not os.WIFSTOPPED(status):
+                self._dismiss_witness()
                 return os.waitstatus_to_exitcode(status)
             if changed and _in_foreground():
                 # A full-screen program reads Ctrl-Z and stops itself. The shell watches only us.
                 signal.raise_signal(signal.SIGTSTP)
+
+    def _has_heard(self, number: int) -> bool:
+        """Whether the signal went to our whole group, and the command is still in that."""
+        time.sleep(_SAME_OCCASION)
+        to_group = self._witness_got(number)
+        while number in signal.sigpending():
+            to_group |= self._witness_got(signal.sigwait({number}))
+        with suppress(OSError):  # the command has ended, or has a session of its own
+            return to_group and os.getpgid(self._pid) == os.getpgrp()
+        return False
+
+    def _witness_got(self, number: int) -> bool:
+        assert self._witness.stdin
+        assert self._witness.stdout
+        self._witness.send_signal(signal.SIGCONT)  # it may have been stopped with the group
+        with suppress(BrokenPipeError):
+            self._witness.stdin.write(bytes([number]))
+        return any(self._witness.stdout.read(1))
+
+    def _dismiss_witness(self) -> None:
+        with self._witness:
+            self._witness.kill()
 
 
 def exit_like(code: int) -> NoReturn:
@@ -74,16 +117,6 @@ def exit_like(code: int) -> NoReturn:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {-code})
         signal.raise_signal(-code)
     sys.exit(code if code >= 0 else 128 - code)  # a container's first process survives that
-
-
-def _next_signal() -> tuple[int, bool]:
-    """A signal, and whether the terminal sent it, in which case the child has it already."""
-    if sys.platform == "darwin":  # it does not tell who sent one
-        number = signal.sigwait(_AWAITED)
-        return number, number in _FROM_KEYBOARD and _in_foreground()
-    info = signal.sigwaitinfo(_AWAITED)
-    # A code above 0 is the kernel's. The sender's id is no guide: it is 0 from outside a container.
-    return info.si_signo, info.si_signo in _FROM_KEYBOARD and info.si_code > 0
 
 
 def _in_foreground() -> bool:

@@ -80,7 +80,13 @@ def wire(
         if rival := next(filter(environ.get, convention.yields_to), None):
             wiring.left_alone[variables[0]] = f"{rival} is set"
         elif rival := next((n for n in variables + convention.yields_to if n in deferred), None):
-            wiring.left_alone[variables[0]] = f"{deferred[rival]} sets {rival}"
+            reason = wiring.left_alone[variables[0]] = f"{deferred[rival]} sets {rival}"
+            if settings.budgets.given():
+                raise ConfigError(
+                    f"A budget is set, but {reason}, and `run` cannot tell whether the command "
+                    f"loads that file. Export {variables[0]} with the base URL that the command "
+                    "should reach (your gateway's, or the provider's own), and run it again."
+                )
         elif provider == "gemini" and base_url_breaks_sign_in(command, environ):
             wiring.left_alone[variables[0]] = (
                 "Gemini CLI would not start with it. Start `gemini` once and choose a sign-in"

@@ -63,8 +63,9 @@ def _write(line: str) -> None:
 def show_wiring(wiring: Wiring) -> None:
     for redirect in wiring.redirects:
         say(f"{redirect.variable} -> proxy -> {redirect.origin}")
+    bypassed = "keepwarm and its budgets" if wiring.settings.budgets.given() else "keepwarm"
     for variable, reason in wiring.left_alone.items():
-        say(f"{variable} is left alone, and its calls go round keepwarm: {reason}.")
+        say(f"{variable} is left alone, and its calls go round {bypassed}: {reason}.")
 
 
 def show_totals(ledger: Path, as_json: bool) -> None:
