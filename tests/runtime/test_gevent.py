@@ -70,3 +70,49 @@ gevent.joinall([gevent.spawn(work) for _ in range(2)], raise_error=True)
 print(*steps)
 """
     assert run_python(program) == "in out in out\n"
+
+
+def test_a_call_ends_while_its_hold_is_being_renewed():
+    program = """
+import faulthandler, json, keepwarm
+faulthandler.dump_traceback_later(60, exit=True)
+engine = keepwarm.Engine(keepwarm.Settings(budgets={"day_usd": 1}))
+import gevent.monkey
+gevent.monkey.patch_all()
+turn = {"role": "user", "content": "Hello"}
+body = json.dumps({"model": "claude-sonnet-4-6", "max_tokens": 9, "messages": [turn]})
+call = engine.prepare("http://127.0.0.1:9/v1/messages", {"x-api-key": "dummy"}, body.encode())
+spending = engine.services.budgeting.spending
+swap = spending.swap
+spending.swap = lambda *args: gevent.sleep(0.01) or print("swapped") or swap(*args)  # as Redis
+renewing = gevent.spawn(call.budget_hold.renew, engine.clock() + 600)
+gevent.joinall([renewing, gevent.spawn(call.finish)], raise_error=True)
+"""
+    assert run_python(program) == "swapped\n" * 2
+
+
+def test_a_bedrock_stream_is_read_to_its_end():
+    program = """
+import faulthandler, sys, keepwarm.clients.bedrock
+faulthandler.dump_traceback_later(60, exit=True)
+import gevent.monkey
+gevent.monkey.patch_all()
+import boto3
+client = keepwarm.wrap(boto3.client(
+    "bedrock-runtime", "us-east-1", endpoint_url=sys.argv[1],
+    aws_access_key_id="dummy", aws_secret_access_key="dummy",
+))
+def slowly(chunks):
+    for chunk in chunks:
+        gevent.sleep(0)
+        yield chunk
+def slow_down(response, **_):
+    stream = response[0].raw.stream
+    response[0].raw.stream = lambda *args: slowly(stream(1))
+client.meta.events.register("needs-retry", slow_down)
+turn = {"role": "user", "content": [{"text": "Hello"}]}
+reply = client.converse_stream(modelId="anthropic.claude-sonnet-4-6", messages=[turn])
+print(*list(reply["stream"])[-1])
+"""
+    with Simulator().serve() as upstream:
+        assert run_python(program, upstream) == "metadata\n"

@@ -10,7 +10,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from io import BytesIO
-from queue import SimpleQueue
+from queue import Queue
 from threading import Thread
 from typing import Any, NamedTuple
 
@@ -276,7 +276,7 @@ class _Tee(StandIn):
         self._attempt.end()
 
     def _read_ahead(self, chunks: Iterator[bytes]) -> Iterator[bytes]:
-        queue: SimpleQueue[bytes | BaseException | None] = SimpleQueue()
+        queue: Queue[bytes | BaseException | None] = Queue()  # a SimpleQueue would block gevent
 
         def read() -> None:
             try:

@@ -1,8 +1,8 @@
 """What each call holds of its budgets, and what it counts. `accounting/budgets.py` has the rule."""
 
+import threading
 from collections.abc import Callable, Sequence
 from decimal import Decimal
-from threading import Lock
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -181,7 +181,7 @@ class Hold:
         self._estimate = Estimate(Spent(), Spent())
         self._changes: list[Change] = []  # those that are in the store
         self._lapses_at = 0.0
-        self._lock = Lock()  # between renewing and settling
+        self._lock = threading.Lock()  # between renewing and settling; gevent replaces the class
 
     def take(self) -> None:
         """Raises nothing but `BudgetExceeded`."""
