@@ -6,7 +6,7 @@ import random
 from keepwarm.accounting.miss import Cause, Miss
 from keepwarm.formats.usage import Usage
 from keepwarm.ledger.location import locate
-from keepwarm.runtime.config import data_dir
+from keepwarm.runtime.folders import data_dir
 from tests.cli.test_import import turn
 from tests.ledger.records import NOON, record, store
 

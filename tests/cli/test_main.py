@@ -6,7 +6,8 @@ import pytest
 from typer.main import get_command
 
 from keepwarm.cli import app
-from keepwarm.runtime.config import data_dir, load_settings
+from keepwarm.runtime.config import load_settings
+from keepwarm.runtime.folders import data_dir
 from tests.ledger.records import record, run_python, store
 
 

@@ -15,7 +15,7 @@ from keepwarm.ledger.journal_lines import to_line
 from keepwarm.ledger.location import locate
 from keepwarm.ledger.misses import other_findings
 from keepwarm.ledger.selection import Selection
-from keepwarm.runtime.config import data_dir
+from keepwarm.runtime.folders import data_dir
 from tests.ledger.records import NOON, record, store
 
 OLD = NOON - 40 * 86_400

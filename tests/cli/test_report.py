@@ -5,7 +5,7 @@ import pytest
 
 from keepwarm.cli.report import parse_since
 from keepwarm.formats.usage import Usage
-from keepwarm.runtime.config import data_dir
+from keepwarm.runtime.folders import data_dir
 from tests.ledger.records import HIT, NOON, record, store
 
 WRITE = Usage(cache_write_by_ttl={"5m": 10_000})  # $0.0375, against $0.03

@@ -8,7 +8,7 @@ import pytest
 
 from keepwarm.accounting.record import Flag
 from keepwarm.formats.usage import Usage
-from keepwarm.runtime.config import data_dir
+from keepwarm.runtime.folders import data_dir
 from tests.ledger.records import NOON, record, store
 
 

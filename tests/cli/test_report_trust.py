@@ -6,7 +6,7 @@ import random
 import pytest
 
 from keepwarm import Engine, Settings
-from keepwarm.runtime.config import data_dir
+from keepwarm.runtime.folders import data_dir
 from keepwarm.simulator import Simulator, VirtualClock
 from tests.cli.test_probe import without
 from tests.ledger.records import NOON, store

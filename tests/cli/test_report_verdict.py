@@ -6,7 +6,7 @@ from decimal import Decimal
 import pytest
 
 from keepwarm.formats.usage import Usage
-from keepwarm.runtime.config import data_dir
+from keepwarm.runtime.folders import data_dir
 from tests.ledger.records import NOON, record, store
 
 # At $3 a million, and a tenth of that for reads.

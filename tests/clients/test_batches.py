@@ -23,7 +23,7 @@ from keepwarm.engine.batch_marking import BatchMarker
 from keepwarm.ledger.totals import Selection, summarize
 from keepwarm.proxy import Proxy
 from keepwarm.runtime.archive import Archive
-from keepwarm.runtime.config import data_dir
+from keepwarm.runtime.folders import data_dir
 from keepwarm.settings import Budgets, ProxySettings
 from keepwarm.sharing.learned import Batch, pack
 from keepwarm.simulator import Simulator

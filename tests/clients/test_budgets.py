@@ -14,7 +14,7 @@ import pytest
 
 import keepwarm
 from keepwarm.engine.faults import never_left
-from keepwarm.runtime.config import data_dir
+from keepwarm.runtime.folders import data_dir
 from tests.clients.sdks import KINDS, PATHS, each, either_way, for_kinds, settled
 from tests.support.redis import redis_running
 from tests.support.servers import free_port

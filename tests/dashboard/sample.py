@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 from keepwarm import Engine, Settings
-from keepwarm.runtime.config import data_dir
+from keepwarm.runtime.folders import data_dir
 from keepwarm.simulator import Simulator, VirtualClock
 from keepwarm.tools.replay.play import HEADERS, send
 from tests.ledger.records import NOON, store

@@ -13,7 +13,7 @@ from sqlalchemy import select
 from keepwarm.ledger.database import Ledger
 from keepwarm.ledger.location import locate
 from keepwarm.ledger.schema import calls
-from keepwarm.runtime.config import data_dir
+from keepwarm.runtime.folders import data_dir
 from keepwarm.simulator import Simulator
 from tests.support.servers import ROOT, free_port, serving
 

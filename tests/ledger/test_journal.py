@@ -27,9 +27,8 @@ from keepwarm.ledger.pruning import Pruning
 from keepwarm.ledger.rows import to_row
 from keepwarm.ledger.spool import Spool
 from keepwarm.ledger.totals import Selection, summarize
-from keepwarm.runtime.config import data_dir
-from keepwarm.runtime.reading import ledger_to_read
-from keepwarm.runtime.recording import Recorder
+from keepwarm.runtime.folders import data_dir
+from keepwarm.runtime.recording import Recorder, ledger_to_read
 from keepwarm.simulator import Simulator
 from tests.ledger.records import count, eventually, record, run_python, sql, store, write
 from tests.support.calls import assistant, claude, simulate, text, user

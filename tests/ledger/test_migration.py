@@ -13,8 +13,8 @@ from keepwarm.accounting.record import OwnMarkers
 from keepwarm.formats.usage import Usage
 from keepwarm.ledger import migrations, schema, views
 from keepwarm.ledger.database import Ledger
-from keepwarm.ledger.printing import print_row
 from keepwarm.ledger.totals import Selection, summarize
+from keepwarm.runtime.recording import print_row
 from tests.ledger.records import HIT, record
 from tests.ledger.test_sums import assert_exact, change, insert, place  # noqa: F401
 from tests.released import test_releases

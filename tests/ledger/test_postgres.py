@@ -21,7 +21,7 @@ from keepwarm.ledger.location import PostgresUrl, locate
 from keepwarm.ledger.rows import to_row
 from keepwarm.ledger.totals import Selection, summarize
 from keepwarm.ledger.writer import LedgerWriter
-from keepwarm.runtime.config import data_dir
+from keepwarm.runtime.folders import data_dir
 from keepwarm.runtime.process import Runtime
 from tests.ledger.records import eventually, journaled, record, run_python, store, write
 from tests.support.postgres import PASSWORD
@@ -197,7 +197,7 @@ def test_session_totals_reads_it(postgres, url):
 
 PROGRAM = """
 import os, sys
-from keepwarm.runtime.config import data_dir
+from keepwarm.runtime.folders import data_dir
 from keepwarm.ledger.writer import LedgerWriter
 from keepwarm.ledger.database import Ledger
 from keepwarm.ledger.location import PostgresUrl
@@ -250,7 +250,7 @@ print(sorted(set(sys.modules) - before))
 
 APPLICATION = """
 import os
-from keepwarm.runtime.config import data_dir
+from keepwarm.runtime.folders import data_dir
 from keepwarm.ledger.writer import LedgerWriter
 from keepwarm.ledger.location import PostgresUrl
 from tests.ledger.records import record

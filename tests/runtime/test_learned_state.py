@@ -16,7 +16,7 @@ import pytest
 from keepwarm import cli
 from keepwarm.engine.core import Engine
 from keepwarm.runtime import Runtime, sharing
-from keepwarm.runtime.config import data_dir
+from keepwarm.runtime.folders import data_dir
 from keepwarm.settings import Settings
 from keepwarm.sharing import learned, lesson_file
 from keepwarm.simulator import Simulator, VirtualClock

@@ -5,7 +5,6 @@ import threading
 import psutil
 import pytest
 
-import keepwarm
 from keepwarm import background
 from keepwarm.runtime import runtime_for
 from tests.ledger.records import count
@@ -38,12 +37,12 @@ def test_a_lull_closes_everything_and_the_next_call_opens_it(use, monkeypatch, t
 
     for calls in 1, 2:
         monkeypatch.setattr(background, "IDLE_AFTER", 600)
-        use("home")
+        runtime = use("home")
         assert folders_held(tmp_path) == {"home"}
         monkeypatch.setattr(background, "IDLE_AFTER", 0)
         until(is_at_rest)
         assert count(tmp_path / "home" / "ledger.db") == calls
-        assert keepwarm.flush()
+        assert runtime.flush()
         until(is_at_rest)
 
 
@@ -52,5 +51,5 @@ def test_many_folders_do_not_wait_for_a_lull(use, monkeypatch, tmp_path):
     monkeypatch.setattr(background, "CROWD", 3)
     runtimes = [use(f"home-{number}") for number in range(8)]
     until(lambda: len(folders_held(tmp_path)) <= 3)
-    assert keepwarm.flush()
+    assert all(runtime.flush() for runtime in runtimes)
     assert [count(runtime.ledger) for runtime in runtimes] == [1] * 8

@@ -6,7 +6,7 @@ import pytest
 from keepwarm.engine.hinting import Hints
 from keepwarm.errors import BudgetExceeded, KeepwarmError
 from keepwarm.runtime import Runtime, flush, runtime_for, session_totals, subscribe
-from keepwarm.runtime.config import data_dir
+from keepwarm.runtime.folders import data_dir
 from keepwarm.settings import Budgets, ProviderSettings, Settings
 from keepwarm.sharing.secret import machine_secret
 from tests.ledger.records import count, run_python

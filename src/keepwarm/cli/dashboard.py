@@ -23,7 +23,7 @@ def dashboard(
     from keepwarm.access import is_loopback, listen
     from keepwarm.dashboard.server import application
     from keepwarm.runtime.config import load_settings
-    from keepwarm.runtime.reading import ledger_to_read
+    from keepwarm.runtime.recording import ledger_to_read
 
     settings, host = load_settings(config), host.strip("[]")
     ledger = ledger_to_read(settings, "no ledger is kept to show.")

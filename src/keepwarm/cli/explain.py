@@ -39,8 +39,9 @@ def explain(
     from keepwarm.cli.explain_view import show
     from keepwarm.ledger.captures import capture_folder, prune
     from keepwarm.ledger.totals import Selection
-    from keepwarm.runtime.config import data_dir, load_settings
-    from keepwarm.runtime.reading import ledger_to_read
+    from keepwarm.runtime.config import load_settings
+    from keepwarm.runtime.folders import data_dir
+    from keepwarm.runtime.recording import ledger_to_read
     from keepwarm.tools.explain.recorded import explain_ledger
 
     settings = load_settings(config)

@@ -29,7 +29,7 @@ def import_logs(
     from keepwarm.cli.display import progress_bars
     from keepwarm.misses.loss import total
     from keepwarm.runtime.config import load_settings
-    from keepwarm.runtime.reading import ledger_to_read
+    from keepwarm.runtime.recording import ledger_to_read
     from keepwarm.tools.importing.files import find_logs, read_log
     from keepwarm.tools.importing.history import History
     from keepwarm.tools.importing.loading import load, losses

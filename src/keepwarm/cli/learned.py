@@ -9,7 +9,8 @@ import typer
 
 from keepwarm.cli.common import ConfigOption, JsonOption, print_json, printable
 from keepwarm.errors import KeepwarmError
-from keepwarm.runtime.config import data_dir, load_settings
+from keepwarm.runtime.config import load_settings
+from keepwarm.runtime.folders import data_dir
 
 app = typer.Typer(help="Save what was learned, to ship with a function.", no_args_is_help=True)
 

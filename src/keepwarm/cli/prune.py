@@ -33,7 +33,8 @@ def prune(
     from keepwarm.ledger.pruning import Pruned, Pruning
     from keepwarm.ledger.writer import writer_for
     from keepwarm.runtime.archive import Archive
-    from keepwarm.runtime.config import data_dir, load_settings
+    from keepwarm.runtime.config import load_settings
+    from keepwarm.runtime.folders import data_dir
     from keepwarm.sharing.counters import forget_names
 
     settings = load_settings(config)

@@ -43,7 +43,7 @@ def replay(
 
     from keepwarm.cli.display import stages
     from keepwarm.runtime.config import load_settings
-    from keepwarm.runtime.reading import ledger_to_read
+    from keepwarm.runtime.recording import ledger_to_read
     from keepwarm.tools.replay import sources
     from keepwarm.tools.replay.compare import compare
 

@@ -77,7 +77,7 @@ def report(
     from keepwarm.ledger import periods
     from keepwarm.ledger.totals import Selection, summarize
     from keepwarm.runtime.config import load_settings
-    from keepwarm.runtime.reading import ledger_to_read
+    from keepwarm.runtime.recording import ledger_to_read
 
     ledger = ledger_to_read(load_settings(config), "no ledger is kept to report from.")
     selection = Selection(

@@ -35,13 +35,12 @@ def run(
     from keepwarm.cli import run_child, run_proxy
     from keepwarm.cli.run_dotenv import dotenv_names
     from keepwarm.cli.run_environment import wire
-    from keepwarm.cli.run_view import say
     from keepwarm.runtime.config import load_settings
 
     wiring = wire(load_settings(config), os.environ, dotenv_names(Path.cwd(), command), command)
     try:
         code = run_proxy.run_behind_proxy(run_child.Child(command), wiring, log, as_json)
     except run_child.NotStarted as error:
-        say(f"{command[0]}: {error}")
+        run_proxy.say(f"{command[0]}: {error}")
         code = error.code
     run_child.exit_like(code)

@@ -54,10 +54,6 @@ class Child:
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
 
     def start(self, environ: Mapping[str, str]) -> None:
-        # Not the virtualenv's Python, whose path `pkill -f keepwarm` could match.
-        witness = [os.path.realpath(sys.executable), "-I", "-S", "-c", _WITNESS]
-        self._witness = Popen(witness, bufsize=0, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
-        self._missed = signal.sigpending()  # sent before there was a child to hear it
         try:
             self._pid = os.posix_spawnp(
                 self._command[0],
@@ -67,19 +63,22 @@ class Child:
                 setsigdef=_IGNORED_BY_PYTHON,
             )
         except OSError as error:
-            self._dismiss_witness()
             raise NotStarted(f"cannot be run: {error.strerror}") from None
+        # It starts second, so that a signal which came before the command is passed on.
+        # Its Python is not the virtualenv's, whose path `pkill -f keepwarm` could match.
+        witness = [os.path.realpath(sys.executable), "-I", "-S", "-c", _WITNESS]
+        self._witness = Popen(witness, bufsize=0, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
 
     def wait(self) -> int:
         """Pass signals on until it ends. Returns its exit code, or minus the fatal signal."""
         while True:
             number = signal.sigwait(_AWAITED)
-            if number in _PASSED_ON and (not self._has_heard(number) or number in self._missed):
-                self._missed.discard(number)
+            if number in _PASSED_ON and not self._has_heard(number):
                 os.kill(self._pid, number)
             changed, status = os.waitpid(self._pid, os.WNOHANG | os.WUNTRACED)
             if changed and not os.WIFSTOPPED(status):
-                self._dismiss_witness()
+                with self._witness:
+                    self._witness.kill()
                 return os.waitstatus_to_exitcode(status)
             if changed and _in_foreground():
                 # A full-screen program reads Ctrl-Z and stops itself. The shell watches only us.
@@ -102,10 +101,6 @@ class Child:
         with suppress(BrokenPipeError):
             self._witness.stdin.write(bytes([number]))
         return any(self._witness.stdout.read(1))
-
-    def _dismiss_witness(self) -> None:
-        with self._witness:
-            self._witness.kill()
 
 
 def exit_like(code: int) -> NoReturn:

@@ -1,7 +1,9 @@
 """Which variables send a command's calls to the proxy, and where the proxy sends them on."""
 
 import json
+import os
 import re
+import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -9,13 +11,15 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 from msgspec.structs import replace
 
-from keepwarm.cli.run_gemini_cli import base_url_breaks_sign_in
 from keepwarm.errors import ConfigError
 from keepwarm.providers.catalog import Catalog
 from keepwarm.providers.profiles import NAMED
 from keepwarm.proxy.key_check import checked_path, is_checked
 from keepwarm.runtime.outer import OUTER, outer_addresses
 from keepwarm.settings import ProviderSettings, Settings
+
+_GEMINI_CLI = re.compile(r"(^|[\s/;&|(])gemini(-cli(@\S+)?)?($|[\s;&|)])")
+_SIGNED_IN = re.compile(r'^(?!\s*//).*"selectedType"\s*:\s*"(?!gateway)\w', re.MULTILINE)
 
 
 class Convention(Struct, frozen=True):
@@ -87,7 +91,7 @@ def wire(
                     f"loads that file. Export {variables[0]} with the base URL that the command "
                     "should reach (your gateway's, or the provider's own), and run it again."
                 )
-        elif provider == "gemini" and base_url_breaks_sign_in(command, environ):
+        elif provider == "gemini" and _breaks_gemini_cli(command, environ):
             wiring.left_alone[variables[0]] = (
                 "Gemini CLI would not start with it. Start `gemini` once and choose a sign-in"
             )
@@ -99,6 +103,18 @@ def wire(
             path = f"{checked_path(provider)}/{provider}{_version(provider, url)}"
             wiring.redirects.append(Redirect(variables[0], url, path, profile))
     return wiring
+
+
+def _breaks_gemini_cli(command: Sequence[str], environ: Mapping[str, str]) -> bool:
+    """With no sign-in saved, 0.72.0 takes a base URL for a kind of sign-in, and rejects that."""
+    path = os.pathsep.join([environ.get("PATH", ""), "node_modules/.bin"])  # a script may start it
+    if not (any(map(_GEMINI_CLI.search, command)) or shutil.which("gemini", path=path)):
+        return False
+    file = Path(environ.get("GEMINI_CLI_HOME") or environ.get("HOME", ""), ".gemini/settings.json")
+    try:
+        return not _SIGNED_IN.search(file.read_text("utf-8", "replace"))
+    except OSError:
+        return True
 
 
 def _keep(

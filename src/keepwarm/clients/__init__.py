@@ -51,8 +51,7 @@ def wrap(
     try:
         earlier = adapter.hook_of(client) or EVERYWHERE
         runtime = runtime_for(settings, earlier.runtime)
-        if runtime.settings.keep_alive:
-            keep_time_for(runtime)
+        keep_time_for(runtime)
         hook = Hook(runtime, hints.over(earlier.hints), with_layer(earlier.layers, settings))
         return cast(ClientT, adapter.attach(client, hook))
     except OutOfReach as reason:

@@ -29,8 +29,7 @@ class Ambient:
             runtime = self.runtime
             for layer in layers:
                 runtime = runtime_for(layer, runtime)
-            if runtime.settings.keep_alive:
-                keep_time_for(runtime)
+            keep_time_for(runtime)
             self._under.put(key, runtime)
         return runtime
 

@@ -8,7 +8,6 @@ import _thread
 import atexit
 import gc
 import logging
-import os
 import threading
 import time
 import weakref
@@ -16,6 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from keepwarm.engine.call import Call
+from keepwarm.forks import in_each_child
 from keepwarm.runtime import flush
 
 # How long closing a stream, or the program, waits for usage that is about to arrive.
@@ -86,6 +86,4 @@ def _at_exit() -> None:
 
 gc.callbacks.append(_note_collection)
 atexit.register(_at_exit)
-if hasattr(os, "register_at_fork"):
-    # The calls in flight at a fork are the parent's to record.
-    os.register_at_fork(after_in_child=_unfinished.clear)
+in_each_child(_unfinished.clear)  # the calls in flight at a fork are the parent's to record

@@ -113,7 +113,6 @@ class _HttpxWire:
     def __init__(
         self, delegate: HttpxDelegate, request: Any, built_from: Message, options: dict[str, Any]
     ) -> None:
-        self.is_async = delegate.is_async
         self._delegate = delegate
         self._request = request
         self._built_from = built_from
@@ -156,10 +155,10 @@ class _HttpxWire:
             attempt.start(response.status_code, response.headers, decoded=True)
             attempt.feed(response.content)
 
-        return Sender(delegate.inner, post, is_async=self.is_async, token=delegate.token)
+        return Sender(delegate.inner, post, is_async=delegate.is_async, token=delegate.token)
 
     async def discard(self, response: Any) -> None:
-        await settled(response.aclose() if self.is_async else response.close())
+        await settled(response.aclose() if self._delegate.is_async else response.close())
 
     def watch(self, response: Any, attempt: Attempt) -> Any:
         if attempt.filters_reply:

@@ -116,7 +116,7 @@ class Backlog:
 
     def after_fork(self) -> None:
         """What was waiting is the parent's to move."""
-        self.journal = self.journal.after_fork()
+        self.journal.after_fork()
         self._in_memory.clear()
         self._ledger = None  # a thread of the parent may have held its engine's lock
 

@@ -104,10 +104,10 @@ class Journal:
             with suppress(OSError):  # it stays while any process has a file in it
                 self.folder.rmdir()
 
-    def after_fork(self) -> "Journal":
-        """The child's journal. This one is its parent's."""
+    def after_fork(self) -> None:
+        """The open file is the parent's."""
         self._let_go()
-        return Journal(self.folder)
+        self._owner = os.urandom(8).hex()
 
     def _renew(self) -> None:
         """Making a file and its first page takes longer than a write, so it is done ahead."""

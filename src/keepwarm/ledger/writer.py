@@ -37,7 +37,7 @@ class LedgerWriter:
         self._location = location
         self._warn = WarnOnce()
         self._backlog = Backlog(location, folder, self._warn)
-        self._routine = Routine("ledger", self._step, self._rest, every=GATHER)
+        self._routine = Routine("ledger", self._step, self._backlog.journal.close, every=GATHER)
         self._moving = ProcessLock()
         self._flushes: deque[Future[bool]] = deque()  # each waits to hear if all was stored
         self._closed = self._fresh_rows = self._failed = self._stalled = False
@@ -71,7 +71,7 @@ class LedgerWriter:
     def close(self) -> None:
         """Hand over what waits, if that is quick, and end the thread. `put` starts it again."""
         self._move_all(CLOSING_PATIENCE, CLOSING_LIMIT)
-        self._rest()
+        self._backlog.journal.close()
         self._closed = True
         self._routine.stop()
 
@@ -107,9 +107,6 @@ class LedgerWriter:
             for stored in flushes:
                 stored.set_result(not self._failed)
             return LOOK_AGAIN if self._failed and not self._closed else None
-
-    def _rest(self) -> None:
-        self._backlog.journal.close()
 
     def _try_move(self, *, everyones: bool) -> bool:
         try:

@@ -1,7 +1,6 @@
 """The log line and the metrics of each call, worked out on a thread behind the request's path."""
 
 import logging
-import threading
 from bisect import bisect_left
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
@@ -11,7 +10,8 @@ from typing import TYPE_CHECKING
 
 from keepwarm.accounting.events import Event
 from keepwarm.accounting.record import Flag, Record
-from keepwarm.forks import LEDGER_WORK
+from keepwarm.background import Routine
+from keepwarm.forks import LEDGER_WORK, ProcessLock
 from keepwarm.ledger.rows import model_check
 
 if TYPE_CHECKING:
@@ -46,8 +46,7 @@ _COUNTERS = {
 class Monitor:
     def __init__(self) -> None:
         self._waiting: deque[Record | tuple[int, str, str]] = deque(maxlen=_MOST_WAITING)
-        self._wake, self._closed = threading.Event(), threading.Event()
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
         self._totals: dict[str, defaultdict[tuple[str, ...], float]] = {
             name: defaultdict(float) for name in _COUNTERS
         }
@@ -55,8 +54,7 @@ class Monitor:
         self._seconds = 0.0
         self._models: set[str] = set()
         self._open = 0
-        self._thread = threading.Thread(target=self._run, name="keepwarm-monitor", daemon=True)
-        self._thread.start()
+        self._routine = Routine("monitor", self._step, every=_GATHER)
 
     def hear(self, event: Event) -> None:
         if event.type == "token_usage":
@@ -93,23 +91,16 @@ class Monitor:
         yield core.GaugeMetricFamily("keepwarm_open_requests", "Requests under way.", self._open)
 
     def close(self) -> None:
-        self._closed.set()
-        self._wake.set()
-        self._thread.join()
-        with self._lock:
-            self._catch_up()
+        self._routine.stop()
+        self._step()
 
     def _put(self, item: Record | tuple[int, str, str]) -> None:
         self._waiting.append(item)
-        if not self._wake.is_set():
-            self._wake.set()
+        self._routine.use()
 
-    def _run(self) -> None:
-        while not self._closed.is_set() and self._wake.wait():
-            self._closed.wait(_GATHER)
-            self._wake.clear()
-            with self._lock:
-                self._catch_up()
+    def _step(self) -> None:
+        with self._lock:
+            self._catch_up()
 
     def _catch_up(self) -> None:
         while self._waiting:

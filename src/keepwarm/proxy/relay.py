@@ -53,8 +53,7 @@ class Relay:
         self._pings: set[asyncio.Task[None]] = set()
         self._unlearned: dict[Call, asyncio.TimerHandle] = {}
         self._closed = False
-        if settings.keep_alive:
-            keep_time_for(runtime)
+        keep_time_for(runtime)
 
     async def pass_through(
         self, request: web.BaseRequest, route: Route, url: str

@@ -10,21 +10,11 @@ from typing import Any, Literal, get_args, get_origin
 
 from keepwarm.errors import ConfigError
 from keepwarm.providers.profiles import NAMED
-from keepwarm.runtime.folders import config_path, data_dir
+from keepwarm.runtime.folders import config_path
 from keepwarm.runtime.variables import PREFIX, right_spelling, setting_variables
 from keepwarm.settings import Settings
 from keepwarm.settings.layers import LIMITS, completed, is_complete, overlay
 from keepwarm.settings.table import BadSetting, Key, child, unpack
-
-__all__ = [
-    "build_settings",
-    "data_dir",
-    "from_text",
-    "load_settings",
-    "put",
-    "read_file",
-    "settings_in_force",
-]
 
 log = logging.getLogger("keepwarm")
 

@@ -53,6 +53,8 @@ class FleetExchange(Exchange):
         super()._start_afresh()
         self._wait_until, self._heard_at = 0.0, -math.inf
         self._unsaved = False
+        assert isinstance(self.archive.store, RedisLessons)
+        self.archive.store.after_fork()
 
     def before_call(self) -> None:
         with self._starting:
@@ -72,19 +74,13 @@ class FleetExchange(Exchange):
             super().flush(timeout)
 
     def close(self) -> None:
-        if self._closed:
-            return  # else the exit would call on a Redis that this process has done with
-        if self._away:  # the last chance to hand anything over
+        if self._away and not self._closed:  # the last chance to hand anything over
             self._retry_at = 0.0
             super().sync()
         super().close()
 
     def has_heard_all_since(self, at: float) -> bool:
         return time.monotonic() - self._heard_at < PATIENCE and at >= self._gap_at
-
-    def _hand_over_late(self) -> None:
-        if not self._away:
-            super().close()
 
     def _start(self) -> None:
         if not self._begun:
@@ -146,8 +142,3 @@ class FleetExchange(Exchange):
                 "database number of its own.",
                 self._link.name,
             )
-
-    def after_fork(self) -> None:
-        super().after_fork()
-        if isinstance(store := self.archive.store, RedisLessons):
-            store.after_fork()

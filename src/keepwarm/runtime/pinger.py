@@ -15,50 +15,40 @@ Sender = Callable[[Call], None]  # sends a ping and finishes it, or withdraws it
 # A wait does not count the time that a machine sleeps, so the clock is read again this often.
 _LONGEST_WAIT = 5.0
 
+_lock = ProcessLock()
+_watched: WeakSet[Runtime] = WeakSet()
+_planned: dict[Runtime, bool] = {}  # those with pings to send, and whether their prices are loaded
+in_each_child(_planned.clear)
 
-class _Pinger:
-    def __init__(self) -> None:
-        self.watched: WeakSet[Runtime] = WeakSet()
-        self.lock = ProcessLock()
-        self._routine = Routine("pinger", self._step, every=0, lull=0)
-        self.reset()
 
-    def reset(self) -> None:
-        self._planned: set[Runtime] = set()
-        self._new: set[Runtime] = set()
+def keep_time_for(runtime: Runtime) -> None:
+    """From now on, give each of this runtime's pings to its `Sender` when it is due."""
+    with _lock:
+        if runtime.settings.keep_alive and runtime not in _watched:
+            _watched.add(runtime)
+            runtime.engine.watch_pings(partial(_wake, ref(runtime)))
 
-    def wake(self, watched: "ref[Runtime]") -> None:
-        if (runtime := watched()) is None:
-            return
-        with self.lock:
-            if runtime not in self._planned:
-                self._planned.add(runtime)
-                self._new.add(runtime)
-        self._routine.use(hurry=True)
 
-    def _step(self) -> float | None:
-        self._load_prices()
-        with self.lock:
-            waits = self._waits()
-        _send_due([runtime for runtime, wait in waits.items() if wait <= 0])
-        return max(0, min(_LONGEST_WAIT, *waits.values())) if waits else None
+def _wake(watched: "ref[Runtime]") -> None:
+    if (runtime := watched()) is not None:
+        with _lock:
+            _planned.setdefault(runtime, False)
+        _routine.use(hurry=True)
 
-    def _load_prices(self) -> None:
-        with self.lock:
-            new, self._new = self._new, set()
-        for runtime in new:
+
+def _step() -> float | None:
+    waits = {}
+    for runtime, has_prices in _planned.copy().items():
+        if not has_prices:
             with LEDGER_WORK:  # a child that is forked in the middle of an import would hang
                 runtime.engine.services.keep_alive.load_prices()
-
-    def _waits(self) -> dict[Runtime, float]:
-        """Seconds until each runtime's next ping. One that has none is let go."""
-        waits = {}
-        for runtime in self._planned:
-            if (due := runtime.engine.next_ping_at()) is not None:
-                waits[runtime] = due - runtime.engine.clock()
-        self._planned = set(waits)
-        self._new &= self._planned
-        return waits
+        with _lock:
+            if (due := runtime.engine.next_ping_at()) is None:
+                _planned.pop(runtime, None)
+            else:
+                _planned[runtime], waits[runtime] = True, due - runtime.engine.clock()
+    _send_due([runtime for runtime, wait in waits.items() if wait <= 0])
+    return max(0, min(_LONGEST_WAIT, *waits.values())) if waits else None
 
 
 def _send_due(runtimes: list[Runtime]) -> None:
@@ -72,15 +62,4 @@ def _send_due(runtimes: list[Runtime]) -> None:
                 ping.withdraw()
 
 
-_pinger = _Pinger()
-
-
-def keep_time_for(runtime: Runtime) -> None:
-    """From now on, give each of this runtime's pings to its `Sender` when it is due."""
-    with _pinger.lock:
-        if runtime not in _pinger.watched:
-            _pinger.watched.add(runtime)
-            runtime.engine.watch_pings(partial(_pinger.wake, ref(runtime)))
-
-
-in_each_child(_pinger.reset)
+_routine = Routine("pinger", _step, every=0, lull=0)

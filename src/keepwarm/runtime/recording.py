@@ -1,24 +1,32 @@
-"""Where a runtime's finished calls go: the ledger, and with `capture` the folder of requests."""
+"""Writing finished calls to the ledger that the settings name, and reading them back."""
 
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from decimal import Context, localcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from keepwarm.accounting.record import Flag, Record
 from keepwarm.errors import KeepwarmError
 from keepwarm.forks import LEDGER_WORK
-from keepwarm.ledger.location import Location, is_database, locate
+from keepwarm.ledger.faults import WarnOnce
+from keepwarm.ledger.location import Database, Location, is_database, locate
+from keepwarm.ledger.rows import to_json, to_row
 from keepwarm.ledger.writer import writer_for
+from keepwarm.runtime.folders import data_dir
 from keepwarm.settings import Settings
 
 if TYPE_CHECKING:
     from keepwarm.ledger.totals import Totals
 
 _PATIENCE = 1.0  # seconds that a caller may wait for the ledger, once for each background call
+_warn = WarnOnce()
 
 
 class Recorder:
+    """With `capture`, it also keeps each call's request."""
+
     def __init__(self, settings: Settings, folder: Path) -> None:
         self.ledger = locate(settings.ledger, folder)
         self._writer = writer_for(self.ledger, folder) if is_database(self.ledger) else None
@@ -27,8 +35,6 @@ class Recorder:
         if self._writer is not None:
             self._outputs.append(self._writer.put)
         if self.ledger == "stdout":
-            from keepwarm.ledger.printing import print_row
-
             self._outputs.append(print_row)
         if settings.capture:
             from keepwarm.ledger.captures import CaptureWriter, capture_folder
@@ -72,6 +78,26 @@ class Recorder:
         self._closed = True
         if self._writer is not None:
             self._writer.close()
+
+
+def print_row(record: Record) -> None:
+    """As JSON, in one write, so that lines from several processes do not interleave."""
+    try:
+        with LEDGER_WORK, localcontext(Context(prec=40)):
+            sys.stdout.write(to_json({"keepwarm": 1, **to_row(record)}) + "\n")
+            sys.stdout.flush()
+    except Exception as error:
+        _warn.skipped(error)
+
+
+def ledger_to_read(settings: Settings, otherwise: str) -> Database:
+    """With the rows that were waiting on this machine. `otherwise` ends the error for none."""
+    if not is_database(ledger := locate(settings.ledger, data_dir())):
+        raise KeepwarmError(f'With ledger = "{ledger}", {otherwise}')
+    writer = writer_for(ledger, data_dir())
+    writer.flush()  # it warns if it fails, and a role that may only read still has its report
+    writer.resume()  # for a command that goes on reading, as the dashboard does
+    return ledger
 
 
 def totals_of(session: str, ledgers: Iterable[Location], folder: Path) -> "Totals":

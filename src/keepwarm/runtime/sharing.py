@@ -78,6 +78,8 @@ class Exchange:
 
     def close(self) -> None:
         """Flush and end the thread. A call that finishes later hands its lesson over at once."""
+        if self._closed:
+            return  # else the exit would call on a store that this process has done with
         self._closed = True
         self.flush()
         self._routine.stop()
@@ -91,11 +93,8 @@ class Exchange:
             self._accounts.append(record.account)
             self._check_shipped(record.account)
         if self._closed:
-            self._hand_over_late()
+            self.flush()
         self._keep_awake()
-
-    def _hand_over_late(self) -> None:
-        self.close()
 
     def _keep_awake(self, *, hurry: bool = False) -> bool:
         if self._closed or self.archive.store is None:
