@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -10,6 +9,7 @@ from functools import cache
 from typing import Any
 
 from keepwarm.accounting.budgets import HOLD_SECONDS
+from keepwarm.background import Routine
 from keepwarm.engine.budgeting import Budgeting
 from keepwarm.forks import ForkLock, in_each_child
 
@@ -66,23 +66,20 @@ class Alarm:
 
 def keep_renewing(budgeting: Budgeting) -> None:
     """Have one thread renew the holds of open calls, for as long as there are any."""
-    with _renewing_lock, suppress(RuntimeError):  # no thread can be had
-        if not _renewing:
-            threading.Thread(target=_renew, name="keepwarm-holds", daemon=True).start()
+    with _renewing_lock:
         _renewing.add(budgeting)
+    _renewer.use()
 
 
-def _renew() -> None:
-    while True:
-        time.sleep(HOLD_SECONDS / 3)
-        for budgeting in _renewing.copy():
-            budgeting.renew()
-        with _renewing_lock:
-            _renewing.intersection_update([each for each in _renewing if each.open_holds])
-            if not _renewing:
-                return
+def _renew() -> float | None:
+    for budgeting in _renewing.copy():
+        budgeting.renew()
+    with _renewing_lock:
+        _renewing.intersection_update([each for each in _renewing if each.open_holds])
+    return HOLD_SECONDS / 3 if _renewing else None
 
 
 _renewing: set[Budgeting] = set()
 _renewing_lock = ForkLock()
+_renewer = Routine("holds", _renew, every=HOLD_SECONDS / 3, lull=0)
 in_each_child(_renewing.clear)
