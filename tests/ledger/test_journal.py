@@ -25,7 +25,6 @@ from keepwarm.ledger.journal_lines import from_line, to_line
 from keepwarm.ledger.location import PostgresUrl
 from keepwarm.ledger.pruning import Pruning
 from keepwarm.ledger.rows import to_row
-from keepwarm.ledger.spool import Spool
 from keepwarm.ledger.totals import Selection, summarize
 from keepwarm.runtime.folders import data_dir
 from keepwarm.runtime.recording import Recorder, ledger_to_read
@@ -245,11 +244,10 @@ def test_a_reader_that_goes_on_takes_in_what_is_left_later(path):
 
 
 def test_the_spool_of_the_first_release_is_taken_in_whole(postgres):
-    assert Spool(PostgresUrl("postgresql://me:x@127.0.0.1:1/books"), Path()).path.name == (
-        "waiting-a9d234e1fe004700.db"
-    )
+    away = backlog_of(PostgresUrl("postgresql://me:x@127.0.0.1:1/books"))
+    assert away._spool.name == "waiting-a9d234e1fe004700.db"
     url = PostgresUrl(postgres.url)
-    spool = Spool(url, data_dir()).path
+    spool = backlog_of(url)._spool
     spool.parent.mkdir()
     spool.write_bytes(gzip.decompress(SPOOL.read_bytes()))
     assert b"acme" in spool.read_bytes()
@@ -259,7 +257,7 @@ def test_the_spool_of_the_first_release_is_taken_in_whole(postgres):
     assert stored == [("a", "acme", 8400), ("b", None, 24006), ("c", None, None)]
     assert Ledger.at(url).fetch(select(schema.writes.c.tokens)) == [(4001,)]
     assert backlog_of(url).is_empty()
-    assert b"acme" not in spool.read_bytes()
+    assert not list(data_dir().glob("waiting-*"))
 
 
 @pytest.mark.parametrize("whole_bytes", [0, 100, 8192])

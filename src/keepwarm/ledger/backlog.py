@@ -17,11 +17,10 @@ from typing import TYPE_CHECKING, TypeVar
 from keepwarm.accounting.record import Record
 from keepwarm.forks import LEDGER_WORK
 from keepwarm.ledger.faults import LedgerBusy, WarnOnce
-from keepwarm.ledger.journal import Journal, journal_folder
+from keepwarm.ledger.journal import Journal, journal_folder, short_hash
 from keepwarm.ledger.journal_lines import from_line, to_line
 from keepwarm.ledger.location import Database
 from keepwarm.ledger.rows import Row, to_row
-from keepwarm.ledger.spool import Spool, restored
 
 if TYPE_CHECKING:
     from keepwarm.ledger.database import Ledger
@@ -39,7 +38,7 @@ class Backlog:
     def __init__(self, location: Database, folder: Path, warn: WarnOnce) -> None:
         self._location, self._warn = location, warn
         self.journal = Journal(journal_folder(location, folder))
-        self._spool = Spool(location, folder)
+        self._spool = folder.absolute() / f"waiting-{short_hash(str(location))}.db"  # of 0.1.0
         self._in_memory: deque[bytes] = deque()  # what the disk would not take
         self._full = False
         self._ledger: Ledger | None = None
@@ -73,7 +72,7 @@ class Backlog:
             if self.journal.unknown_files():
                 folder = self.journal.folder
                 self._warn("newer", f"Rows in {folder} are left for the keepwarm that wrote them.")
-            return not (self._in_memory or self.journal.size() or self._spool.oldest(1))
+            return not (self._in_memory or self.journal.size() or self._spool.exists())
         return False
 
     def move(self, progress: Callable[[], None], *, everyones: bool) -> None:
@@ -93,8 +92,12 @@ class Backlog:
                     unreadable += self._move_files(files)
                     if not unreadable:
                         progress()
-            while self._move_from_spool():
-                progress()
+            if self._spool.exists():
+                with LEDGER_WORK:
+                    from keepwarm.ledger.migrations import spool
+                for texts in spool.batches(self._spool, BATCH):
+                    self._insert(self._rows(spool.restored, texts), self._spool.exists)
+                    progress()
             if unreadable:
                 raise unreadable[0]
         finally:
@@ -140,13 +143,6 @@ class Backlog:
         for path in rows:
             path.unlink(missing_ok=True)
         return errors
-
-    def _move_from_spool(self) -> bool:
-        if found := self._spool.oldest(BATCH):
-            rows = self._rows(restored, (text for _, text in found))
-            if self._insert(rows, lambda: self._spool.oldest(1) == found[:1]):
-                self._spool.remove_through(found[-1][0])
-        return bool(found)
 
     def _rows(self, read: Callable[[T], Row], texts: Iterable[T]) -> list[Row]:
         rows = []
