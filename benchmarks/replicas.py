@@ -24,8 +24,8 @@ from keepwarm.accounting.counters import Change, Spent
 from keepwarm.ledger.location import locate
 from keepwarm.ledger.writer import LedgerWriter
 from keepwarm.runtime.archive import Archive
-from keepwarm.runtime.fleet import FleetEngine, FleetExchange
-from keepwarm.runtime.sharing import EVERY, REST
+from keepwarm.runtime.joined import SharingEngine
+from keepwarm.runtime.sharing import EVERY, REST, Exchange
 from keepwarm.sharing.redis_counters import RedisCounters
 from keepwarm.sharing.redis_link import RedisLink
 from keepwarm.simulator import Simulator, VirtualClock
@@ -48,7 +48,7 @@ class Fleet:
         self.archives = [Archive(settings, Path(os.devnull), clock) for _ in range(size)]
         self.counters = [RedisCounters(each.link.another(), each.key) for each in self.archives]
         self.engines = [
-            FleetEngine(settings, FleetExchange(archive, clock), counters)
+            SharingEngine(settings, Exchange(archive, clock), counters)
             for archive, counters in zip(self.archives, self.counters, strict=True)
         ]
         self.clock, self._rested_at = clock, 0.0

@@ -3,7 +3,8 @@
 import os
 import sqlite3
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 PATIENCE = 2.0  # seconds to wait for another process's lock
@@ -57,6 +58,25 @@ def is_busy(error: BaseException | None) -> bool:
 
 def is_damaged(error: BaseException | None) -> bool:
     return getattr(error, "sqlite_errorname", "").startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB"))
+
+
+def lock_of(path: Path) -> Path:
+    return Path(f"{path.resolve()}-lock")
+
+
+@contextmanager
+def turn(path: Path, patience: float | None = None) -> Iterator[None]:
+    """Keeps two processes from setting a file aside, or one from filling it meanwhile.
+
+    The lock is on an empty database, since a damaged one cannot be locked.
+    """
+    create(lock := lock_of(path))
+    if lock.stat().st_size:  # which is damage
+        os.truncate(lock, 0)
+    with closing(connect(lock, patience)) as held:
+        held.execute("PRAGMA journal_mode = OFF")
+        held.execute("BEGIN IMMEDIATE")
+        yield
 
 
 def set_aside(path: Path) -> Path:

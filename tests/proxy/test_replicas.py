@@ -14,7 +14,7 @@ import aiohttp
 from aiohttp import web
 
 from keepwarm import Settings
-from keepwarm.runtime import fleet
+from keepwarm.runtime import sharing
 from keepwarm.runtime.archive import Archive
 from keepwarm.sharing import redis_link
 from keepwarm.sharing.redis_counters import RedisCounters
@@ -97,7 +97,6 @@ async def test_redis_restarts_and_a_killed_replica_harm_no_other_call(rig, postg
     def counted():
         archive = Archive(Settings(shared_state=redis.url, secret="dummy"), tmp_path)
         counters, now = RedisCounters(archive.link, archive.key), time.time()
-        counters.trade(now)
         days = [f"day:{int(now // 86_400) - back}" for back in (0, 1)]
         return sum(spent.tokens for spent in counters.read(days, now))
 
@@ -155,7 +154,7 @@ async def test_redis_restarts_and_a_killed_replica_harm_no_other_call(rig, postg
 async def test_the_first_calls_wait_for_a_frozen_redis_is_not_on_the_loop(
     rig, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(fleet, "START_WAIT", 60)
+    monkeypatch.setattr(sharing, "START_WAIT", 60)
     monkeypatch.setattr(redis_link, "TIMEOUT", 60)
     with redis_running(tmp_path) as redis:
         redis.freeze()

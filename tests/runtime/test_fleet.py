@@ -13,8 +13,8 @@ import pytest
 
 from benchmarks import replicas, workloads
 from keepwarm import BudgetExceeded, ConfigError, Settings
-from keepwarm.runtime import archive, budget_stores, fleet, sharing
-from keepwarm.sharing import redis_counters, redis_link
+from keepwarm.runtime import archive, budget_stores, sharing
+from keepwarm.sharing import redis_link, trading
 from keepwarm.simulator import Simulator, VirtualClock
 from keepwarm.tools.replay.play import play
 from tests.runtime.test_learned_state import MINUTES, SECRET, URL, command, tally, world
@@ -38,10 +38,10 @@ def server(tmp_path):
 def join(server, world, monkeypatch, tmp_path):
     """Starts a replica, with a data folder of its own."""
     monkeypatch.setattr("keepwarm.runtime.sharing.EVERY", 0.01)
-    monkeypatch.setattr(fleet, "RETRY_AFTER", 0.01)
-    monkeypatch.setattr(fleet, "START_WAIT", 10)
+    monkeypatch.setattr(sharing, "RETRY_REDIS_AFTER", 0.01)
+    monkeypatch.setattr(sharing, "START_WAIT", 10)
 
-    monkeypatch.setattr(redis_counters, "EVERY", 0.01)
+    monkeypatch.setattr(trading, "EVERY", 0.01)
 
     def join(**settings):
         monkeypatch.setattr(budget_stores, "_stores", {})
@@ -144,7 +144,7 @@ def test_only_one_call_waits_for_redis_and_what_was_spent_meanwhile_counts_once(
     total = tokens(world.call(early))
     early.sync()
     getattr(server, trouble)()
-    monkeypatch.setattr(fleet, "START_WAIT", 0.05)
+    monkeypatch.setattr(sharing, "START_WAIT", 0.05)
     late, records = join(budgets=budgets), []
     records += map(world.call, (early, late))
     # Were another call to touch a frozen Redis, it would never end.
@@ -331,10 +331,10 @@ def test_short_processes_share_a_budget_from_their_first_call(server):
     settings = {"shared_state": server.url, "secret": SECRET, "ledger": "off"}
     program = f"""
 from keepwarm import Settings
-from keepwarm.runtime import Runtime, fleet
+from keepwarm.runtime import Runtime, sharing
 from keepwarm.simulator import Simulator
 from tests.support.calls import claude, simulate
-fleet.START_WAIT = 20
+sharing.START_WAIT = 20
 runtime = Runtime(Settings(**{json.dumps(settings)}, budgets={{"day_tokens": 1000}}))
 simulate(runtime.engine, Simulator(), claude())
 """

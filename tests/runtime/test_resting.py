@@ -16,7 +16,7 @@ from tests.runtime.test_runtime import send, settings
 def use(monkeypatch, tmp_path):
     def call_in(folder):
         monkeypatch.setenv("KEEPWARM_HOME", str(tmp_path / folder))
-        send(runtime := runtime_for(settings()))
+        send(runtime := runtime_for(settings(budgets={"day_usd": 100})))
         return runtime
 
     return call_in

@@ -1,18 +1,22 @@
 import sqlite3
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 
-from keepwarm import sqlite_files
 from keepwarm.accounting.budgets import DAY
 from keepwarm.accounting.counters import Change, Spent
-from keepwarm.sharing.counters import COPY, FILE, SharedCounters, forget_names
-from tests.ledger.records import run_python, sql
+from keepwarm.sharing import counters as counter_file
+from keepwarm.sharing.counters import FILE, SharedCounters
+from keepwarm.sharing.migrations import COPY
+from keepwarm.sharing.secret import machine_secret
+from tests.ledger.records import eventually, run_python, sql
 
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(sqlite_files, "PATIENCE", 0.05)
+    monkeypatch.setattr(counter_file, "LOCK_WAIT", 0.05)
 
 
 def spend(folder, tokens, key="k"):
@@ -53,8 +57,7 @@ def test_expired_keys_start_afresh_and_are_pruned(tmp_path):
     counters.add([Change("old", Spent(5), 10), Change(odd, Spent(5), 10)], 0)
     counters.add([Change(odd, Spent(1), 9 * DAY)], 2 * DAY)
     assert SharedCounters(tmp_path).read(["old", odd], 2 * DAY) == [Spent(), Spent(1)]
-    for name in FILE, COPY:
-        assert sql(tmp_path / name, "SELECT count(*) FROM totals") == [(1,)]
+    eventually(lambda: sql(tmp_path / FILE, "SELECT count(*) FROM totals") == [(1,)])
     assert {file.stat().st_mode & 0o777 for file in tmp_path.glob("budgets*")} == {0o600}
 
 
@@ -63,37 +66,79 @@ def test_absurd_amounts_saturate(tmp_path, caplog):
     assert not caplog.records
 
 
-def test_processes_see_each_other_whichever_file_is_locked(tmp_path):
-    totals = [spend(tmp_path, 10)]
-    for name in FILE, COPY, FILE:
-        with locked(tmp_path / name):
-            totals += spend(tmp_path, 5), spend(tmp_path, -2)
-    assert [*totals, spend(tmp_path, 0)] == [10, 15, 13, 18, 16, 21, 19, 19]
+def test_expired_totals_are_deleted_in_slices_and_by_no_call(tmp_path, monkeypatch):
+    with closing(SharedCounters(tmp_path)) as earlier:
+        earlier.add([Change(str(n), Spent(1), 9) for n in range(900)], 0)
+    deletions, connect = [], sqlite3.connect
+
+    def watched(*arguments, **options):
+        database = connect(*arguments, **options)
+        database.set_trace_callback(
+            lambda text: "DELETE" in text and deletions.append(threading.current_thread())
+        )
+        return database
+
+    monkeypatch.setattr(sqlite3, "connect", watched)
+    with closing(SharedCounters(tmp_path)) as later:
+        later.read(["k"], 2 * DAY)
+        eventually(lambda: sql(tmp_path / FILE, "SELECT count(*) FROM totals") == [(0,)])
+    assert len(deletions) > 1
+    assert threading.current_thread() not in deletions
 
 
-def test_what_is_spent_while_both_are_locked_is_written_afterwards(tmp_path):
+def test_a_locked_file_is_still_read_and_takes_what_was_spent_afterwards(tmp_path, caplog):
     spend(tmp_path, 10)
-    counters = SharedCounters(tmp_path)
-    with locked(tmp_path / FILE), locked(tmp_path / COPY):
-        assert counters.add([Change("k", Spent(5), 9)], 0) == [Spent(15)]
-    spend(tmp_path, 1)
+    with closing(SharedCounters(tmp_path)) as counters:
+        with locked(tmp_path / FILE):
+            totals = [counters.add([Change("k", Spent(5), 9)], 0) for _ in "12"]
+        assert totals == [[Spent(15)], [Spent(20)]]
+        eventually(lambda: spend(tmp_path, 0) == 20)
+    assert ["is locked" in message for message in caplog.messages] == [True]
+
+
+def test_a_running_process_restores_what_it_knows_and_counts_nothing_twice(tmp_path):
+    in_ledger = [Change("k", Spent(12), 9), Change("elsewhere", Spent(3), 9)]
+    counters = SharedCounters(tmp_path, lambda _: in_ledger)
+    counters.add([Change("k", Spent(10), 9), Change("held", Spent(7), 9)], 0)
     counters.close()
-    assert spend(tmp_path, 0) == 16
+    (tmp_path / FILE).write_bytes(b"no database" * 500)
+    assert counters.add([Change("k", Spent(2), 9)], 0) == [Spent(12)]
+    assert [spend(tmp_path, 0, key) for key in ("k", "held", "elsewhere")] == [12, 7, 3]
 
 
-@pytest.mark.parametrize(
-    "damage",
-    [lambda _: b"no database" * 500, lambda data: data[:4096] + b"\xff" * 8192, lambda _: b""],
-    ids=["overwritten", "bad pages", "emptied"],
-)
-def test_damage_to_one_file_after_the_other_loses_nothing(tmp_path, damage):
-    spend(tmp_path, 7, "untouched")
-    for turn, name in enumerate((FILE, COPY, FILE), 1):
-        (tmp_path / name).write_bytes(damaged := damage((tmp_path / name).read_bytes()))
-        assert [spend(tmp_path, 1), spend(tmp_path, 0)] == [turn, turn]
-        kept = [file.read_bytes() for file in tmp_path.glob(f"{name}.damaged*")]
-        assert damaged in kept or not damaged
-    assert spend(tmp_path, 0, "untouched") == 7
+def with_a_copy_that_is_ahead(folder):
+    """As 0.2.0 left it after a write for which the first file was locked."""
+    spend(folder, 10)
+    (folder / COPY).unlink()
+    sql(folder / FILE, f"VACUUM INTO '{folder / COPY}'")
+    sql(folder / COPY, "UPDATE totals SET version = version + 1, tokens = 15")
+
+
+def test_the_second_file_of_0_2_0_is_taken_in_and_then_leads_to_the_first(tmp_path):
+    with_a_copy_that_is_ahead(tmp_path)
+    assert spend(tmp_path, 1) == 16
+    assert sql(tmp_path / COPY, "SELECT version, tokens FROM totals") == [(3, 16)]
+
+
+def test_the_second_file_of_0_2_0_undoes_no_reset(tmp_path):
+    with_a_copy_that_is_ahead(tmp_path)
+    (tmp_path / FILE).unlink()
+    assert spend(tmp_path, 1) == 1
+
+
+@pytest.mark.parametrize("harm", [b"", b"\0" * 64])
+def test_processes_share_whatever_became_of_the_secret(tmp_path, harm):
+    (tmp_path / "secret").write_bytes(harm)
+    with ThreadPoolExecutor(8) as pool:
+        assert len(set(pool.map(machine_secret, [tmp_path] * 32))) == 1
+    assert len(machine_secret(tmp_path).strip(b"\0")) >= 64
+    assert [spend(tmp_path, 1), spend(tmp_path, 1)] == [1, 2]
+
+
+def test_with_no_secret_to_share_under_a_warning_says_so(tmp_path, caplog):
+    (tmp_path / "secret").mkdir()
+    assert spend(tmp_path, 1) == 1
+    assert "no secret can be kept" in caplog.text
 
 
 def test_deleting_the_file_resets_the_budgets(tmp_path):
@@ -106,7 +151,7 @@ def test_with_no_folder_to_write_in_a_process_counts_by_itself(tmp_path, caplog)
     (tmp_path / "file").touch()
     counters = SharedCounters(tmp_path / "file" / "home")
     assert [counters.add([Change("k", Spent(2), 9)], 0) for _ in "12"] == [[Spent(2)], [Spent(4)]]
-    assert "Cannot keep budgets" in caplog.text
+    assert "Cannot share budgets" in caplog.text
 
 
 def test_a_newer_file_is_left_intact(tmp_path, caplog):
@@ -127,6 +172,6 @@ def test_format_1_keeps_its_totals_and_loses_its_names(tmp_path):
             INSERT INTO counters VALUES (CAST('tenant:0:acme-corp' AS BLOB), 12, 0, 9);
             """
         )
-        forget_names(tmp_path)
+        SharedCounters(tmp_path).upgrade()
         assert spend(tmp_path, 1, "tenant:0:acme-corp") == 13
         assert not [file for file in tmp_path.iterdir() if b"acme-corp" in file.read_bytes()]

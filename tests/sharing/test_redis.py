@@ -6,7 +6,8 @@ from collections import Counter
 import pytest
 
 from keepwarm.accounting.counters import Change, Spent
-from keepwarm.sharing import redis_counters, redis_lessons, redis_link
+from keepwarm.background import Routine
+from keepwarm.sharing import redis_counters, redis_lessons, redis_link, trading
 from keepwarm.sharing.lessons import News, StoreError
 from keepwarm.sharing.redis_counters import RedisCounters
 from keepwarm.sharing.redis_lessons import RedisLessons
@@ -37,7 +38,7 @@ class Flaky(RedisLink):
 
 @pytest.fixture(autouse=True)
 def only_trades_that_the_test_makes(monkeypatch):
-    monkeypatch.setattr(RedisCounters, "_run", lambda _: None)
+    monkeypatch.setattr(Routine, "use", lambda *_, **__: False)
 
 
 def counters(server):
@@ -91,7 +92,7 @@ def test_a_batch_that_a_frozen_redis_took_late_is_added_once(server, monkeypatch
 
 @pytest.mark.parametrize("seed", range(6))
 def test_each_amount_counts_once_whatever_is_lost(server, monkeypatch, seed):
-    monkeypatch.setattr(redis_counters, "_AT_ONCE", 3)
+    monkeypatch.setattr(trading, "AT_ONCE", 3)
     rng, keys = random.Random(seed), [f"session:{n}" for n in range(40)]
     fleet, truth = [counters(server) for _ in range(3)], Counter()
     for _ in range(300):
@@ -103,12 +104,12 @@ def test_each_amount_counts_once_whatever_is_lost(server, monkeypatch, seed):
             server.client().flushall()
         if rng.random() < 0.5:
             replica.link.loses = rng.choice([None, "request", "answer", "answer"])
-            replica.trade(NOW)
+            replica.trade()
         assert replica.read([key], NOW)[0].picodollars <= truth[key, "money"]
     for replica in fleet:
         replica.link.loses = None
     for replica in *fleet, *fleet, (newcomer := counters(server)):
-        replica.trade(NOW)
+        replica.trade()
     expected = [Spent(truth[key, "tokens"], truth[key, "money"]) for key in keys]
     assert all(replica.read(keys, NOW) == expected for replica in (*fleet, newcomer))
 
@@ -117,27 +118,26 @@ def test_a_redis_set_back_to_a_backup_is_brought_up_to_date(server):
     replica = counters(server)
     for tokens in 1, 10:
         replica.add([Change("day", Spent(tokens), LATER)], NOW)
-        replica.trade(NOW)
+        replica.trade()
         if tokens == 1:
             server.client().save()
     server.stop()
     server.start()
-    replica.trade(NOW)
-    (newcomer := counters(server)).trade(NOW)
+    replica.trade()
+    (newcomer := counters(server)).trade()
     assert newcomer.read(["day"], NOW) == [Spent(11)]
 
 
 def test_an_old_total_is_fetched_once_it_is_wanted_and_is_gone_once_it_expires(server):
     first, second = counters(server), counters(server)
     first.add([Change("old", Spent(7), LATER)], NOW)
-    first.trade(NOW)
+    first.trade()
     first.add([Change(f"new {n}", Spent(1), LATER) for n in range(redis_counters.LATEST)], NOW)
-    first.trade(NOW)
-    second.trade(NOW)
+    first.trade()
+    second.trade()
     assert second.read(["old", "new 0"], NOW) == [Spent(7), Spent(1)]
     second.add([Change("old", Spent(2), LATER + 10)], LATER)
     for replica in second, first:
-        replica.trade(LATER)
         assert replica.read(["old"], LATER) == [Spent(2)]
 
 
@@ -147,8 +147,8 @@ def test_refunds_and_absurd_amounts_are_counted(server):
         for replica in fleet[:2]:
             replica.add([Change("pings", Spent(0, amount), LATER)], NOW)
             replica.add([Change("huge", Spent(10**30), LATER)], NOW)
-            replica.trade(NOW)
-    fleet[2].trade(NOW)
+            replica.trade()
+    fleet[2].trade()
     assert fleet[2].read(["pings", "huge"], NOW) == [Spent(0, 50), Spent(2**62 - 1)]
 
 

@@ -74,11 +74,6 @@ class Budget(NamedTuple):
     usd: Decimal | None
     key: str
     expiry: float
-    older_key: str | None = None  # where format 1 of the store has a part of the total
-
-    @property
-    def keys(self) -> list[str]:
-        return [self.key, self.older_key] if self.older_key else [self.key]
 
 
 class Spending:
@@ -120,7 +115,7 @@ class Spending:
             budget: [each.key(budget, at) for each in terms for at in (now - each.seconds, now)]
             for budget in self.budgets_for(payer, now)
         }
-        keys = [key for budget, holds in held.items() for key in (*budget.keys, *holds)]
+        keys = [key for budget, holds in held.items() for key in (budget.key, *holds)]
         totals = dict(zip(keys, self._counters.read(keys, now), strict=True))
         _check(held, totals, estimate)
 
@@ -173,7 +168,6 @@ class Spending:
             limits.session_usd,
             f"session of {payer.account} {(payer.tenant, payer.session)!a}",
             now + SESSION_IDLE,
-            older_key=f"session:{payer.session}",
         )
         if payer.tenant is not None:
             who, key = f"Tenant {payer.tenant!r}", f"tenant:{day}:{payer.tenant}"
@@ -191,7 +185,7 @@ def _check(held: dict[Budget, list[str]], totals: dict[str, Spent], own: Estimat
         return sum((totals[key].at_least(Spent()) for key in keys), Spent())
 
     for budget, holds in held.items():
-        used = total(budget.keys) + total(holds)
+        used = total([budget.key]) + total(holds)
         # Nobody waits for a ping, so it is sent only if its likely cost fits too.
         needed = own.likely.picodollars if budget.setting == PING_CAP else 1
         room = spent(None, budget.usd).picodollars - used.picodollars

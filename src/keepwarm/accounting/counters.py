@@ -38,7 +38,7 @@ class Change(NamedTuple):
 
 
 class Counters(Protocol):
-    """Any thread may call these. They may wait a few seconds for their store, and never raise."""
+    """Any thread may call these. They wait no longer than the call's patience, and never raise."""
 
     def read(self, keys: Sequence[str], now: float) -> list[Spent]:
         """Each key's total, which is zero once it has expired."""
@@ -69,6 +69,10 @@ class MemoryCounters:
 
     def name(self, key: str) -> str:
         return ""  # no other process has this store
+
+    def live(self, now: float) -> list[Change]:
+        """The changes that would give an empty store these totals."""
+        return [Change(key, *total) for key, total in self._totals.items() if total[1] > now]
 
     def after_fork(self) -> None:
         self._lock = RLock()

@@ -35,7 +35,7 @@ def prune(
     from keepwarm.runtime.archive import Archive
     from keepwarm.runtime.config import load_settings
     from keepwarm.runtime.folders import data_dir
-    from keepwarm.sharing.counters import forget_names
+    from keepwarm.sharing.counters import SharedCounters
 
     settings = load_settings(config)
     if not is_database(ledger := locate(settings.ledger, data_dir())):
@@ -55,7 +55,7 @@ def prune(
         advance = partial(progress.advance, progress.add_task("Deleting", total=total))
         done = pruning.run(advance) if total else Pruned()
         pruning.scrub()
-        forget_names(data_dir())
+        SharedCounters(data_dir()).upgrade()
         Archive(settings, data_dir()).forget_names(tenant, end)
     if as_json:
         print_json(done)

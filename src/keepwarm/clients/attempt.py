@@ -125,7 +125,7 @@ class Attempt:
         self._call = call
         call.unsent = True
         if self._errands is not None:
-            call.run_errand = self._errands.start
+            self._errands.take(call)
         if call.metered:
             finishing.track(self._ticket, call)
 

@@ -205,6 +205,8 @@ class _Look(_Reading):
 class _Download(_Reading):
     """Each result is counted as its line goes by, so a download that stops has counted its part."""
 
+    counts_many = True
+
     def __init__(self, services: Services, parsed: Parsed, route: BatchRoute) -> None:
         super().__init__(services, parsed, route)
         self._results = Results(route)

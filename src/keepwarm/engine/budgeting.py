@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from decimal import Decimal
+from functools import partial
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -27,6 +28,7 @@ from keepwarm.engine.values import Parsed, Planned
 from keepwarm.errors import BudgetExceeded
 from keepwarm.formats.blocks import Kind
 from keepwarm.formats.usage import Usage
+from keepwarm.patience import Patience
 from keepwarm.settings import Settings
 
 INPUT_MARGIN = 1.25  # tokens are estimated from bytes
@@ -128,7 +130,7 @@ class Budgeting:
         if abs(now - self._renewed_at) >= HOLD_SECONDS / 4:
             self._renewed_at = now
             for hold in self.open_holds.copy():
-                hold.renew(now)
+                Patience(0)(partial(hold.renew, now))  # nobody needs the store's answer
 
     def estimate(self, parsed: Parsed, bounds: Bounds) -> Estimate:
         likely = self.price(parsed, bounds.likely, bounds.service_tier)

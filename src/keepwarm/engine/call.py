@@ -53,6 +53,8 @@ def begin(services: Services, incoming: Incoming) -> "Call":
 class Call:
     """Send `url`, `headers` and `body`, then report the reply. Only `admit` raises."""
 
+    counts_many = False  # whether its reply holds the usage of many calls, as a batch's does
+
     def __init__(self, services: Services, url: str, headers: dict[str, str], body: bytes) -> None:
         self.url, self.headers, self.body = url, headers, body
         self.planned: Planned | None = None  # None for a path that is no model call

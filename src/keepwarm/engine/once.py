@@ -42,6 +42,11 @@ def count_once(services: Services, bills: Sequence[tuple[Parsed, Record]]) -> No
         services.notices.fault("A stored result was not counted", error)
 
 
+def claim_for(row: str, at: float) -> Change:
+    """What the process that wrote a row had claimed, for a store that has lost it."""
+    return Change(f"counted:direct:{row}", Spent(1), at + KEPT)
+
+
 def note_begun(services: Services, parsed: Parsed, record: Record) -> None:
     """Tell every process that this row awaits its usage."""
     now = services.clock()

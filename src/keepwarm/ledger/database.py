@@ -3,7 +3,7 @@
 import logging
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -45,7 +45,7 @@ class _Sqlite:
 
     def inserting(self, store: Callable[[], bool]) -> bool:
         """Run `store` on a file that exists, and on a new one if that turns out to be damaged."""
-        used_before = self._lock().exists()
+        used_before = sqlite_files.lock_of(self._path).exists()
         with self._turn():
             self._create(used_before=used_before)
             try:
@@ -66,27 +66,13 @@ class _Sqlite:
             log.warning("The ledger %s is an empty file, %s", self._path, lost)
         self._beginning = empty
 
-    def _lock(self) -> Path:
-        return Path(f"{self._path.resolve()}-lock")
-
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        """Keeps two processes from setting the file aside, or one from filling it meanwhile.
-
-        The lock is on an empty database, since a damaged one cannot be locked.
-        """
-        lock = self._lock()
         try:
-            sqlite_files.create(lock)
-            with closing(sqlite_files.connect(lock, self._patience)) as held:
-                held.execute("PRAGMA journal_mode = OFF")
-                held.execute("BEGIN IMMEDIATE")
+            with sqlite_files.turn(self._path, self._patience):
                 yield
         except (sqlite3.Error, OSError) as error:
-            if sqlite_files.is_damaged(error):
-                lock.write_bytes(b"")
-            kind = LedgerBusy if sqlite_files.is_damaged(error) else self.kind_of(error)
-            raise kind(f"Cannot use the ledger {self._path}: {error}.") from None
+            raise self.kind_of(error)(f"Cannot use the ledger {self._path}: {error}.") from None
 
     def begin_writing(self, connection: Connection, *, migrating: bool) -> None:
         """A writer locks the whole file, which is enough for a migration too."""

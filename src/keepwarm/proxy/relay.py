@@ -25,7 +25,7 @@ from keepwarm.proxy.upload import Upload
 from keepwarm.proxy.upstream import Upstream
 from keepwarm.proxy.worker import Worker
 from keepwarm.runtime import Runtime
-from keepwarm.runtime.errands import Alarm, Errands
+from keepwarm.runtime.errands import Alarm, Errands, finish_errands
 from keepwarm.runtime.outer import note_reply, receipt, relayed
 from keepwarm.runtime.pinger import keep_time_for
 
@@ -71,7 +71,8 @@ class Relay:
         """A request with no prompt to read. It is streamed both ways, and its reply is metered."""
         prepare = partial(self._prepare, route, url, request_headers(request.headers), stand_in)
         call, errands = await self._worker.run(prepare, True), Errands()
-        call.run_errand, call.unsent = errands.start, True
+        errands.take(call)
+        call.unsent = True
         _invite_body(request)
         body = request.content.iter_any() if request.body_exists else None
         try:
@@ -147,7 +148,8 @@ class Relay:
         call = await (asyncio.to_thread(prepare) if is_batch else run(prepare, large or cold))
         del prepare  # which holds the body
         errands, alarm = Errands(), Alarm(self._loop)
-        call.run_errand, call.unsent = errands.start, True
+        errands.take(call)
+        call.unsent = True
         call.postpone()
         steps = sending(call, alarm.ring)
         reply: ClientResponse | None = None
@@ -193,9 +195,7 @@ class Relay:
         await asyncio.gather(*self._pings, return_exceptions=True)
         await self._upstream.close()
         await asyncio.to_thread(self._worker.close)
-        last = Errands()
-        last.start(lambda: None)
-        await last.done()  # and so all before it
+        await asyncio.to_thread(finish_errands)
 
     def _prepare(
         self, route: Route, url: str, headers: dict[str, str], body: bytes, is_batch: bool = False

@@ -20,7 +20,7 @@ from keepwarm.sharing.lesson_file import LessonFile
 from keepwarm.sharing.lessons import LessonStore, Newer, News, StoreError
 from keepwarm.sharing.redis_lessons import RedisLessons
 from keepwarm.sharing.redis_link import RedisLink
-from keepwarm.sharing.secret import is_kept, machine_secret
+from keepwarm.sharing.secret import machine_secret
 
 log = logging.getLogger("keepwarm")
 
@@ -35,7 +35,7 @@ class Archive:
         self.settings, self._clock = settings, clock
         given = settings.secret and settings.secret.encode(errors="surrogatepass")
         secret = given or machine_secret(folder)
-        self.key = blake2b(secret, digest_size=32).digest()
+        self.key = blake2b(secret or os.urandom(32), digest_size=32).digest()
         self._secret_id = secret_id(self.key)
         self.store: LessonStore | None = None
         self.link: RedisLink | None = None
@@ -47,7 +47,7 @@ class Archive:
             self.link = RedisLink(settings.shared_state, self._secret_id)
             self.store = RedisLessons(self.link)
         # Hashes under a secret that ends with this process are of no use to any other.
-        elif settings.shared_state != "off" and (given or is_kept(secret, folder)):
+        elif settings.shared_state != "off" and secret:
             self.store = LessonFile(folder / f"learned-{self._secret_id}.db")
 
     @lazy

@@ -1,40 +1,42 @@
 """Where budgets are counted: one store for each destination, however many settings name it."""
 
 import atexit
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from keepwarm.accounting.counters import Change
+from keepwarm.forks import LEDGER_WORK
+from keepwarm.ledger.location import Location, is_database
+from keepwarm.ledger.writer import writer_for
 from keepwarm.runtime.archive import Archive
-from keepwarm.settings import Settings
 
 if TYPE_CHECKING:
+    from keepwarm.sharing.trading import TradingCounters
+
+_stores: dict[object, "TradingCounters"] = {}
+
+
+def store_for(archive: Archive, folder: Path, ledger: Location) -> "TradingCounters":
     from keepwarm.sharing.counters import SharedCounters
     from keepwarm.sharing.redis_counters import RedisCounters
 
-_stores: dict[object, "SharedCounters | RedisCounters"] = {}
-
-
-def counters_for(
-    settings: Settings, archive: Archive, folder: Path
-) -> "SharedCounters | RedisCounters | None":
-    if not (settings.budgets.given() or settings.keep_alive):
-        return None
-    return store_for(settings, archive, folder)
-
-
-def store_for(
-    settings: Settings, archive: Archive, folder: Path
-) -> "SharedCounters | RedisCounters":
-    from keepwarm.sharing.counters import SharedCounters
-    from keepwarm.sharing.redis_counters import RedisCounters
-
-    destination = folder if archive.link is None else (settings.shared_state, archive.key)
+    destination = folder if archive.link is None else (archive.settings.shared_state, archive.key)
     if destination not in _stores:
         if archive.link is None:
-            _stores.setdefault(destination, SharedCounters(folder))
+            _stores.setdefault(folder, SharedCounters(folder, partial(_recount, ledger, folder)))
         else:
             _stores.setdefault(destination, RedisCounters(archive.link.another(), archive.key))
     return _stores[destination]
+
+
+def _recount(location: Location, folder: Path, now: float) -> list[Change]:
+    if not is_database(location):
+        return []
+    writer_for(location, folder).flush()
+    with LEDGER_WORK:
+        from keepwarm.runtime.recount import recount
+    return recount(location, now)
 
 
 @atexit.register

@@ -2,8 +2,9 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -11,34 +12,60 @@ from typing import Any
 from keepwarm.accounting.budgets import HOLD_SECONDS
 from keepwarm.background import Routine
 from keepwarm.engine.budgeting import Budgeting
+from keepwarm.engine.call import Call
 from keepwarm.forks import ForkLock, in_each_child
+from keepwarm.patience import Patience
+
+MOST_THREADS = 256  # each is made only when all the others are waiting for a store
 
 
 @cache
-def _thread() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, "keepwarm-budgets")
+def _threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(MOST_THREADS, "keepwarm-errands")
 
 
-in_each_child(_thread.cache_clear)
+in_each_child(_threads.cache_clear)
 
 
 class Errands:
-    """The steps of one call, on one thread for all. Each runs even if its task is cancelled."""
+    """One call's steps, in order and off its loop. Each runs even if its task is cancelled."""
 
     def __init__(self) -> None:
+        self._patience: Patience | None = None
         self._last: Future[None] | None = None
+        self._unheard: Future[None] | None = None
+
+    def take(self, call: Call) -> None:
+        """Run that call's steps from now on, with what is left of its patience."""
+        if isinstance(call.run_errand, Patience):
+            self._patience = call.run_errand
+        call.run_errand = self.start
 
     def start(self, step: Callable[[], None]) -> None:
+        earlier, patience, asked_at = self._last, self._patience or Patience(), time.monotonic()
+
+        def run() -> None:
+            patience.left -= time.monotonic() - asked_at  # it has waited for a thread
+            wait([earlier] if earlier else [])  # which has a thread, as they are given out in order
+            patience(step)
+
         try:
-            self._last = _thread().submit(step)
+            self._last = self._unheard = _threads().submit(run)
         except RuntimeError:  # the program is ending
-            step()
+            run()
 
     async def done(self) -> None:
         """Wait for the steps so far, and raise what the last one raised."""
-        last, self._last = self._last, None
+        last, self._unheard = self._unheard, None
         if last is not None:
             await asyncio.shield(asyncio.wrap_future(last))
+
+
+def finish_errands() -> None:
+    """Wait for the steps that any call has started. Later ones get new threads."""
+    threads = _threads()
+    _threads.cache_clear()
+    threads.shutdown()
 
 
 class Alarm:

@@ -1,9 +1,13 @@
 """An engine that has settings of its own, and learns together with others in its process."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from keepwarm.accounting.counters import Counters
+from keepwarm.engine.call import Call
 from keepwarm.engine.core import Engine
+from keepwarm.patience import Patience
 from keepwarm.runtime.sharing import Exchange
 from keepwarm.settings import Settings
 
@@ -21,9 +25,26 @@ class SharingEngine(Engine):
     if not TYPE_CHECKING:
 
         def prepare(self, *args: Any, **options: Any) -> Any:
-            self.exchange.before_call()
-            return super().prepare(*args, **options)
+            return self._patiently(partial(super().prepare, *args, **options))
 
         def prepare_warming(self, *args: Any, **options: Any) -> Any:
-            self.exchange.before_call()
-            return super().prepare_warming(*args, **options)
+            return self._patiently(partial(super().prepare_warming, *args, **options))
+
+    def due_pings(self) -> list[Call]:
+        """Only those for which it is known that no other worker has taken the conversation over."""
+        pings = []
+        for ping in super().due_pings():
+            if ping.schedule is not None and self.exchange.has_heard_all_since(ping.schedule.began):
+                pings.append(ping)
+            else:
+                ping.withdraw()
+        return pings
+
+    def _patiently(self, prepare: Callable[[], Call]) -> Call:
+        """Every wait of the call for a store, now and when it ends, comes out of one allowance."""
+        patience = Patience()
+        patience(self.exchange.before_call)
+        call = patience(prepare)
+        if not call.counts_many:
+            call.run_errand = patience
+        return call

@@ -38,7 +38,7 @@ class Runtime:
         exchange: "Exchange | None" = None,
     ) -> None:
         from keepwarm.runtime import outer, telemetry
-        from keepwarm.runtime.budget_stores import counters_for, store_for
+        from keepwarm.runtime.budget_stores import store_for
         from keepwarm.runtime.errands import keep_renewing
         from keepwarm.runtime.joined import SharingEngine
 
@@ -50,19 +50,14 @@ class Runtime:
             _warn_of_temporary(self.folder)
         self._owns_exchange = exchange is None
         exchange = exchange or _new_exchange(settings, self.folder, clock)
-        self._counters = counters_for(settings, exchange.archive, self.folder.absolute())
-        if exchange.archive.link is None:
-            self.engine = SharingEngine(settings, exchange, self._counters)
-        else:
-            from keepwarm.runtime.fleet import FleetEngine
-
-            self.engine = FleetEngine(settings, exchange, self._counters)
+        store = partial(store_for, exchange.archive, self.folder.absolute(), self.ledger)
+        self._counters = store() if settings.budgets.given() or settings.keep_alive else None
+        self.engine = SharingEngine(settings, exchange, self._counters)
         self.stores = outer.stores_of(settings, self.ledger, self.engine.services.counters)
         self.engine.services.budgeting.proxy_keeps = partial(outer.proxy_keeps, self.stores)
         self.engine.services.hold_place = self._recorder.hold_place
         self.engine.services.find_row = self._recorder.find_pending
         if _keeps_accounts(settings) or settings.shared_state != "off":
-            store = partial(store_for, settings, exchange.archive, self.folder.absolute())
             self.engine.services.claims = store
         self.engine.services.budgeting.on_holding = keep_renewing
         if settings.opentelemetry:
@@ -114,12 +109,7 @@ def _new_exchange(settings: Settings, folder: Path, clock: Callable[[], float]) 
     from keepwarm.runtime.archive import Archive
     from keepwarm.runtime.sharing import Exchange
 
-    archive = Archive(settings, folder, clock)
-    if archive.link is None:
-        return Exchange(archive, clock)
-    from keepwarm.runtime.fleet import FleetExchange
-
-    return FleetExchange(archive, clock)
+    return Exchange(Archive(settings, folder, clock), clock)
 
 
 def _keeps_accounts(settings: Settings) -> bool:

@@ -1,8 +1,14 @@
-"""Starting from what was learned before, and trading lessons with other workers."""
+"""Starting from what was learned before, and trading lessons with other workers.
+
+A file is read by the first call after a lull. Redis is left to a thread, which therefore never
+rests, and only a process's first calls wait a moment for what that thread fetches.
+"""
 
 import atexit
 import logging
+import math
 import os
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
@@ -15,15 +21,19 @@ from keepwarm.bounded import Bounded
 from keepwarm.engine.core import Engine
 from keepwarm.errors import KeepwarmError
 from keepwarm.forks import ForkLock, ProcessLock, in_each_child
+from keepwarm.patience import waiting
 from keepwarm.runtime.archive import MAX_ACCOUNTS, Archive, batches_in
 from keepwarm.runtime.folders import expand_home
 from keepwarm.sharing.learned import Batch, Snapshot, pack
 from keepwarm.sharing.lessons import LessonStore, Newer, StoreBusy, StoreError, StoreUnwritable
+from keepwarm.sharing.redis_lessons import RedisLessons
 
 log = logging.getLogger("keepwarm")
 
 EVERY = 0.25  # seconds between exchanges
-RETRY_AFTER = 30.0
+RETRY_AFTER, RETRY_REDIS_AFTER = 30.0, 1.0
+START_WAIT = 0.5  # seconds that a process's first calls may wait for what the fleet knows
+SECRETS_EVERY = 10.0
 PATIENCE = 2.0  # seconds to wait for another thread's exchange
 # A new process replays the log that no snapshot covers, so that part is kept short. Under heavy
 # traffic it may grow for a while, or compacting would be all that a worker does.
@@ -35,18 +45,18 @@ MOST_UNSENT = 16  # batches kept for a store that can be read but not added to
 class Exchange:
     """One serves any number of engines. None of its public methods raises."""
 
-    _LULL: float | None = None  # the seconds with no call that end its thread, if not the usual
-
     def __init__(self, archive: Archive, clock: Callable[[], float]) -> None:
-        self.archive = archive
+        self.archive, self._link = archive, archive.link
         self.learner = Engine(None, clock, secret=archive.key)  # it serves no call
         self.members: WeakSet[Engine] = WeakSet()  # those that do, with the same memory
         self._lock = ForkLock(before=self._let_go)
-        self._routine = Routine("learning", self._step, self._rest, every=EVERY, lull=self._LULL)
+        lull = math.inf if self._link else None
+        self._routine = Routine("learning", self._step, self._rest, every=EVERY, lull=lull)
+        self._arrived = threading.Event()
         self._shipped: Snapshot | None = None
         self._begun = self._closed = self._warned = self._shipped_checked = False
         self._inherited = False  # the engine holds lessons of the log, as a forked child's does
-        self._retry_at = self._rested_at = 0.0
+        self._retry_at = self._rested_at = self._gap_at = self._secrets_at = 0.0
         self._all_accounts: Bounded[str, None] = Bounded(MAX_ACCOUNTS)
         self._start_afresh()
         with _listing:
@@ -57,21 +67,36 @@ class Exchange:
         self._unsent: deque[Batch] = deque(maxlen=MOST_UNSENT)
         self._own: set[bytes] = set()  # batches that the engine knows, and will meet in the log
         self._accounts: deque[str] = deque(maxlen=256)
-        self._backlog = 0
+        self._backlog, self._wait_until, self._heard_at = 0, 0.0, -math.inf
+        self._unsaved = False  # Redis came back empty, and lacks what this process knows
+
+    @property
+    def _away(self) -> bool:
+        """Redis failed last time. The thread is trying it, and nobody else need wait for it."""
+        return self._warned and self._link is not None
 
     def before_call(self) -> None:
         if self._routine.is_awake:
             self._keep_awake()
         else:  # the first call, or the first after a lull
-            self._attempt(self._arrive)
+            with waiting(PATIENCE / 2) as seconds:  # the rest is kept for the call's budgets
+                self._attempt(self._arrive, seconds)
+        if (left := self._wait_until - time.monotonic()) > 0:
+            with waiting(left) as seconds:
+                self._arrived.wait(seconds)
+
+    def has_heard_all_since(self, at: float) -> bool:
+        is_recent = time.monotonic() - self._heard_at < PATIENCE
+        return self._link is None or (is_recent and at >= self._gap_at)
 
     def sync(self, timeout: float = PATIENCE) -> None:
         """Hand over this engine's lessons and take the others', on this thread."""
-        self._attempt(self._trade, timeout)
+        if not self._away:
+            self._attempt(self._trade, timeout)
 
     def flush(self, timeout: float = PATIENCE) -> None:
         """Sync, and leave a short log for the next process: this one may not run again."""
-        if self._begun:
+        if self._begun and not self._away:
             self.sync(timeout)
             if self._backlog > SHORT_LOG:
                 self._attempt(self._compact, timeout)
@@ -81,6 +106,9 @@ class Exchange:
         if self._closed:
             return  # else the exit would call on a store that this process has done with
         self._closed = True
+        if self._away:  # the last chance to hand anything over
+            self._retry_at = 0.0
+            self._attempt(self._trade)
         self.flush()
         self._routine.stop()
         self._attempt(self._let_go)
@@ -104,7 +132,8 @@ class Exchange:
 
     def _step(self) -> None:
         if not self._closed:
-            self.sync()
+            self._attempt(self._trade)
+            self._arrived.set()
             self._tidy(rested=time.monotonic() >= self._rested_at)
 
     def _rest(self) -> None:
@@ -113,7 +142,8 @@ class Exchange:
         self._attempt(self._let_go)
 
     def _tidy(self, rested: bool) -> None:
-        if self._backlog > (SHORT_LOG if rested else LONG_LOG):
+        refills = self._unsaved and self._cursor and not self._away
+        if refills or self._backlog > (SHORT_LOG if rested else LONG_LOG):
             self._attempt(self._compact)
 
     def _check_shipped(self, account: str) -> None:
@@ -135,7 +165,7 @@ class Exchange:
         except StoreBusy:
             pass
         except Exception as error:
-            self._retry_at = time.monotonic() + self._pause()
+            self._retry_at = time.monotonic() + (RETRY_REDIS_AFTER if self._link else RETRY_AFTER)
             self._report(error)
         finally:
             if not self._routine.is_awake:  # so no thread would close the store later
@@ -143,21 +173,19 @@ class Exchange:
                     self._let_go()
             lock.release()
 
-    def _pause(self) -> float:
-        return RETRY_AFTER
-
     def _report(self, error: Exception) -> None:
-        if not self._warned:
-            self._warned = True
-            # A host that keeps no ledger file may well be read-only, and has nothing to mend.
-            diskless = self.archive.settings.ledger in ("stdout", "off")
-            log.log(
-                logging.INFO
-                if diskless and isinstance(error, StoreUnwritable)
-                else logging.WARNING,
-                "Cannot keep what keepwarm learns (%s). Meanwhile this process learns by itself.",
-                error if isinstance(error, StoreError) else type(error).__name__,
-            )
+        self._heard_at = -math.inf
+        if self._warned:
+            return
+        self._warned = True
+        # A host that keeps no ledger file may well be read-only, and has nothing to mend.
+        diskless = self.archive.settings.ledger in ("stdout", "off")
+        log.log(
+            logging.INFO if diskless and isinstance(error, StoreUnwritable) else logging.WARNING,
+            "Cannot share state: %s. Meanwhile this process learns by itself%s.",
+            error if isinstance(error, StoreError) else type(error).__name__,
+            ", and sends no pings" if self._link and self.learner.memory.pinging else "",
+        )
 
     # What follows runs under the lock.
 
@@ -182,17 +210,31 @@ class Exchange:
         return self.archive.store if time.monotonic() >= self._retry_at else None
 
     def _arrive(self) -> None:
+        if self._routine.is_awake:
+            return
         try:
-            if not self._routine.is_awake and (store := self._usable_store()):
+            store = self._usable_store()
+            if self._link is not None:
+                self._arrived, self._wait_until = threading.Event(), time.monotonic() + START_WAIT
+            elif store is not None:
                 self._receive(store)
         finally:
-            self._keep_awake()
+            if not self._keep_awake(hurry=self._link is not None):
+                self._arrived.set()
 
     def _trade(self) -> None:
-        if store := self._usable_store():
-            # Reading comes first: nothing is added to a store that cannot be understood.
-            self._receive(store)
-            self._give(store)
+        if (store := self._usable_store()) is None:
+            return
+        # Reading comes first: nothing is added to a store that cannot be understood.
+        self._receive(store)
+        self._give(store)
+        if self._link is not None:
+            if time.monotonic() >= self._secrets_at:
+                warned = self._link.warn_of_other_secrets()
+                self._secrets_at = math.inf if warned else time.monotonic() + SECRETS_EVERY
+            if self._away:
+                log.warning("%s is back, and this process shares its state again.", self._link.name)
+            self._warned, self._heard_at = False, time.monotonic()
 
     def _give(self, store: LessonStore) -> None:
         self._send(store)  # any left by a failure or a restart
@@ -218,7 +260,9 @@ class Exchange:
             return  # with no log yet, what the parent knew is the best there is
         batches = list(batches_in(news))
         if news.snapshot is not None or (self._cursor and (news.restart or not news.cursor)):
-            self._missed(emptied=news.snapshot is None)
+            # Some of the log will never be read: it was folded away, or the store was emptied.
+            self._gap_at = self.learner.clock()
+            self._unsaved = news.snapshot is None and self._link is not None
         if news.restart:
             self._restart(news.snapshot)
         self._cursor = news.cursor
@@ -230,9 +274,6 @@ class Exchange:
                 self.learner.learn(batch.lessons)
         # One that was sent and has not come back was lost with the store's data.
         self._own &= {batch.name for batch in self._unsent}
-
-    def _missed(self, emptied: bool) -> None:
-        """Some of the log will never be read: it was folded away, or the store was emptied."""
 
     def _note_accounts(self, accounts: list[str]) -> None:
         for account in accounts:
@@ -256,7 +297,7 @@ class Exchange:
         self._own.clear()
 
     def _compact(self) -> None:
-        self._backlog = 0
+        self._backlog, self._unsaved = 0, False
         self._rested_at = time.monotonic() + REST
         if (store := self._usable_store()) is None:
             return
@@ -281,6 +322,8 @@ class Exchange:
         self.learner.take_lessons()
         self._inherited = self._begun
         self._start_afresh()
+        if isinstance(store := self.archive.store, RedisLessons):
+            store.after_fork()
 
 
 _exchanges: WeakSet[Exchange] = WeakSet()

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from sqlite3 import Connection
 
 VERSION = 1
+LOCK_WAIT = 1.0  # seconds; a process's first call reads the file, within its deadline
 # Bytes of log that outlast their snapshot, so that a worker a little behind need not start again.
 OVERLAP = 1 << 20
 
@@ -118,9 +119,9 @@ class LessonFile:
         if self._connection is None:
             sqlite_files.create(self.path)
             self._opened = self._inode()
-            database = self._connection = sqlite_files.connect(self.path)
+            database = self._connection = sqlite_files.connect(self.path, LOCK_WAIT)
             version = sqlite_files.version(database, VERSION)
-            sqlite_files.use_wal(database)
+            sqlite_files.use_wal(database, LOCK_WAIT)
             if not version:
                 with database:
                     database.execute("BEGIN IMMEDIATE")

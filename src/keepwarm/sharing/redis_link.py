@@ -1,5 +1,6 @@
 """One connection to Redis or Valkey, which runs scripts and fails with `StoreError`."""
 
+import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
@@ -49,9 +50,16 @@ class RedisLink:
         """To the same server, for another thread."""
         return RedisLink(self._url, self._secret_id)
 
-    def has_other_secrets(self) -> bool:
-        """Say that this secret is in use, and find whether another lately was."""
+    def warn_of_other_secrets(self) -> bool:
+        """Say that this secret is in use, and warn if another lately was. True if it warned."""
         count = self.run(_COUNT_SECRETS, ["keepwarm:secrets"], self._secret_id, SECRET_SEEN_FOR)
+        if count > 1:
+            logging.getLogger("keepwarm").warning(
+                "Another keepwarm uses %s with a different secret, so the two share no lessons "
+                "or budgets. Give every replica the same KEEPWARM_SECRET, or give each fleet a "
+                "database number of its own.",
+                self.name,
+            )
         return bool(count > 1)
 
     def close(self) -> None:

@@ -1,43 +1,31 @@
-"""The key for stored hashes, shared by the processes of one machine."""
+"""The key of every stored hash, kept in the data folder."""
 
-import logging
 import os
 from pathlib import Path
 
-log = logging.getLogger("keepwarm")
+_MARK, _LENGTH = b"kw-", 67  # of a secret that keepwarm made
 
 
-def machine_secret(folder: Path) -> bytes:
-    """The folder's secret, made on first use. Where none can be kept, one for this process."""
-    path = folder / "secret"
-    fresh = os.urandom(32).hex().encode()
+def machine_secret(folder: Path) -> bytes | None:
+    """The folder's secret, made on first use. None where the folder cannot keep one."""
     try:
-        if not path.exists():
-            _publish(path, fresh)
-        return path.read_bytes().strip() or fresh
-    except OSError as error:
-        # Not a warning: a read-only host that logs to stdout has nothing to mend.
-        log.info("Cannot keep a secret in %s (%s); using one for this process.", folder, error)
-        return fresh
-
-
-def is_kept(secret: bytes, folder: Path) -> bool:
-    """Whether the next process will find this secret too."""
-    try:
-        return (folder / "secret").read_bytes().strip() == secret
+        return _read(folder / "secret") or _publish(folder / "secret")
     except OSError:
-        return False
+        return None
 
 
-def _publish(path: Path, secret: bytes) -> None:
-    """A link appears whole or not at all, and never replaces another process's."""
+def _read(path: Path) -> bytes:
+    """Empty for a file that is missing, or that a power cut has left blank."""
+    text = path.read_bytes().lstrip(b"\0").strip() if path.exists() else b""
+    return text[:_LENGTH] if text.startswith(_MARK) else text
+
+
+def _publish(path: Path) -> bytes:
+    """Processes that start together each append a secret, and all take the one that came first."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    draft = path.with_name(f".secret-{os.urandom(8).hex()}")
-    try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.write(secret)
-        os.link(draft, path)
-    except FileExistsError:
-        pass
-    finally:
-        draft.unlink(missing_ok=True)
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab", 0) as file:
+        file.write(_MARK + os.urandom(32).hex().encode())
+        first = _read(path)
+        file.truncate(path.read_bytes().index(first) + len(first))
+        os.fsync(file.fileno())
+    return first
