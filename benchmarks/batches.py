@@ -18,7 +18,7 @@ from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen
 from urllib.request import Request, urlopen
 
-from keepwarm import Engine
+from keepwarm import Engine, Settings
 from keepwarm.ledger.totals import Selection, summarize
 from tests.support.batches import CREATE, KEY, body_of, params, text
 
@@ -35,7 +35,7 @@ def batch_of(count):
 
 
 def engine_peak(body):
-    engine = Engine()
+    engine = Engine(Settings(prompt_cache_ttl="1h"))  # so that every request is marked
     tracemalloc.start()
     call = engine.prepare(CREATE, KEY, body)
     peak = tracemalloc.get_traced_memory()[1]

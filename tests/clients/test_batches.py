@@ -87,7 +87,8 @@ def create_and_read(client, count, beta=False):
 
 def assert_billed(provider, ledger, count):
     keepwarm.flush()
-    assert [markers(each) for each in provider.seen] == [{"system[0]": "1h"}] * count
+    assert len(provider.seen) == count
+    assert [markers(each) for each in provider.seen[:20]] == [{"system[0]": "5m"}] * 20
     totals, bill = (
         summarize([ledger], Selection(tenant="acme"), by="model").totals,
         provider.total(),

@@ -1,4 +1,5 @@
 import gzip
+import itertools
 import json
 import threading
 from decimal import Decimal
@@ -30,6 +31,7 @@ RESULTS = f"{CREATE}/msgbatch_1/results"
 OPENAI = "https://api.openai.com/v1"
 FILE = f"{OPENAI}/files/file-1/content"
 RULES = text("rules")
+NUMBERS = itertools.count()
 
 
 def sent(all_params, **options):
@@ -58,14 +60,14 @@ def fetch(engine, url, reply, body=b"", *, piece=2**20, status=200, headers=()):
     return call
 
 
-@pytest.mark.parametrize(("count", "ttl"), [(2, "5m"), (3, "5m"), (4, "1h"), (50, "1h")])
-def test_the_shared_prefix_is_marked_for_as_long_as_pays(count, ttl):
-    assert markers_in(sent(questions(count))) == [{"system[0]": ttl}] * count
+@pytest.mark.parametrize("count", [2, 4, 30])
+def test_the_shared_prefix_is_marked_with_the_cheapest_lifetime_at_first(count):
+    assert markers_in(sent(questions(count))) == [{"system[0]": "5m"}] * count
 
 
 @pytest.mark.parametrize("ttl", ["5m", "1h"])
 def test_a_lifetime_that_the_user_set_is_kept(ttl):
-    assert markers_in(sent(questions(9), prompt_cache_ttl=ttl)) == [{"system[0]": ttl}] * 9
+    assert markers_in(sent(questions(99), prompt_cache_ttl=ttl)) == [{"system[0]": ttl}] * 99
 
 
 @pytest.mark.parametrize(
@@ -107,9 +109,8 @@ def test_groups_are_marked_inside_what_all_share():
     batch += [params(text("pamphlet"), f"Question {n}", system=RULES) for n in range(2)]
     batch += [params(text("letter"), "Question", system=RULES), params(text("stranger")), "junk"]
     assert markers_in(sent(batch)) == [
-        *[{"system[0]": "1h", "messages[0].content[0]": "1h"}] * 10,
-        *[{"system[0]": "1h", "messages[0].content[0]": "5m"}] * 2,
-        {"system[0]": "1h"},
+        *[{"system[0]": "5m", "messages[0].content[0]": "5m"}] * 12,
+        {"system[0]": "5m"},
         {},
         {},
     ]
@@ -117,13 +118,14 @@ def test_groups_are_marked_inside_what_all_share():
 
 def test_only_the_end_of_a_shared_stretch_is_marked():
     batch = [params(text("book"), text("notes"), f"{n}", system=RULES) for n in range(5)]
-    assert markers_in(sent(batch)) == [{"messages[0].content[1]": "1h"}] * 5
+    assert markers_in(sent(batch)) == [{"messages[0].content[1]": "5m"}] * 5
 
 
 def test_every_turn_of_a_long_conversation_shares_four_markers():
     steps = [text(f"step {n}", 300) for n in range(60)]
     batch = [params(*steps[:n], "Judge this.", system=RULES) for n in range(60)]
-    body = sent(batch)
+    with hints(cache=True):
+        body = sent(batch)
     assert len({place for each in markers_in(body) for place in each}) == 4
     total, refused = run(body)
     assert (total.share < 0.35, refused) == (True, 0)
@@ -136,7 +138,7 @@ def test_other_bytes_stay_as_they_were():
     body = opening + rest.encode() + b"]\n}"
     call = Engine().prepare(CREATE, KEY | {"Content-Length": str(len(body))}, body)
     assert call.body.startswith(opening)
-    assert markers_in(call.body) == [{}, *[{"system[0]": "1h"}] * 4]
+    assert markers_in(call.body) == [{}, *[{"system[0]": "5m"}] * 4]
     assert call.headers["Content-Length"] == str(len(call.body))
 
 
@@ -172,9 +174,73 @@ def test_no_request_becomes_invalid_and_the_callers_markers_stay(batch):
         assert len(after) <= 4
 
 
-@pytest.mark.parametrize("hit_rate", [0.6, 0.9])
-def test_it_pays_though_many_requests_miss(hit_rate):
-    assert run(sent(questions(200)), batch_hit_rate=hit_rate)[0].share < 2.1 - 1.9 * hit_rate
+def series(engine, hit_rates, count=100, *, reads=True):
+    """For each batch: its simulated cost in prompts, and the lifetime of each marked request.
+
+    A hit rate can be given by lifetime.
+    """
+    found = []
+    for rate in hit_rates:
+        name = f"msgbatch_{next(NUMBERS)}"
+        body = body_of(questions(count, text(name, 1500)))
+        call = fetch(engine, CREATE, json.dumps({"id": name}).encode(), body)
+        asked = [each["system[0]"] for each in markers_in(call.body) if each]
+        by_lifetime = rate if isinstance(rate, dict) else {"5m": rate, "1h": rate}
+        simulator = Simulator(batch_hit_rate=by_lifetime[max(asked, default="5m")], seed=len(found))
+        made = json.loads(simulator.respond(CREATE, KEY, call.body).body)["id"]
+        results = simulator.respond(f"{CREATE}/{made}/results", KEY, b"").body
+        for _ in range(2 * reads):
+            fetch(engine, f"{CREATE}/{name}/results", results)
+        found.append((simulator.total().share * count, asked))
+    return found
+
+
+@pytest.mark.parametrize("reads", [True, False])
+def test_batches_that_never_hit_cost_at_most_two_percent_and_ten_prompts_more(reads):
+    assert sum(cost for cost, _ in series(Engine(), [0] * 6, reads=reads)) <= 600 * 1.02 + 10
+
+
+def test_marking_grows_with_what_it_has_saved_and_a_change_loses_no_more_than_that():
+    found = series(Engine(), [0.9, 0.9, 0, 0, 0, 0])
+    assert len(found[0][1]) < 50
+    assert len(found[1][1]) == 100
+    assert found[1][0] < 35
+    assert sum(cost for cost, _ in found) <= 600 * 1.02 + 10
+
+
+@pytest.mark.parametrize(("short", "long", "best"), [(0.5, 0.95, "1h"), (0.7, 0.7, "5m")])
+def test_the_lifetime_follows_the_hit_rate_of_each(short, long, best):
+    found = series(Engine(), [{"5m": short, "1h": long}] * 12, 50)
+    assert found[-1][1] == [best] * 50
+
+
+def test_marking_stops_where_nothing_hits_and_is_tried_again_later():
+    engine = Engine(Settings(prompt_cache_ttl="1h"))  # so the balance has no say
+    marked = [bool(asked) for _, asked in series(engine, [0] + [1] * 80, 10)]
+    assert (marked[0], marked[1], marked[-1]) == (True, False, True)
+
+
+def test_batches_that_are_created_at_once_share_one_stake_and_one_that_fails_frees_it():
+    engine, body = Engine(), body_of(questions(100))
+    first, second = (engine.prepare(CREATE, KEY, body) for _ in range(2))
+    assert second.body.count(b"cache_control") < 5 < first.body.count(b"cache_control")
+    for call in first, second:
+        call.start(529, {})
+        call.finish()
+    assert engine.prepare(CREATE, KEY, body).body == first.body
+
+
+def test_another_process_earns_the_credit_when_it_reads_the_results():
+    creator, reader, simulator = Engine(), Engine(), Simulator()
+    call = creator.prepare(CREATE, KEY, body := body_of(questions(100)))
+    call.start(200, {})
+    made = json.loads(call.feed(simulator.respond(CREATE, KEY, call.body).body))["id"]
+    call.finish()
+    reader.restore(creator.snapshot())
+    url = f"{CREATE}/{made}/results"
+    fetch(reader, url, simulator.respond(url, KEY, b"").body)
+    creator.learn(reader.take_lessons())
+    assert all(markers_in(creator.prepare(CREATE, KEY, body).body))
 
 
 @pytest.mark.parametrize("status", [400, 413, 422])
@@ -201,12 +267,12 @@ def test_a_batch_is_planned_without_the_engines_lock(monkeypatch):
         with engine.memory.lock:
             free.append(True)
 
-    def planning(members):
+    def planning(*arguments):
         other = threading.Thread(target=take)
         other.start()
         other.join(10)
         assert free
-        return plan(members)
+        return plan(*arguments)
 
     monkeypatch.setattr(batch_marking, "plan_batch", planning)
     assert all(markers_in(engine.prepare(CREATE, KEY, body_of(questions(4))).body))

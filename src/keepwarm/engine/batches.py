@@ -11,7 +11,7 @@ from xxhash import xxh3_128_digest
 from keepwarm.accounting.record import Flag, Record
 from keepwarm.engine import rollout
 from keepwarm.engine.batch_marking import BatchMarker
-from keepwarm.engine.batch_starts import BatchNamed, BatchStart
+from keepwarm.engine.batch_starts import BatchNamed, BatchStart, Stake, Tally
 from keepwarm.engine.budgeting import Bounds, bounds_by_size
 from keepwarm.engine.call import Call
 from keepwarm.engine.hinting import Hints
@@ -41,6 +41,7 @@ _REJECTIONS = (400, 413, 422)  # markers can take a batch over a gateway's limit
 _LARGEST_STATE = 2**22  # bytes, of a page of batches
 _AT_ONCE = 500  # results that are counted together
 _PARTIAL_CONTENT = 206
+_MOST_TOKENS = 2**40  # a garbled count must not be too large to save
 
 
 def batch_call(services: Services, incoming: Incoming) -> Call | None:
@@ -74,9 +75,8 @@ def _name(services: Services, provider_id: str | None) -> int:
 
 
 def _start_of(services: Services, name: int) -> BatchStart | None:
-    return services.memory.batches.by_name.get(name) or services.memory.batches.by_name.get(
-        name ^ 1
-    )
+    starts = services.memory.batches.by_name
+    return starts.get(name) or starts.get(name ^ 1)
 
 
 class _Reading(Promptless):
@@ -121,6 +121,7 @@ class _Look(_Reading):
         self._reply = bytearray()
         self._is_on = route.action is not Action.CREATE  # no other kind is ever edited
         self._ours_alone = self._was_rejected = False
+        self._stake: Stake | None = None
         # What `Trust` would call its cache, its conversation and its prompt.
         self._cache = services.memory.keyed(parsed.account, "batches")
         self._session, self._prompt = parsed.conversation.id, 0
@@ -142,9 +143,8 @@ class _Look(_Reading):
         with memory.lock:
             if memory.trust.paused(self._cache, self._session, self._prompt, parsed.at):
                 return
-        marker = BatchMarker(services, parsed.dialect, parsed.endpoint, parsed.account)
-        if (marked := marker.mark(parsed.body)) is not None:
-            self.body, self._ours_alone = marked
+        self.body, self._stake, self._ours_alone = BatchMarker(services, parsed).mark()
+        if self.body is not parsed.body:
             sized = (name for name in self.headers if name.lower() == "content-length")
             self.headers = self.headers | dict.fromkeys(sized, str(len(self.body)))
 
@@ -156,6 +156,7 @@ class _Look(_Reading):
             plain = _Look(self._services, self.parsed, self._route)
             plain._is_on, plain._was_rejected, plain._prompt = True, True, self._prompt
             self._hand_over_to(plain)
+            self._stake = None
         return self._replacement
 
     def _read(self, data: bytes) -> bool:
@@ -179,6 +180,7 @@ class _Look(_Reading):
                 file = _name(self._services, state.output_file)
                 if start and state.output_file and file not in memory.batches.by_name:
                     memory.tell(BatchNamed(parsed.at, file, start))
+        self._stake = None
 
     def _note_creation(self, name: int) -> None:
         memory, parsed, hints = self._services.memory, self.parsed, self.parsed.hints
@@ -190,7 +192,12 @@ class _Look(_Reading):
             label=hints.label,
             is_on=self._is_on,
             ours_alone=self._ours_alone,
+            stake=self._stake,
         )
+        if self._stake is not None:
+            memory.batches.in_flight.discard(self._stake)
+            for lesson in self._stake.placed(parsed.at):
+                memory.tell(lesson)
         # A proxy knows better what was sent, so its note has the name, and its client's stands by.
         memory.tell(BatchNamed(parsed.at, name ^ bool(parsed.relayed), start))
         if self._was_rejected:
@@ -209,7 +216,7 @@ class _Download(_Reading):
 
     def __init__(self, services: Services, parsed: Parsed, route: BatchRoute) -> None:
         super().__init__(services, parsed, route)
-        self._results = Results(route)
+        self._results, self._tally = Results(route), Tally()
         name = _name(services, route.name)
         self._start = start = _start_of(services, name)
         self._payer = replace(
@@ -241,6 +248,8 @@ class _Download(_Reading):
         if self._route.action is Action.RESULTS and self._decode is not None:
             batch = str(_name(self._services, self._route.name))
             self.run_errand(partial(self._services.budgeting.release, self._payer, batch))
+        if not self.parsed.left_to_proxy:
+            self.run_errand(self._learn)
         if self._results.unread:
             self._services.notices.once("A line of a batch's results could not be read.")
 
@@ -250,7 +259,16 @@ class _Download(_Reading):
             self.run_errand(partial(self._count_now, some))
 
     def _count_now(self, results: list[Result]) -> None:
-        count_once(self._services, [self._bill(result) for result in results])
+        for parsed, record in count_once(self._services, list(map(self._bill, results))):
+            if record.usage is not None and Flag.CACHE_UNREPORTED not in record.flags:
+                self._tally.add(record.usage, parsed.rules)
+
+    def _learn(self) -> None:
+        memory, start, now = self._services.memory, self._start, self.parsed.at
+        if start and start.stake and 0 < self._tally.tokens < _MOST_TOKENS:
+            with memory.lock:
+                for lesson in start.stake.settled(now, self._tally, ours_alone=start.ours_alone):
+                    memory.tell(lesson)
 
     def _bill(self, result: Result) -> tuple[Parsed, Record]:
         services, dialect, reply = self._services, DIALECTS[result.dialect], Reply()

@@ -22,8 +22,10 @@ def row_id(services: Services, parsed: Parsed, *provider_ids: str) -> str:
     return f"{keyed('row', name):016x}{keyed(name, 'row'):016x}"
 
 
-def count_once(services: Services, bills: Sequence[tuple[Parsed, Record]]) -> None:
-    """Count and publish the records that are new. It waits for a store, so make it an errand.
+def count_once(
+    services: Services, bills: Sequence[tuple[Parsed, Record]]
+) -> list[tuple[Parsed, Record]]:
+    """Count, publish and return those that are new. It waits for a store, so make it an errand.
 
     Each record's id is a `row_id`, and its `Parsed` says whose budgets pay.
     """
@@ -40,6 +42,8 @@ def count_once(services: Services, bills: Sequence[tuple[Parsed, Record]]) -> No
         services.budgeting.count(new)
     except Exception as error:
         services.notices.fault("A stored result was not counted", error)
+        return []
+    return new
 
 
 def claim_for(row: str, at: float) -> Change:

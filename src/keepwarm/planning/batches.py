@@ -2,11 +2,11 @@
 
 The prefixes at which requests part from each other form a tree. Markers are chosen for the tree and
 not for each request, as an entry is of use only where several requests put it in the same place.
+Whether a request finds such an entry is up to the provider, so that rate is learned from results.
 """
 
 from array import array
 from collections import Counter
-from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import pairwise
 
@@ -14,164 +14,114 @@ from msgspec import Struct
 
 from keepwarm.cache.layout import Layout, Marker
 from keepwarm.planning.search import legal_beside
-from keepwarm.providers.rules import Lifetime
+from keepwarm.providers.rules import Lifetime, Rules
 
-BATCH_SECONDS = 3600  # most batches end within this, so an entry that lasts as long sees them out
-BATCH_HITS = 0.9
-BATCH_HITS_IF_SHORT = 0.6
-BATCH_FORKS_WEIGHED = 8
-BATCH_FORK_GROWTH = 1.1
-
-
-class Terms(Struct, frozen=True):
-    """What one cache offers."""
-
-    lifetimes: tuple[Lifetime, ...]  # those that may be asked for
-    read: float
-    max_markers: int
+# A fork is weighed if it adds this share of the prompt for each fork above it, so few ever are.
+FORK_GROWTH = 0.01
 
 
 class Member(Struct, frozen=True, gc=False):
     """One request, reduced to the places where a marker would be obeyed."""
 
-    terms: Terms
     places: "array[int]"  # three numbers for each: its prefix, its tokens and its block
     theirs: tuple[Marker, ...]
+    covered: int  # the tokens that those markers pay to write anyway
+    tokens: int
 
     @classmethod
-    def of(cls, layout: Layout, theirs: Sequence[Marker], terms: Terms) -> "Member":
-        places = array("q")
+    def of(cls, layout: Layout) -> "Member":
+        places, theirs = array("q"), layout.theirs.markers
         for at, prefix in enumerate(layout.ids):
             if layout.markable(at) and layout.is_cacheable(at):
                 places.extend((prefix, layout.tokens(at), at))
-        return cls(terms, places, tuple(theirs))
+        return cls(places, theirs, layout.tokens(theirs[-1].index if theirs else -1), layout.total)
 
-    @property
-    def slots(self) -> int:
-        return max(0, self.terms.max_markers - len(self.theirs))
 
-    def __iter__(self) -> Iterator[tuple[int, int, int]]:
-        numbers = iter(self.places)
-        return zip(numbers, numbers, numbers, strict=True)
+class BatchPlan(Struct):
+    lifetime: Lifetime
+    markers: dict[int, list[Marker]] = {}  # to add, by request and the last first
+    risk: float = 0  # what they cost if nothing is read
+    tokens: int = 0  # that they cover
+    readable: int = 0  # those of them that an earlier request has written
+    saving: float = 0  # that is expected
 
 
 class _Fork(Struct, eq=False):
     """A shared prefix, after which some of its requests go another way, or end."""
 
-    tokens: int
-    lifetime: Lifetime
-    saving: float  # for all of its requests together, on each token that its marker adds
-    slots: int = 0  # the most that any of them has free
-    children: list["_Fork"] = []
-    is_marked: bool = False
-
-
-def plan_batch(members: Sequence[Member | None]) -> list[list[Marker]]:
-    """For each request the markers to add, in order. None stands for one to leave alone."""
-    tree = _Tree(members)
-    paths = [tree.add(each) if each else [] for each in members]
-    for root in tree.roots:
-        _choose(root)
-    taken = [_take(each, path) if each else [] for each, path in zip(members, paths, strict=True)]
-    # Where the caller's markers leave room in one request alone, nobody would read its entry.
-    users = Counter(fork for path in taken for fork, _ in path)
-    return [
-        [
-            Marker(at, legal_beside(each.theirs, at, fork.lifetime))
-            for fork, at in path
-            if users[fork] > 1 and not _has_marker(each, at)
-        ]
-        if each
-        else []
-        for each, path in zip(members, taken, strict=True)
-    ]
+    prefix: int = 0
+    tokens: int = 0
+    requests: int = 0
+    children: dict[int, "_Fork"] = {}
 
 
 _Path = list[tuple[_Fork, int]]  # a request's forks, each with its block
 
 
-class _Tree:
-    def __init__(self, members: Sequence[Member | None]) -> None:
-        self.roots: list[_Fork] = []
-        self._forks: dict[int, _Fork] = {}
-        self._sharers: Counter[int] = Counter()
-        passed: set[int] = set()
-        for member in filter(None, members):
-            self._sharers.update(member.places[::3])
-        for member in filter(None, members):
-            for prefix, following in pairwise(member.places[::3]):
-                if self._sharers[following] == self._sharers[prefix] > 1:
-                    passed.add(prefix)
-        for prefix in passed:  # all of its requests share a longer one
-            del self._sharers[prefix]
+def plan_batch(
+    members: dict[int, Member], rules: Rules, hit_rates: dict[Lifetime, float], room: float
+) -> BatchPlan:
+    """With the lifetime that saves most, and as many requests as `room` can bear the risk of."""
+    root, counts = _Fork(), Counter(name for each in members.values() for name in each.places[::3])
+    paths = {number: _add(root, member, counts) for number, member in members.items()}
+    # Requests that share a prefix are taken together, and the largest groups first.
+    order = sorted(paths, key=lambda n: [(-fork.requests, fork.prefix) for fork, _ in paths[n]])
 
-    def add(self, member: Member) -> _Path:
-        path: _Path = []
-        for prefix, tokens, at in member:
-            if (count := self._sharers[prefix]) < 2:
+    def plan_for(lifetime: Lifetime) -> BatchPlan:
+        plan, written = BatchPlan(lifetime), set[_Fork]()
+        premium, gain = lifetime.write - 1, hit_rates[lifetime] * (lifetime.write - rules.read)
+        chosen = _choose(root, premium, gain, rules.max_markers)
+        for number in order:
+            member, path = members[number], paths[number]
+            taken = {marker.index for marker in member.theirs}
+            ours = [(fork, at) for fork, at in reversed(path) if fork in chosen and at not in taken]
+            del ours[max(0, rules.max_markers - len(member.theirs)) :]
+            tokens = ours[0][0].tokens if ours else 0
+            risk = max(0, tokens - member.covered) * premium
+            if not ours or risk > max(0, room - plan.risk):
                 continue
-            last = path[-1][0] if path else None
-            is_deep = len(path) >= BATCH_FORKS_WEIGHED
-            if last and is_deep and tokens < last.tokens * BATCH_FORK_GROWTH:
-                continue
-            if (fork := self._forks.get(prefix)) is None:
-                saving, lifetime = _best_lifetime(member.terms, count)
-                if saving <= 0:
-                    break
-                fork = self._forks[prefix] = _Fork(tokens, lifetime, saving)
-                (last.children if last else self.roots).append(fork)
-            fork.slots = max(fork.slots, member.slots + _has_marker(member, at))
+            for fork, at in ours:
+                # Ahead of a marker of the caller's, a longer lifetime would cost extra.
+                wanted = lifetime if fork.tokens > member.covered else rules.lifetimes[0]
+                marker = Marker(at, legal_beside(member.theirs, at, wanted))
+                plan.markers.setdefault(number, []).append(marker)
+            plan.risk, plan.tokens = plan.risk + risk, plan.tokens + tokens
+            plan.readable += next((fork.tokens for fork, _ in ours if fork in written), 0)
+            written.update(fork for fork, _ in ours)
+        plan.saving = plan.readable * gain - plan.risk
+        return plan if plan.saving > 0 else BatchPlan(lifetime)
+
+    return max(map(plan_for, hit_rates), key=lambda plan: plan.saving)
+
+
+def _add(root: _Fork, member: Member, counts: Counter[int]) -> _Path:
+    path: _Path = []
+    numbers, fork = iter(member.places), root
+    places = [*zip(numbers, numbers, numbers, strict=True), (0, 0, 0)]
+    for (prefix, tokens, at), (following, _, _) in pairwise(places):
+        is_fork = counts[prefix] > max(1, counts[following])
+        if is_fork and tokens >= fork.tokens * (1 + FORK_GROWTH * len(path)):
+            fork = fork.children.setdefault(prefix, _Fork(prefix, tokens, counts[prefix]))
             path.append((fork, at))
-        return path
+    return path
 
 
-def _best_lifetime(terms: Terms, count: int) -> tuple[float, Lifetime]:
-    """The first request writes. Each other one reads if it is lucky, and else writes again."""
+def _choose(root: _Fork, premium: float, gain: float, slots: int) -> set[_Fork]:
+    """The forks that save most, with no more than `slots` on any request's way.
 
-    def saving(lifetime: Lifetime) -> float:
-        is_long = lifetime.seconds >= BATCH_SECONDS
-        hits = (count - 1) * (BATCH_HITS if is_long else BATCH_HITS_IF_SHORT)
-        return count - hits * terms.read - (count - hits) * lifetime.write
-
-    best = max(terms.lifetimes, key=saving)
-    return saving(best), best
-
-
-def _choose(root: _Fork) -> None:
-    """Marker the forks that save most, with no more on any request's way than it has slots."""
+    For each token, every request pays the `premium`, and all but the first can expect the `gain`.
+    """
 
     @cache
-    def best(fork: _Fork, covered: int, slots: int) -> tuple[float, bool]:
-        """The saving from here down, after a marker at `covered` tokens, and whether to mark."""
-        if slots == 0:
-            return 0.0, False
-        marked = (fork.tokens - covered) * fork.saving
-        marked += sum(best(child, fork.tokens, slots - 1)[0] for child in fork.children)
-        passed = sum(best(child, covered, slots)[0] for child in fork.children)
-        return max((marked, True), (passed, False))
+    def best(fork: _Fork, covered: int, slots: int) -> tuple[float, tuple[_Fork, ...]]:
+        """From here down, after a marker at `covered` tokens."""
 
-    waiting = [(root, 0, root.slots)]
-    for fork, covered, slots in waiting:
-        _, fork.is_marked = best(fork, covered, slots)
-        after = (fork.tokens, slots - 1) if fork.is_marked else (covered, slots)
-        waiting += [(child, *after) for child in fork.children]
-    best.cache_clear()
+        def below(covered: int, slots: int) -> tuple[float, tuple[_Fork, ...]]:
+            found = [best(child, covered, slots) for child in fork.children.values() if slots]
+            return sum(saved for saved, _ in found), tuple(f for _, forks in found for f in forks)
 
+        passed, (saved, forks) = below(covered, slots), below(fork.tokens, slots - 1)
+        saved += (fork.tokens - covered) * ((fork.requests - 1) * gain - fork.requests * premium)
+        return (saved, (fork, *forks)) if saved > passed[0] else passed
 
-def _take(member: Member, path: _Path) -> _Path:
-    """The forks at which this request will have a marker, its own or ours."""
-    taken = [(fork, at) for fork, at in path if fork.is_marked or _has_marker(member, at)]
-    while len(ours := [step for step in taken if not _has_marker(member, step[1])]) > member.slots:
-        taken.remove(min(ours, key=lambda step: _loss_without(taken, step)))
-    return taken
-
-
-def _loss_without(path: _Path, step: tuple[_Fork, int]) -> float:
-    fork, place = step[0], path.index(step)
-    covered = path[place - 1][0].tokens if place else 0
-    otherwise = path[place + 1][0].saving if place + 1 < len(path) else 0
-    return (fork.tokens - covered) * (fork.saving - otherwise)
-
-
-def _has_marker(member: Member, at: int) -> bool:
-    return any(mark.index == at for mark in member.theirs)
+    return set(best(root, 0, slots)[1])
