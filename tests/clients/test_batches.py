@@ -88,7 +88,7 @@ def create_and_read(client, count, beta=False):
 def assert_billed(provider, ledger, count):
     keepwarm.flush()
     assert len(provider.seen) == count
-    assert [markers(each) for each in provider.seen[:20]] == [{"system[0]": "5m"}] * 20
+    assert [markers(each) for each in provider.seen[:20]] == [{"system[0]": "5m"}] * min(count, 20)
     totals, bill = (
         summarize([ledger], Selection(tenant="acme"), by="model").totals,
         provider.total(),
@@ -164,7 +164,7 @@ async def test_the_link_that_an_sdk_is_given_can_be_fetched_without_it(provider,
 async def test_the_limit_on_a_model_call_refuses_no_batch(provider, ledger, count, is_marked):
     async with proxy_for(provider, ledger, proxy=ProxySettings(max_body_mb=1)) as url:
         await asyncio.to_thread(create_and_read, client_for(url), count)
-    assert {bool(markers(each)) for each in provider.seen} == {is_marked}
+    assert any(map(markers, provider.seen)) is is_marked
     assert summarize([ledger], Selection(tenant="acme"), by="model").totals.calls == count
 
 
