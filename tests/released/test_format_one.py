@@ -4,6 +4,7 @@ import pytest
 from msgspec import msgpack
 
 from keepwarm import Engine, KeepwarmError
+from keepwarm.engine.edits import Cut
 
 
 def old(**fields):
@@ -22,7 +23,7 @@ def test_a_lesson_gives_each_feature_its_part():
             old(at=5.0, conversation="", short_billed=7, shortened=[[11, 300]]),
         ]
     )
-    assert memory.forms.recipes[3].cuts == {2: [40]}
+    assert memory.past_edits.tries[3] == (Cut({2: [40]}),)
     assert memory.conversations.draws["chat"] == 0.25
     assert memory.trust.paused(7, "chat", 0, 6.0) == {"long lifetime"}
     assert 9 in memory.drift.found
