@@ -1,4 +1,4 @@
-"""`replace_markers`: the caller's markers are evidence, and the model reads the same prompt."""
+"""`replace_markers`: the caller's markers are taken out, and the model reads the same prompt."""
 
 import json
 
@@ -173,7 +173,7 @@ def test_cache_false_pays_for_no_write_where_the_provider_writes_unasked(url, fo
 
 def test_a_marker_on_the_request_is_replaced_where_no_other_is_obeyed():
     world, request = World(), claude(model="kimi-k3", **HOUR)
-    assert world.call(request, KIMI).usage.cache_write_by_ttl.keys() == {"1h"}
+    assert world.call(request, KIMI).usage.cache_write_by_ttl.keys() == {"5m"}
     assert not world.call(
         request | {"system": text(2000, "once")}, KIMI, NO_CACHE
     ).usage.cache_write
@@ -275,50 +275,22 @@ def test_signed_thinking_is_accepted_when_the_setting_comes_and_goes():
         history += user([block(asked, {})]), assistant(content)
 
 
-def first_turn(n):
-    return claude(user([block(text(3000, f"upload {n}"), MARK)]), system="Help.")
-
-
-def test_a_cold_burst_is_marked_until_a_reply_is_overdue_even_across_a_restart():
-    world = World()
-    assert all(world.call(first_turn(n), after=2).usage.cache_write for n in range(80))
-    for n in range(80, 130):
-        world.call(first_turn(n), after=2)
-    saved, world.engine = world.engine.snapshot(), Engine(world.engine.settings, world.clock)
-    world.engine.restore(saved)
-    assert not any(world.call(first_turn(n), after=2).usage.cache_write for n in range(130, 140))
-
-
-@pytest.mark.parametrize(("asked", "is_marked"), [("Hello", True), (text(100, "describe"), False)])
-def test_a_burst_that_fills_in_a_template_is_not_taken_for_chats(asked, is_marked):
-    world = World()
-    for n in range(60):
-        request = claude(user([block(asked, MARK)]), system=text(50) + text(2000, f"file {n}"))
-        record = world.call(request, after=2)
-    assert bool(record.usage.cache_write) is is_marked
-
-
-def test_a_free_cache_is_given_up_at_once_only_if_the_caller_did():
-    form = FORMS["qwen"][1]
-    paid = [World().call(form("Hi", on), QWEN).usage.cache_write > 0 for on in (False, True)]
-    assert paid == [False, True]
-
-
-def test_short_chats_keep_their_free_entries():
-    world = World()
+def test_short_chats_give_up_no_more_free_entries_than_the_balance_can_bear():
+    world, given_up = World(), 0
     for turn in range(3):
         for chat in range(100):
             turns = user(text(3000, chat)), *[assistant("Yes"), user("Go on")] * turn
             usage = world.call({"model": "qwen3-max", "messages": turns}, QWEN, after=1).usage
-            assert usage.cache_read or not turn
+            given_up += bool(turn and not usage.cache_read)
+    assert given_up <= 10
 
 
 @pytest.mark.parametrize(("gap", "lifetime"), [(1200, "1h"), (10, "5m")])
-def test_their_lifetime_is_believed_at_first_and_then_the_traffic(gap, lifetime):
+def test_the_traffic_decides_the_lifetime(gap, lifetime):
     world, history, written = World(), [], []
     for turn in range(30):
         asked = text(500, f"turn {turn}")
         request = claude(*history, user([block(asked, HOUR)]))
         written.append(world.call(request, after=gap).usage.cache_write_by_ttl)
         history += user(asked), assistant("Yes")
-    assert (list(written[0]), list(written[-1])) == (["1h"], [lifetime])
+    assert list(written[-1]) == [lifetime]

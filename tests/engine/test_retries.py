@@ -29,14 +29,20 @@ TOKENS = [
 SO_FAR = assistant([{"type": "text", "text": text(300, "so far")}])
 TOOLS = [{"name": name, "description": text(600, name), "input_schema": {}} for name in "ba"]
 CLOCKED = f"Current time: 2026-10-01 10:15:00\n\n{text(2000)}"
+MARK = {"cache_control": {"type": "ephemeral"}}
 WAYS = {
     "markers": ({}, {}, {}),
     "an hour": ({"prompt_cache_ttl": "1h", "provider_diagnostics": True}, {}, {}),
     "hinted": ({}, {}, {"x-keepwarm-stable-prefix": "rules%20and%20more%20words.%20" * 250}),
+    "retimed": (
+        {"retime_markers": True, "prompt_cache_ttl": "1h"},
+        {"system": [{"type": "text", "text": text(2000), **MARK}], **MARK},
+        {},
+    ),
     "stabilized": ({"stabilize": True}, {"system": CLOCKED, "tools": TOOLS}, {}),
     "stabilized, with a marker on the request": (
         {"stabilize": True},
-        {"system": CLOCKED, "cache_control": {"type": "ephemeral"}},
+        {"system": CLOCKED, **MARK},
         {},
     ),
 }

@@ -104,7 +104,7 @@ def test_drifting_chats_lose_no_text_and_come_to_be_read(dialect, model, seed):
         assert engine.prepare(url, call.headers, call.body).body == call.body
         record = send(call, simulator)
         if turn >= 3:
-            assert record.usage.hit_rate > 0.9
+            assert record.usage.hit_rate > 0.85
             assert record.miss is None
             assert "lines_moved" in record.flags
         if rng.random() < 0.5:

@@ -114,6 +114,7 @@ class Note(Struct, frozen=True):
 class Edit(Struct, frozen=True, tag=True, array_like=True):
     """Each method is given the request as the edits before this one have left it."""
 
+    kind: ClassVar[str | None] = None  # unless it depends on the request
     is_visible: ClassVar[bool] = False  # to the model, so that thinking is signed over it
     needs_layout: ClassVar[bool] = False  # the prompt has to be laid out again after it
 
@@ -122,7 +123,7 @@ class Edit(Struct, frozen=True, tag=True, array_like=True):
 
     def kinds(self, to: Planned) -> set[str]:
         """What to blame if the provider rejects it."""
-        return set()
+        return {self.kind} if self.kind else set()
 
     def describe(self, to: Planned) -> list[Repair]:
         return []
@@ -195,11 +196,10 @@ class Cut(PromptEdit, frozen=True):
 class SortTools(PromptEdit, frozen=True):
     """It is listed even where they are in order, since a later turn may shuffle them."""
 
+    kind = TOOL_ORDER
+
     def apply(self, to: Planned, reader: Reader) -> Planned:
         return replace(to, document=sort_tools(to.parsed.dialect, to.json)[0])
-
-    def kinds(self, to: Planned) -> set[str]:
-        return {TOOL_ORDER}
 
     def describe(self, to: Planned) -> list[Repair]:
         ordered, names = sort_tools(to.parsed.dialect, to.json)
@@ -343,6 +343,7 @@ class Decline(Edit, frozen=True):
 class Unmark(Edit, frozen=True):
     """Take the caller's markers out. The blocks stay as they are."""
 
+    kind = REPLACING
     needs_layout = True
 
     def apply(self, to: Planned, reader: Reader) -> Planned:
@@ -350,9 +351,6 @@ class Unmark(Edit, frozen=True):
         if not parsed.in_thread:  # there, the request's marker has to be the same on every turn
             document = parsed.dialect.unmark_request(document, parsed.rules)
         return replace(to, document=document)
-
-    def kinds(self, to: Planned) -> set[str]:
-        return {REPLACING}
 
 
 # Cache metadata, and last of all the note
@@ -440,20 +438,17 @@ class Route(Edit, frozen=True):
 
 class AskDiagnosis(Edit, frozen=True):
     reply: str | None  # the one to compare with; None on a first turn
+    kind = DIAGNOSTICS
 
     def apply(self, to: Planned, reader: Reader) -> Planned:
         return replace(to, document=to.parsed.dialect.ask_diagnosis(to.json, self.reply))
 
-    def kinds(self, to: Planned) -> set[str]:
-        return {DIAGNOSTICS}
-
 
 class AskUsage(Edit, frozen=True):
+    kind = STREAM_USAGE
+
     def apply(self, to: Planned, reader: Reader) -> Planned:
         return replace(to, document=to.parsed.dialect.ask_usage(to.json))
-
-    def kinds(self, to: Planned) -> set[str]:
-        return {STREAM_USAGE}
 
 
 class AddNote(Edit, frozen=True):
