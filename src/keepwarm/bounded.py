@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -25,3 +25,24 @@ class Bounded(OrderedDict[K, V]):
     def put_all(self, items: Iterable[tuple[K, V]]) -> None:
         for key, value in items:
             self.put(key, value)
+
+
+class Weighed(Generic[K, V]):
+    """The same for values of very different sizes. `capacity` limits the sum of their weights."""
+
+    def __init__(self, capacity: int) -> None:
+        self._room = capacity
+        self._items: OrderedDict[K, tuple[V, int]] = OrderedDict()
+
+    def get(self, key: K) -> V | None:
+        return self._items[key][0] if key in self._items else None
+
+    def put(self, key: K, value: V, weight: int = 1) -> list[V]:
+        """Returns the values that were dropped to make room. The newest always stays."""
+        self._room += self._items.pop(key, (None, 0))[1] - weight
+        self._items[key], dropped = (value, weight), []
+        while self._room < 0 and len(self._items) > 1:
+            _, (oldest, freed) = self._items.popitem(last=False)
+            self._room += freed
+            dropped.append(oldest)
+        return dropped

@@ -6,7 +6,7 @@ from decimal import Decimal
 import pytest
 
 from keepwarm import Engine, Settings
-from keepwarm.misses.changes import first_difference
+from keepwarm.misses.edits import first_difference
 from keepwarm.simulator import Simulator, VirtualClock
 from tests.support.calls import (
     ANTHROPIC,
@@ -103,7 +103,9 @@ def test_a_sliding_window_is_trimming():
 
 def test_a_reminder_that_is_taken_back():
     question, reminder = ({"type": "text", "text": text(n, f"part {n}")} for n in (400, 50))
-    _, miss = misses(claude(user([question, reminder])), claude(user([question]), REPLY, TWO))
+    turns = [user([question, reminder])], [user([question]), REPLY, TWO]
+    marked = (claude(*each, cache_control={"type": "ephemeral"}) for each in turns)
+    _, miss = misses(*marked, prompt_cache="off")
     assert (miss.cause, miss.path) == ("history_changed", "messages[0].content[0]")
 
 
@@ -113,6 +115,32 @@ def test_an_edited_conversation_keeps_its_id():
     first = simulate(engine, simulator, claude(ONE, REPLY, TWO))
     second = simulate(engine, simulator, claude(user("Shorter."), REPLY, TWO, NEXT_REPLY, THREE))
     assert (second.conversation, second.miss.against) == (first.conversation, first.id)
+
+
+@pytest.mark.parametrize("examples", [1, 3])
+def test_calls_that_share_examples_and_a_closing_instruction_are_no_conversation(examples):
+    def asked(topic):
+        return user([{"type": "text", "text": said} for said in (text(100, topic), "One label.")])
+
+    clock = VirtualClock()
+    engine, simulator = Engine(clock=clock), Simulator(clock)
+    shown = [each for n in range(examples) for each in (asked(f"case {n}"), assistant(f"L{n}"))]
+    records = [simulate(engine, simulator, claude(*shown, asked(f"new {n}"))) for n in range(12)]
+    assert len({record.conversation for record in records}) == 12
+    assert not any(record.miss and record.miss.cause == "history_changed" for record in records)
+
+
+@pytest.mark.parametrize("by_snapshot", [False, True])
+def test_a_sliding_window_is_followed_though_every_turn_ends_alike(by_snapshot):
+    engine, simulator, found = Engine(secret=b"shared"), Simulator(), set()
+    turns = [ONE]
+    for n in range(8):
+        found.add(simulate(engine, simulator, claude(*turns[-7:])).conversation)
+        turns += assistant(text(50, f"step {n}")), user("Go on.")
+        if by_snapshot:
+            saved, engine = engine.snapshot(), Engine(secret=b"shared")
+            engine.restore(saved)
+    assert len(found) == 1
 
 
 def test_expiry_says_what_would_have_lasted():

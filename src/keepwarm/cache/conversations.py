@@ -1,18 +1,36 @@
-"""Follows conversations: a request that extends an earlier one's messages belongs with it."""
+"""Finds the conversation that a request belongs to, even where its history has been edited.
 
-from collections import deque
+Only the messages count, so a conversation survives a new model or system prompt.
+"""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from itertools import filterfalse
 from os import urandom
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from keepwarm.bounded import Bounded
+from keepwarm.bounded import Bounded, Weighed
+from keepwarm.cache.fingerprints import (
+    ALIKE,
+    BlockPrints,
+    Fingerprint,
+    Sections,
+    Sent,
+    are_alike,
+)
 from keepwarm.cache.layout import Layout
 from keepwarm.cache.tree import Lesson
-from keepwarm.formats.blocks import Block, Kind
+from keepwarm.formats.base import Dialect
+from keepwarm.formats.blocks import Block, Kind, Section
+from keepwarm.formats.reader import Keyed
 
-_MAX_CONVERSATIONS = 20_000
+_MAX_CONVERSATIONS, _MAX_FINGERPRINTS = 20_000, 5000
+_MAX_BLOCKS, _MAX_BYTES = 60_000, 8 * 2**20  # of the requests that this process holds
 _MAX_TWINS = 64
-_SKETCHED = 4  # blocks from each end of the messages
+_ENDS = 3  # an edited request is found by any of its last few blocks
+_MANY = 8  # conversations; a block that so many have ended with belongs to none of them
 _CALLS_A_MINUTE = 15  # beyond about this, OpenAI spills one key's calls onto cold machines
 _MAX_KEYS = 256  # for one prefix
 
@@ -36,6 +54,8 @@ class Conversation(Struct, array_like=True, gc=False):
     key: str | None = None  # its prompt_cache_key
     stored: tuple[int, ...] = ()  # prefixes of the prompt that the provider keeps for it
     thread: Thread | None = None
+    draw: float | None = None  # in a rollout, keepwarm is on for it while the share is above this
+    last: Fingerprint | None = None  # of its latest request
 
     @classmethod
     def new(cls, opening: int = 0) -> "Conversation":
@@ -43,45 +63,141 @@ class Conversation(Struct, array_like=True, gc=False):
 
 
 class Followed(Lesson, frozen=True):
-    """A conversation has had another turn."""
+    """A conversation has had another turn, or that turn has had its reply."""
 
     conversation: Conversation
-    tail: int | None = None  # where it now ends
-    found_at: int | None = None  # where it ended before
-    sketch: list[int] = []  # see `Conversations.resembling`
-    draw: float | None = None  # in a rollout, keepwarm is on for it while the share is above this
+    tails: list[int] = []  # where it now ends: a hash of its messages, or of a stored reply's id
+    found_at: int | None = None  # the tail at which it ended before
+    clues: list[int] = []  # names that it may share with others: see `ends_of` and `latest`
+    sections: Sections = {}  # its tools and system text, if they are new
 
 
 class SavedConversations(Struct):
-    tails: dict[int, tuple[Conversation, ...]] = {}
-    draws: dict[str, float] = {}
+    by_id: dict[str, Conversation] = {}
+    tails: dict[int, tuple[str, ...]] = {}
+    clues: dict[int, tuple[str, ...]] = {}
+    sections: Sections = {}
 
 
 class Conversations:
-    """Looks at messages alone, so a conversation survives a new model or system prompt."""
-
-    def __init__(self, saved: SavedConversations) -> None:
+    def __init__(self, keyed: Keyed, saved: SavedConversations) -> None:
+        self.prints = BlockPrints(keyed, saved.sections)
+        self._by_id = Bounded(_MAX_CONVERSATIONS, saved.by_id)
         # Several chats can begin with the same words. They wait at one tail, and each next
         # turn that arrives takes one of them away.
-        self.tails = Bounded(_MAX_CONVERSATIONS, saved.tails)
-        self.draws = Bounded(_MAX_CONVERSATIONS, saved.draws)
-        self._sketches: Bounded[int, tuple[str, list[int]]] = Bounded(_MAX_CONVERSATIONS // 4)
+        self._tails = Bounded(_MAX_CONVERSATIONS, saved.tails)
+        self._clues = Bounded(_MAX_CONVERSATIONS, saved.clues)
         self._calls: Bounded[str, deque[float]] = Bounded(4096)  # their times, by routing key
+        # Of a quiet conversation, the text is let go first, then the blocks, then the fingerprint.
+        self._with_text: Weighed[str, Sent] = Weighed(_MAX_BYTES)
+        self._with_blocks: Weighed[str, Sent] = Weighed(_MAX_BLOCKS)
+        self._with_fingerprint: Weighed[str, Conversation] = Weighed(_MAX_FINGERPRINTS)
+        for conversation in saved.by_id.values():
+            self._count_fingerprint(conversation)
 
     def save(self) -> SavedConversations:
-        return SavedConversations(dict(self.tails), dict(self.draws))
+        tables = dict(self._by_id), dict(self._tails), dict(self._clues)
+        return SavedConversations(*tables, dict(self.prints.sections))
 
-    def learn(self, lesson: Followed, *, is_mine: bool) -> None:
-        conversation = lesson.conversation
-        if lesson.tail is not None:
-            self.advance(conversation, lesson.found_at, lesson.tail)
-        if lesson.draw is not None:
-            self.draws.put(conversation.id, lesson.draw)
-        if not is_mine:  # its own requests, an engine has in full
-            self.hear_of(conversation.id, lesson.sketch)
-        if conversation.key and lesson.sketch:
-            calls = self._calls.get(conversation.key) or deque(maxlen=2 * _CALLS_A_MINUTE)
-            self._calls.put(conversation.key, calls).append(lesson.at)
+    # Finding
+
+    def find(
+        self, layout: Layout, dialect: Dialect, owner: int
+    ) -> tuple[Conversation, int | None, bool]:
+        """The request's conversation, the tail that it extends, and whether it edits history."""
+        blocks, turn, tails = layout.blocks, layout.previous_turn, self._tails
+        opening = blocks[layout.messages.start - 1].chain if layout.messages.start else 0
+        if turn is None:
+            return Conversation.new(opening), None, False
+        known = (at for at in reversed(layout.messages) if blocks[at].chain ^ owner in tails)
+        depth = next(known, -1)
+        tail = blocks[depth].chain ^ owner if depth >= 0 else None
+        # A reply can only have answered something that was sent. So if the messages before the
+        # last reply are new, and end much as an earlier request did, that request was edited.
+        if depth < turn and (edited := self._edited(layout, dialect, owner, turn)):
+            return edited, tail, True
+        waiting = self._under(tails, tail)
+        alike = [each for each in waiting if each.opening == opening]
+        return (alike or waiting or [Conversation.new(opening)])[0], tail, False
+
+    def holding(self, reply: int) -> Conversation | None:
+        """The conversation of a reply that the provider has stored."""
+        return next(reversed(self._under(self._tails, reply)), None)
+
+    def last_of(self, conversation: Conversation) -> Sent | None:
+        if (last := conversation.last) is None:
+            return None
+        here = self._with_blocks.get(conversation.id)
+        if here is not None and here.fingerprint.record == last.record:
+            return replace(here, fingerprint=last)
+        return Sent(last, stand_in=here)
+
+    def latest(self, clues: Iterable[int]) -> Sent | None:
+        """The last request under the first of these names that has one."""
+        for clue in clues:
+            newest_first = reversed(self._under(self._clues, clue))
+            requests = filter(None, map(self.last_of, newest_first))
+            if (found := next(requests, None)) is not None:
+                if not found.blocks:
+                    found.stand_in = next((each for each in requests if each.blocks), None)
+                return found
+        return None
+
+    def _edited(
+        self, layout: Layout, dialect: Dialect, owner: int, turn: int
+    ) -> Conversation | None:
+        uses = Counter(block.digest ^ owner for block in layout.blocks[layout.messages.start :])
+
+        def is_common(name: int) -> bool:
+            return uses[name] > 1 or len(self._clues.get(name, ())) >= _MANY
+
+        ends = ends_of(layout, owner, turn, 2 * _ENDS)
+        found = {each.id: each for end in ends for each in self._under(self._clues, end)[::-1]}
+        by_request = {sent: each for each in found.values() if (sent := self.last_of(each))}
+        best = closest(by_request, layout, dialect, owner, is_common)
+        return by_request[best] if best else None
+
+    def _under(self, index: dict[int, tuple[str, ...]], name: int | None) -> list[Conversation]:
+        ids = () if name is None else index.get(name, ())
+        return [self._by_id[each] for each in ids if each in self._by_id]
+
+    # Learning
+
+    def hold(self, conversation: str, sent: Sent, size: int) -> None:
+        """Keep a request that this process has served, to show what the next one changes."""
+        blocks = max(len(sent.blocks), _MAX_BLOCKS // _MAX_FINGERPRINTS)  # so no more than those
+        self._with_blocks.put(conversation, sent, blocks)
+        size = max(size, _MAX_BYTES // _MAX_FINGERPRINTS)
+        for quiet in self._with_text.put(conversation, sent, size):
+            quiet.request = None
+
+    def learn(self, lesson: Followed) -> None:
+        new, name = lesson.conversation, lesson.conversation.id
+        known = self._by_id.put(name, self._by_id.get(name, new))
+        if known.last is None or known.last.at <= lesson.at:  # workers hear in any order
+            known.key, known.thread = new.key or known.key, new.thread or known.thread
+            known.stored, known.last = new.stored, new.last or known.last
+            known.draw = known.draw if new.draw is None else new.draw
+            self._count_fingerprint(known)
+        if (left := lesson.found_at) is not None and len(waiting := self._tails.get(left, ())) > 1:
+            self._tails[left] = tuple(each for each in waiting if each != name)
+        for tail in lesson.tails:
+            self._tails.put(tail, _joined(self._tails.get(tail, ()), name, _MAX_TWINS))
+        for clue in lesson.clues:
+            self._clues.put(clue, _joined(self._clues.get(clue, ()), name, _MANY))
+        for section in new.last.sections if new.last else ():
+            if blocks := lesson.sections.get(section) or self.prints.sections.get(section):
+                self.prints.sections.put(section, blocks)
+        if new.key and lesson.clues:
+            calls = self._calls.get(new.key) or deque(maxlen=2 * _CALLS_A_MINUTE)
+            self._calls.put(new.key, calls).append(lesson.at)
+
+    def _count_fingerprint(self, conversation: Conversation) -> None:
+        if conversation.last is not None:
+            for quiet in self._with_fingerprint.put(conversation.id, conversation):
+                quiet.last = None
+
+    # Routing
 
     def key_for(self, name: str, conversation: Conversation, now: float) -> str:
         """Spreads a hot prefix over several routing keys. Each conversation stays on one."""
@@ -96,60 +212,59 @@ class Conversations:
         free = next((each for each in keys if load(each) < _CALLS_A_MINUTE), key)
         return free or f"{name}-{int(conversation.id, 16) % _MAX_KEYS}"
 
-    def find(self, layout: Layout, owner: int) -> tuple[Conversation, int | None, int]:
-        """The request's conversation, the tail at which it was found, and that block's index."""
-        blocks, tails = layout.blocks, self.tails
-        opening = blocks[layout.messages.start - 1].chain if layout.messages.start else 0
-        replied = layout.previous_turn is not None
-        for index in reversed(layout.messages if replied else ()):
-            if waiting := tails.get(tail := blocks[index].chain ^ owner):
-                found = next((c for c in waiting if c.opening == opening), waiting[0])
-                return found, tail, index
-        return Conversation.new(opening), None, -1
 
-    def hear_of(self, conversation: str, sketched: list[int]) -> None:
-        if sketched:
-            self._sketches.put(sketched[-1], (conversation, sketched))
-
-    def resembling(self, layout: Layout, owner: int) -> str | None:
-        """A conversation that another worker served last, and whose history was edited since."""
-        for conversation, sketched in filter(None, map(self._sketches.get, _ends(layout, owner))):
-            if resembles(sketched, layout, owner):
-                return conversation
-        return None
-
-    def at(self, tail: int) -> Conversation | None:
-        waiting = self.tails.get(tail)
-        return waiting[-1] if waiting else None
-
-    def advance(self, conversation: Conversation, found_at: int | None, tail: int) -> None:
-        if found_at is not None and len(waiting := self.tails.get(found_at, ())) > 1:
-            self.tails[found_at] = tuple(c for c in waiting if c.id != conversation.id)
-        twins = [c for c in self.tails.get(tail, ()) if c.id != conversation.id]
-        self.tails.put(tail, (*twins[-_MAX_TWINS:], conversation))
+def _joined(names: tuple[str, ...], name: str, most: int) -> tuple[str, ...]:
+    return (*(each for each in names if each != name), name)[-most:]
 
 
-def sketch(layout: Layout, owner: int) -> list[int]:
-    places = sorted({*layout.messages[:_SKETCHED], *layout.messages[-_SKETCHED:]})
-    return [layout.blocks[at].digest ^ owner for at in places]
+def ends_of(layout: Layout, owner: int, last: int, count: int = _ENDS) -> list[int]:
+    """Names for so many blocks, back from `last`. The prompt's start counts as one."""
+    places = range(last, max(last - count, -2), -1)
+    return [(layout.blocks[at].digest if at >= 0 else 0) ^ owner for at in places]
 
 
-def resembles(sketched: list[int], layout: Layout, owner: int) -> bool:
-    """That request's last message is among the last ones answered, and most of the rest is there.
+def closest(
+    candidates: Iterable[Sent],
+    layout: Layout,
+    dialect: Dialect,
+    owner: int = 0,
+    is_common: Callable[[int], bool] = lambda _: False,
+    *,
+    least_share: float = ALIKE,
+    any_end: bool = False,
+) -> Sent | None:
+    """The request with the most of the messages that this request's last reply answered.
 
-    Of a long history, the whole end will do: a summary may have replaced the start.
+    It must have `least_share` of them and, unless `any_end`, end much as they do. Text that many
+    turns or conversations share, such as a closing instruction, is no evidence of either.
     """
-    if not sketched or sketched[-1] not in _ends(layout, owner):
+    if (turn := layout.previous_turn) is None:
+        return None
+    names = (block.digest ^ owner for block in layout.blocks[layout.messages.start : turn + 1])
+    answered = list(filterfalse(is_common, names))
+    present, best, found = set(answered), 0, None
+    for sent in candidates:
+        whole = [block.digest ^ owner for block in sent.section(Section.MESSAGES)]
+        earlier = whole or sent.fingerprint.sketch
+        end = next(filterfalse(is_common, reversed(earlier[-_ENDS:])), None)
+        is_edited = end not in present and _has_edited_end(sent, layout, dialect, turn)
+        ends_alike = end in present or is_edited
+        earlier = list(filterfalse(is_common, earlier))
+        kept = sum(name in present for name in earlier) + is_edited
+        is_enough = kept > 0 and kept >= least_share * min(len(earlier), len(answered))
+        if is_enough and (any_end or ends_alike) and kept + ends_alike > best:
+            best, found = kept + ends_alike, sent
+    return found
+
+
+def _has_edited_end(sent: Sent, layout: Layout, dialect: Dialect, turn: int) -> bool:
+    """Whether the message that was answered is another version of that request's last one."""
+    old, new = sent.section(Section.MESSAGES), layout.blocks[layout.messages.start : turn + 1]
+    if not old or (old[-1].role, old[-1].item) != (new[-1].role, new[-1].item):
         return False
-    known, answered = set(sketched), layout.blocks[layout.messages.start : _answered(layout).stop]
-    kept = len(known.intersection(block.digest ^ owner for block in answered))
-    return 2 * kept > len(known) or kept >= _SKETCHED
-
-
-def _answered(layout: Layout) -> range:
-    turn = layout.previous_turn
-    return range(0) if turn is None else range(layout.messages.start, turn + 1)
-
-
-def _ends(layout: Layout, owner: int) -> list[int]:
-    return [layout.blocks[at].digest ^ owner for at in _answered(layout)[: -2 * _SKETCHED - 1 : -1]]
+    if len(new) < len(old) and old[len(new) - 1].chain == new[-1].chain:
+        return True  # it has lost its last block
+    if min(len(old), len(new)) > 2 and old[-2].digest == new[-2].digest:
+        return True  # the reply before it is the same, and was given only once
+    was = sent.content(len(sent.blocks) - 1)
+    return was is not None and are_alike(str(was), str(dialect.part(layout.request, turn).value))

@@ -270,7 +270,7 @@ def bounds_of(planned: Planned, likely: Usage | None = None, tier: str | None = 
     by_size = bounds_by_size(parsed, parsed.output_limit)
     if likely is None and planned.prompt is not None:
         layout, output = planned.layout, by_size.likely.output
-        stored = (parsed.before and parsed.before.tokens) or 0  # the part that the provider keeps
+        stored = _stored_tokens(parsed)
         plain = Usage(uncached=layout.total + stored, output=output)
         likely = real.bill.usage(layout, output) if real and not parsed.stateful else plain
     likely = likely or by_size.likely
@@ -288,8 +288,13 @@ def bounds_of(planned: Planned, likely: Usage | None = None, tier: str | None = 
     return Bounds(likely, Usage(cache_write_by_ttl={dearest.name: tokens}, output=output), tier)
 
 
+def _stored_tokens(parsed: Parsed) -> int:
+    """The part of its prompt that the provider keeps."""
+    return parsed.before.fingerprint.tokens if parsed.stateful and parsed.before else 0
+
+
 def _has_unseen_input(planned: Planned) -> bool:
-    if planned.parsed.stateful and not (planned.parsed.before and planned.parsed.before.tokens):
+    if planned.parsed.stateful and not _stored_tokens(planned.parsed):
         return True
     blocks = planned.layout.blocks if planned.prompt else []
     has_media = bool(blocks) and blocks[-1].opaque > 0

@@ -275,7 +275,7 @@ def _given(services: Services, planned: Planned) -> Marking | None:
     if parsed.in_thread and parsed.rules.control is Control.MARKERS:
         if parsed.thread is None or parsed.thread.automatic:
             return theirs  # its slots may all be taken, or none is needed
-        idle = parsed.at - parsed.before.at if parsed.before else 0
+        idle = parsed.at - parsed.before.fingerprint.at if parsed.before else 0
         lasting = [
             each for each in lifetimes if each.seconds > idle or parsed.endpoint.ttl != "auto"
         ]

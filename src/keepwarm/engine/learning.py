@@ -1,11 +1,11 @@
 """What a call teaches: some lessons when the provider accepts it, and more from the reply."""
 
-from msgspec.structs import replace
-
-from keepwarm.accounting.record import Flag, Record
-from keepwarm.cache.conversations import Followed, sketch
+from keepwarm.accounting.record import Record
+from keepwarm.cache.conversations import Conversation, Followed
+from keepwarm.cache.fingerprints import Fingerprint
 from keepwarm.cache.tree import World
-from keepwarm.engine import fingerprinting, rollout, signed
+from keepwarm.engine import rollout, signed
+from keepwarm.engine.diagnosing import with_reply
 from keepwarm.engine.edits import Edited
 from keepwarm.engine.keepalive.pinging import daily_cap
 from keepwarm.engine.memory import Memory
@@ -37,8 +37,7 @@ def learn_from_request(services: Services, planned: Planned, compared: Compared 
     sender, projected = decision.question.sender, decision.options.get(World.PROJECTED)
     cap = daily_cap(services, parsed) if projected and projected.pings else 0
     memory.tell(lessons.accepted(decision, memory.planner.application(sender).reliability, cap))
-    memory.recent.keep(compared.sent, parsed.account, parsed.owner, sender.application)
-    _follow(memory, planned)
+    _follow(memory, planned, compared)
     if planned.watched and (found := memory.drift.compare(planned.watched, parsed.conversation.id)):
         memory.tell(Drifted(parsed.at, found))
     if planned.outlined is not None:
@@ -56,15 +55,15 @@ def _may_be_retried(services: Services, parsed: Parsed) -> bool:
     return (is_claude or is_stabilized) and parsed.endpoint.edits and bool(parsed.layout.messages)
 
 
-def _follow(memory: Memory, planned: Planned) -> None:
-    parsed, own, conversation = planned.parsed, planned.parsed.layout, planned.parsed.conversation
-    conversation.key = planned.key or conversation.key
+def _follow(memory: Memory, planned: Planned, compared: Compared) -> None:
+    parsed, known, last = planned.parsed, planned.parsed.conversation, compared.sent.fingerprint
     draw = rollout.draw(memory, parsed) if 0 < parsed.endpoint.rollout < 1 else None
-    lesson = Followed(parsed.at, replace(conversation, stored=(), thread=None), draw=draw)
-    if own.messages and not parsed.stateful:
-        tail, sketched = own.blocks[-1].chain ^ parsed.owner, sketch(own, parsed.owner)
-        lesson = replace(lesson, tail=tail, found_at=parsed.found_at, sketch=sketched)
-    memory.tell(lesson)
+    turn = Conversation(known.id, known.opening, planned.key, (), parsed.thread, draw, last)
+    tails = [last.tail ^ parsed.owner] if last.tail else []
+    memory.conversations.hold(known.id, compared.sent, len(parsed.body))
+    memory.tell(
+        Followed(parsed.at, turn, tails, parsed.found_at, compared.clues, compared.sections)
+    )
 
 
 def learn_from_reply(
@@ -79,17 +78,14 @@ def learn_from_reply(
     if compared is None or reply is None:
         return
     compared.sent.reply = reply.id
-    _note_ways_back(memory, planned, decision, reply)
-    memory.tell(fingerprinting.lesson_of(memory, answered, compared.sent, record))
-    if (usage := record.usage) and not {Flag.CACHE_UNREPORTED, Flag.SERVER_TOOLS} & {*record.flags}:
-        compared.sent.tokens = usage.total_input
-        if not decision.real.bill.is_free:
-            compared.sent.cached = usage.cache_read + usage.cache_write
+    last = with_reply(memory, planned, compared.sent.fingerprint, reply, record)
+    _note_ways_back(memory, planned, reply)
+    _follow_reply(memory, planned, decision, reply, last)
 
 
-def _note_ways_back(memory: Memory, planned: Planned, decision: Decision, reply: Reply) -> None:
-    """A later request may redeem this reply's tokens, hold its thinking or name its id."""
-    parsed, document = planned.parsed, planned.layout.request.document
+def _note_ways_back(memory: Memory, planned: Planned, reply: Reply) -> None:
+    """A later request may redeem this reply's tokens, or hold its thinking."""
+    parsed = planned.parsed
     if reply.tokens and parsed.layout.messages:
         # Equal prompts can have had different edits, and a token tells them apart.
         prompt = parsed.prompt_name()
@@ -97,9 +93,16 @@ def _note_ways_back(memory: Memory, planned: Planned, decision: Decision, reply:
         memory.tell(Edited(parsed.at, [(name, planned.repeated) for name in names]))
     if reply.signature:
         signed.learn_signature(memory, planned, reply.signature)
+
+
+def _follow_reply(
+    memory: Memory, planned: Planned, decision: Decision, reply: Reply, last: Fingerprint
+) -> None:
+    parsed, document = planned.parsed, planned.layout.request.document
+    turn, tails = Conversation(parsed.conversation.id, last=last), []
     if reply.id and parsed.dialect.stores_reply(document):
+        tails = list(filter(None, (last.reply, parsed.stored)))
         # A request that continues from this reply has these prefixes, though it shows none.
-        stored = () if parsed.stateful else tuple(v.prefix for v in decision.visits if v.contexts)
-        conversation = replace(parsed.conversation, stored=stored, thread=parsed.thread)
-        for reply_id in filter(None, (reply.id, parsed.dialect.continues(document))):
-            memory.tell(Followed(parsed.at, conversation, memory.keyed(parsed.account, reply_id)))
+        visits = () if parsed.stateful else decision.visits
+        turn.stored = tuple(visit.prefix for visit in visits if visit.contexts)
+    memory.tell(Followed(parsed.at, turn, tails))

@@ -25,8 +25,6 @@ from keepwarm.engine.trust import Rejected, Rejection, Trust
 from keepwarm.errors import KeepwarmError
 from keepwarm.formats.history import Slicer
 from keepwarm.formats.reader import Keyed, Reader
-from keepwarm.misses.fingerprints import Fingerprinted, Fingerprints, SavedFingerprints
-from keepwarm.misses.recent import RecentRequests
 from keepwarm.planning.lessons import Accepted, Billed
 from keepwarm.planning.places import Sender
 from keepwarm.planning.planner import Planner, Saved
@@ -46,7 +44,6 @@ AnyLesson = (
     Accepted
     | Billed
     | Followed
-    | Fingerprinted
     | Rejected
     | Edited
     | Drifted
@@ -61,7 +58,6 @@ _read_lesson = msgpack.Decoder(AnyLesson).decode
 class State(Struct):
     planner: Saved = field(default_factory=Saved)
     conversations: SavedConversations = field(default_factory=SavedConversations)
-    fingerprints: SavedFingerprints | None = None
     rejections: list[Rejection] = []
     past_edits: SavedEdits = field(default_factory=SavedEdits)
     drift: list[int] = []
@@ -89,7 +85,6 @@ class Memory:
         self.keyed = Keyed(secret)
         self.slicer = Slicer()
         self.reader = Reader(self.keyed)
-        self.recent = RecentRequests()
         # A real call under any settings ends the pings that it has overtaken.
         self.pinging: WeakSet[_Pinging] = WeakSet()
         self.latest: WeakValueDictionary[str, _Call] = WeakValueDictionary()  # by conversation
@@ -101,10 +96,7 @@ class Memory:
 
     def _start_from(self, state: State) -> None:
         self.planner = Planner(state.planner)
-        self.conversations = Conversations(state.conversations)
-        self.fingerprints = Fingerprints(self.keyed, state.fingerprints)
-        for conversation, fingerprint in self.fingerprints.latest.items():
-            self.conversations.hear_of(conversation, fingerprint.sketch)
+        self.conversations = Conversations(self.keyed, state.conversations)
         self.drift, self.outlines = Drift(), Outlines(state.outlines)
         self.drift.learn(state.drift)
         self.trust.learn(state.rejections)
@@ -122,9 +114,7 @@ class Memory:
             case Billed():
                 self.planner.learn_billed(lesson)
             case Followed():
-                self.conversations.learn(lesson, is_mine=is_mine)
-            case Fingerprinted():
-                self.fingerprints.keep(lesson.fingerprint, lesson.names, lesson.sections)
+                self.conversations.learn(lesson)
             case Rejected():
                 self.trust.learn(lesson.rejections)
             case Edited():
@@ -184,7 +174,6 @@ class Memory:
         state = State(
             self.planner.save(),
             self.conversations.save(),
-            self.fingerprints.save(),
             self.trust.save(),
             self.past_edits.save(),
             list(self.drift.found),

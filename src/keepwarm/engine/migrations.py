@@ -15,6 +15,7 @@ from msgspec import msgpack
 
 from keepwarm.cache.bill import Entry
 from keepwarm.cache.conversations import Conversation, Followed, SavedConversations
+from keepwarm.cache.fingerprints import Fingerprint
 from keepwarm.cache.tree import Lesson, Node, World, keep
 from keepwarm.engine import edits
 from keepwarm.engine.batch_starts import BatchNamed, Pruned
@@ -24,7 +25,6 @@ from keepwarm.engine.stabilize.drift import Drifted
 from keepwarm.engine.stabilize.outlines import Outlined
 from keepwarm.engine.trust import Rejected
 from keepwarm.formats.base import NotePlace
-from keepwarm.misses.fingerprints import Fingerprinted
 from keepwarm.planning.estimator import AGES, COUNTS_KEPT, Cell
 from keepwarm.planning.lessons import Accepted, Billed
 from keepwarm.planning.places import KINDS, Kind, Sender, Visit, broad_contexts
@@ -34,6 +34,9 @@ _Old = dict[str, Any]
 
 _RECIPE = ["messages", "marks", "retimed", "compared_with", "hinted_cut", "moved", "note_at"]
 _RECIPE += ["sorted", "cut", "cuts", "behind", "drops", "more_notes", "source", "replaced"]
+_FINGERPRINT = ["record", "conversation", "at", "ended", "dialect", "model", "served_model", "key"]
+_FINGERPRINT += ["reply", "settings", "sections", "messages", "tail", "sketch", "size", "history"]
+_FINGERPRINT += ["tokens", "cached", "is_exact", "seconds"]
 # The leader's rivals were not followed. They start from the real cache, and so start level.
 _WORLDS = {
     "": (World.REAL, World.FIXED, World.LEARNED),
@@ -64,12 +67,10 @@ def snapshot(data: bytes) -> bytes:
         {name: tuple(map(_form, each)) for name, each in old.get("forms", {}).items()},
         {name: _form(recipe) for name, recipe in old.get("first_forms", {}).items()},
     )
-    draws = {name: draw for name, (draw, *_) in old.get("standings", {}).items()}
     is_first_release = "batches" not in old
     state = State(
         planner=planner,
-        conversations=SavedConversations(old["tails"], draws),
-        fingerprints=old.get("fingerprints"),
+        conversations=_conversations(old),
         rejections=old.get("rejections", []),
         past_edits=past_edits,
         drift=old.get("drift", []),
@@ -93,10 +94,11 @@ def _for_features(old: _Old) -> Iterator[Lesson]:
         conversation = Conversation(
             old["conversation"], get("opening", 0), get("key"), get("stored", ()), get("thread")
         )
-        draw = get("standing", [None])[0]
-        yield Followed(at, conversation, get("tail"), get("found_at"), get("sketch", []), draw)
+        conversation.draw, tails = get("standing", [None])[0], list(filter(None, [get("tail")]))
+        yield Followed(at, conversation, tails, get("found_at"), get("sketch", [])[-1:])
     if "fingerprint" in old:
-        yield Fingerprinted(at, old["fingerprint"], get("found_by", []), get("sections", {}))
+        conversation = Conversation(old["fingerprint"][1], last=_fingerprint(old["fingerprint"]))
+        yield Followed(at, conversation, [], None, get("found_by", []), get("sections", {}))
     if "rejections" in old:
         yield Rejected(at, old["rejections"])
     if old.keys() & {"recipe", "forms", "first_form"}:
@@ -114,6 +116,29 @@ def _for_features(old: _Old) -> Iterator[Lesson]:
         yield BatchNamed(at, *old["batch"])
     if "pruned" in old:
         yield Pruned(at, *old["pruned"])
+
+
+def _conversations(old: _Old) -> SavedConversations:
+    """Format 1 had a copy of a conversation at each of its tails, and its other facts apart."""
+    prints = old.get("fingerprints") or {}
+    clues: dict[int, tuple[str, ...]]
+    clues = {name: (each,) for name, each in prints.get("by_name", {}).items()}
+    saved = SavedConversations({}, {}, clues, prints.get("sections", {}))
+    for tail, waiting in old["tails"].items():
+        saved.tails[tail] = tuple(name for name, *_ in waiting)
+        saved.by_id |= {each[0]: Conversation(*each) for each in waiting}
+    for name, (draw, *_) in old.get("standings", {}).items():
+        saved.by_id.setdefault(name, Conversation(name)).draw = draw
+    for name, values in prints.get("latest", {}).items():
+        last = saved.by_id.setdefault(name, Conversation(name)).last = _fingerprint(values)
+        clues |= dict.fromkeys(last.sketch[-1:], (name,))
+    return saved
+
+
+def _fingerprint(values: list[Any]) -> Fingerprint:
+    fields = dict(zip(_FINGERPRINT, values, strict=True))
+    kept = {name: fields[name] for name in Fingerprint.__struct_fields__ if name in fields}
+    return Fingerprint(**kept, repaired=fields["sections"])
 
 
 def _edits(recipe: list[Any]) -> tuple[Stored, ...]:

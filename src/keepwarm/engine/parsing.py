@@ -136,32 +136,24 @@ def _new_thread(parsed: Parsed, layout: Layout) -> Thread:
 
 def _follow(memory: Memory, parsed: Parsed, layout: Layout) -> Parsed:
     """Find the request's conversation, even if its history has been edited."""
-    conversation, found_at, depth = memory.conversations.find(layout, parsed.owner)
-    turn, edited = layout.previous_turn, None
-    if turn is not None and depth < turn:
-        edited = memory.recent.rewritten(layout, parsed.dialect, parsed.owner)
-        known = (
-            edited.conversation if edited else memory.conversations.resembling(layout, parsed.owner)
-        )
-        conversation = replace(conversation, id=known or conversation.id)
-    last = memory.recent.of(conversation.id)
+    conversation, found_at, is_edited = memory.conversations.find(
+        layout, parsed.dialect, parsed.owner
+    )
+    last = memory.conversations.last_of(conversation)
+    before = last if last and last.fingerprint.tail else None
     return replace(
-        parsed,
-        conversation=conversation,
-        found_at=found_at,
-        before=edited or (None if last is None or last.stateful else last),
-        rewritten=edited is not None,
+        parsed, conversation=conversation, found_at=found_at, before=before, rewritten=is_edited
     )
 
 
 def _follow_stored(memory: Memory, parsed: Parsed, document: Document, previous: str) -> Parsed:
     """The provider has the earlier turns, and the request names the last reply."""
     stored = memory.keyed(parsed.account, previous)
-    conversation = memory.conversations.at(stored) or parsed.conversation
-    before = memory.recent.of(conversation.id)
+    conversation = memory.conversations.holding(stored) or parsed.conversation
+    before = memory.conversations.last_of(conversation)
     thread = conversation.thread if parsed.in_thread else None
     if thread is not None and parsed.dialect.may_run_code(document):
         thread = replace(thread, runs_code=True)
-    if parsed.in_thread and before is not None and before.reply != previous:
+    if parsed.in_thread and before is not None and before.fingerprint.reply != stored:
         before = None  # a fork, from a turn of which nothing is kept
     return replace(parsed, stored=stored, conversation=conversation, before=before, thread=thread)

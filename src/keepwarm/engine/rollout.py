@@ -16,7 +16,7 @@ def draw(memory: Memory, parsed: Parsed) -> float:
     """From 0 to 1. It follows from the request, unless the start of that has been rewritten."""
     if parsed.hints.session:
         return drawn(memory, ascii(parsed.hints.session))
-    if (known := memory.conversations.draws.get(parsed.conversation.id)) is not None:
+    if (known := parsed.conversation.draw) is not None:
         return known
     layout = parsed.layout
     blocks = (layout.blocks[at] for at in layout.messages)

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from keepwarm.accounting.record import Flag
 from keepwarm.cache.conversations import Conversation, Thread
+from keepwarm.cache.fingerprints import Sections, Sent
 from keepwarm.cache.layout import Layout, Marking
 from keepwarm.engine.edits import OPENING, Applied, Edit, Form, Note, Repair, Route, Stored, Unmark
 from keepwarm.engine.hinting import Hints
@@ -16,8 +17,6 @@ from keepwarm.engine.trust import EditKinds
 from keepwarm.formats.base import MARKED, Dialect
 from keepwarm.formats.document import Document
 from keepwarm.formats.reply import Reply
-from keepwarm.misses.case import Earlier
-from keepwarm.misses.recent import SentRequest
 from keepwarm.planning.decisions import Decision
 from keepwarm.providers.rules import Endpoint, Rules
 
@@ -70,7 +69,7 @@ class Parsed(Struct, frozen=True, kw_only=True):
 
     conversation: Conversation
     found_at: int | None = None  # the end of an earlier request, by which that was found
-    before: SentRequest | None = None  # the conversation's last request
+    before: Sent | None = None  # the conversation's last request
     rewritten: bool = False  # this one follows it without extending it
     stored: int | None = None  # names the part of the prompt that the provider keeps, if any
     in_thread: bool = False  # it creates or continues a message thread
@@ -203,10 +202,12 @@ class Planned(Struct, frozen=True, kw_only=True):
 class Compared(Struct, frozen=True):
     """What was true when a successful reply began."""
 
-    sent: SentRequest  # this request, as later ones will be compared with it
-    sibling: SentRequest | None  # on a first turn, the application's last request
+    sent: Sent  # this request, as later ones will be compared with it
+    sections: Sections  # its tools and system text, if they are new
+    clues: list[int]  # by which later ones will find it
+    sibling: Sent | None  # on a first turn, the application's last request
+    in_session: Sent | None  # and its last in the session that the caller named
     raced: int  # the deepest entry that another call wrote while this one waited, or -1
-    earlier: Earlier
 
 
 class Answered(Struct, frozen=True, kw_only=True):

@@ -1,48 +1,32 @@
-"""What differs between a request and the one that it follows."""
+"""What differs between two requests: blocks by hash, and characters where text is at hand."""
 
-from collections.abc import Callable, Iterator
-from itertools import zip_longest
-from typing import Literal
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal
 
 from msgspec import Struct
 
-from keepwarm.accounting.miss import Cause, Change, Span
+from keepwarm.accounting.miss import Change, Span
+from keepwarm.cache.fingerprints import BlockPrint, BlockPrints, Sent, shared_share
 from keepwarm.cache.layout import Layout
-from keepwarm.formats.base import Dialect
+from keepwarm.formats import DIALECTS
 from keepwarm.formats.blocks import Block, Section, format_path
-from keepwarm.misses.changes import first_difference, shared_share
-from keepwarm.misses.edits import Edit, differing, edits_in
-from keepwarm.misses.recent import RecentRequests, SentRequest
+from keepwarm.misses.causes import Sign
+from keepwarm.misses.edits import Edit, differing, edits_in, first_difference
 
 Shape = Literal["edited", "moved", "removed", "inserted"]
 
-CAUSES = {
-    Section.TOOLS: Cause.TOOLS_CHANGED,
-    Section.SYSTEM: Cause.SYSTEM_CHANGED,
-    Section.MESSAGES: Cause.HISTORY_CHANGED,
-}
-# By whether the new block came later in the old request, and the old one comes later in the new.
-_SHAPES: dict[tuple[bool, bool], Shape] = {
-    (False, False): "edited",
-    (True, False): "removed",
-    (False, True): "inserted",
-    (True, True): "moved",
-}
+_SIGNS = (Sign.TOOLS_DIFFER, Sign.SYSTEM_DIFFERS, Sign.HISTORY_DIFFERS)  # by section
 
 
-class Divergence(Struct, frozen=True):
-    cause: Cause
+class Difference(Struct, frozen=True):
+    sign: Sign
     path: str
     index: int  # of the first block that cannot be read because of it
-    offset: int | None = None
+    section: Section | None = None  # a model or a setting is in none
     kind: Change | None = None
+    offset: int | None = None
     shape: Shape = "edited"  # what became of the block that was there
     edit: Edit | None = None
-
-    @property
-    def is_of_text(self) -> bool:
-        """A model or a setting has none."""
-        return self.cause not in (Cause.MODEL_CHANGED, Cause.SETTINGS_CHANGED)
 
     @property
     def span(self) -> Span:
@@ -51,151 +35,148 @@ class Divergence(Struct, frozen=True):
 
 
 class Comparison:
-    def __init__(
-        self,
-        recent: RecentRequests,
-        before: SentRequest,
-        layout: Layout,
-        dialect: Dialect,
-        model: str,
-    ) -> None:
-        self._recent, self._before, self._layout = recent, before, layout
-        self._dialect, self._model = dialect, model
-        self._firsts: dict[Section, Divergence | None] = {}
+    def __init__(self, before: Sent, now: Sent, layout: Layout, prints: BlockPrints) -> None:
+        """`layout` is that of `now`."""
+        self._before, self._now, self._layout, self._prints = before, now, layout, prints
+        self._dialect = DIALECTS[now.fingerprint.dialect]
 
-    def first(self, *, history: bool) -> Divergence | None:
+    def every(self, *, history: bool) -> Iterator[Difference]:
         """In the order that the model reads. `history`: the messages should be the same too."""
-        return next(self._in_order(self._first_within, history), None)
-
-    def every(self, *, history: bool) -> Iterator[Divergence]:
-        """As `first`, but each stretch that changed."""
-        return self._in_order(self._all_within, history)
-
-    def _in_order(
-        self, within: Callable[[Section], Iterator[Divergence]], history: bool
-    ) -> Iterator[Divergence]:
-        layout, before = self._layout, self._before
-        if before.model != self._model:
-            yield Divergence(Cause.MODEL_CHANGED, "model", 0)
-        for section in Section if before.dialect is self._dialect else ():
-            for run in layout.request.runs:
+        old, new = self._before.fingerprint, self._now.fingerprint
+        if old.model != new.model:
+            yield Difference(Sign.MODEL, "model", 0)
+        for section in Section if old.dialect == new.dialect else ():
+            for run in self._layout.request.runs:
                 for name in run.separators if run.section is section else ():
-                    if before.settings.get(name) != layout.request.settings.get(name):
-                        yield Divergence(Cause.SETTINGS_CHANGED, name, run.start)
+                    if old.settings.get(name) != new.settings.get(name):
+                        yield Difference(Sign.SETTING_DIFFERS, name, run.start)
             if history or section is not Section.MESSAGES:
-                yield from within(section)
+                yield from self.within(section)
 
-    def _first_within(self, section: Section) -> Iterator[Divergence]:
-        return filter(None, [self._within(section)])
-
-    def _all_within(self, section: Section) -> Iterator[Divergence]:
-        if (first := self._within(section)) is None:
+    def within(self, section: Section) -> Iterator[Difference]:
+        before, span = self._before.fingerprint, self._now.spans[section]
+        if section is Section.MESSAGES:
+            if not before.messages or before.is_extended_by(self._layout):
+                return
+        elif before.sections[section] == self._now.fingerprint.sections[section]:
             return
-        before, span = self._before, self._layout.request.span(section)
-        earlier = before.sections[section]
-        old = _digests(before.blocks[earlier.start : earlier.stop])
-        new = _digests(self._layout.blocks[span.start : span.stop])
-        if first.kind is Change.REORDERING and first.shape == "moved":
-            yield first
+        if (blocks := self._old_blocks(section)) is None:
+            yield Difference(_SIGNS[section], self._path(section, -1), span.start, section)
+            return
+        old = [block.digest for block in blocks]
+        new = whole = [block.digest for block in self._now.section(section)]
+        same = next((now.start for _, now in differing(old, new)), len(old))
+        again = new[: len(old)] if section is Section.MESSAGES else new
+        if same < len(old) and sorted(old) == sorted(again):
+            sign = Sign.TOOLS_REORDERED if section is Section.TOOLS else _SIGNS[section]
+            path = self._path(section, span[same])
+            yield Difference(sign, path, span[same], section, Change.REORDERING, None, "moved")
             return
         if section is Section.MESSAGES and (turn := self._layout.previous_turn) is not None:
-            new = new[: max(turn + 1 - span.start, first.index + 1 - span.start)]
+            new = new[: max(turn - span.start, same) + 1]  # the rest is new content
         for was, now in differing(old, new):
-            if not was and now.stop == len(new) and section is Section.MESSAGES:
-                return  # new content
-            if was and len(was) == len(now):
-                for i, j in zip(was, now, strict=True):
-                    yield from self._edits(section, earlier[i], span[j])
-            elif (index := span.start + now.start) == first.index:
-                yield first
-            else:
-                path = self._path(index if index in span else None, section)
-                kind = Change.OTHER if now else Change.TRIMMING
-                yield Divergence(CAUSES[section], path, index, None, kind)
+            if section is Section.MESSAGES and not was and now.stop == len(new):
+                return
+            # Whether the new block stood further on before, and the old one stands further on now.
+            is_gone = now.start == len(new) or new[now.start] in old[was.start :]
+            is_later = was.start == len(old) or old[was.start] in whole[now.start :]
+            yield from self._stretch(section, was, span[now.start :], len(now), is_gone, is_later)
 
-    def _edits(self, section: Section, was: int, index: int) -> Iterator[Divergence]:
-        cause, path = CAUSES[section], self._path(index, section)
-        if (content := self._recent.content(self._before, was)) is None:
-            yield Divergence(cause, path, index)
+    def _stretch(
+        self, section: Section, was: range, rest: range, count: int, is_gone: bool, is_later: bool
+    ) -> Iterator[Difference]:
+        """The old blocks `was` have given way to the first `count` of the blocks `rest`."""
+        index = rest.start
+        sign, path = _SIGNS[section], self._path(section, index)
+        if was and rest and self._ends_a_message(section, was.start, index):
+            path = self._path(section, index - 1)  # the message that has lost its last block
+            yield Difference(sign, path, index, section, Change.TRIMMING, None, "removed")
+        elif is_gone and is_later:
+            yield Difference(sign, path, index, section, Change.REORDERING, None, "moved")
+        elif len(was) == count:
+            for place, index in zip(was, rest, strict=False):
+                yield from self._edits(section, place, index, each=True)
+        elif is_gone:
+            yield Difference(sign, path, index, section, Change.TRIMMING, None, "removed")
+        elif is_later:
+            yield Difference(sign, path, index, section, Change.OTHER, 0, "inserted")
+        else:
+            yield from self._edits(section, was.start, index, each=False)
+
+    def _edits(
+        self, section: Section, place: int, index: int, *, each: bool
+    ) -> Iterator[Difference]:
+        """Of the old section's block at `place`. Unless `each`, all its edits count as one."""
+        sign, path = _SIGNS[section], self._path(section, index)
+        if (old := self._old_content(section, place)) is None:
+            yield Difference(sign, path, index, section, self._kind_by_hash(section, place, index))
             return
-        for edit in edits_in(content, self._dialect.part(self._layout.request, index).value):
-            yield Divergence(cause, path, index, edit.offset, edit.kind, edit=edit)
-
-    def first_block(self) -> Divergence | None:
-        """Whatever the model and the settings."""
-        return next(filter(None, map(self._within, Section)), None)
+        new = self._now.content(index)
+        for edit in edits_in(old, new) if each else [first_difference(old, new)]:
+            yield Difference(sign, path, index, section, edit.kind, edit.offset, edit=edit)
 
     def repeated_opening(self) -> int:
         """The tokens of tools and system text that the earlier request had too, in any place."""
-        layout, before = self._layout, self._before
-        known = {block.digest for block in before.blocks[: before.sections[2].start]}
-        earlier = self._recent.system_contents(before)
-        present = list(self._dialect.parts_in(layout.request, layout.system))
+        layout, now = self._layout, self._now
+        tools, system = (self._old_blocks(each) or () for each in (Section.TOOLS, Section.SYSTEM))
+        digests = {block.digest for block in (*tools, *system)}
+        schemas = {block.unordered for block in self._old_prints(Section.TOOLS)}
         tokens = 0.0
         for index in range(layout.messages.start):
-            share: float = layout.blocks[index].digest in known
-            place = index - layout.system.start
-            if not share and 0 <= place < len(earlier):
-                old, new = earlier[place], present[place].value
-                share = isinstance(old, str) and isinstance(new, str) and shared_share(old, new)
+            share: float = layout.blocks[index].digest in digests
+            if not share and index in layout.tools:
+                share = self._prints.of_tool(now, index).unordered in schemas
+            elif not share and (place := index - layout.system.start) < len(system):
+                share = self._share(place, now.content(index))
             tokens += share * (layout.tokens(index) - layout.tokens(index - 1))
         return round(tokens)
 
-    def _within(self, section: Section) -> Divergence | None:
-        if section not in self._firsts:
-            self._firsts[section] = self._find_first(section)
-        return self._firsts[section]
+    def _share(self, place: int, new: Any) -> float:
+        old, prints = self._old_content(Section.SYSTEM, place), self._old_prints(Section.SYSTEM)
+        if not isinstance(new, str):
+            return 0.0
+        by_text = shared_share(old, new) if isinstance(old, str) else 0.0
+        return max(by_text, self._prints.share(prints[place], new) if prints else 0.0)
 
-    def _find_first(self, section: Section) -> Divergence | None:
-        layout, before = self._layout, self._before
-        was, now = before.sections[section], layout.request.span(section)
-        old, new = before.blocks[was.start : was.stop], layout.blocks[now.start : now.stop]
+    def _kind_by_hash(self, section: Section, place: int, index: int) -> Change | None:
+        if section is Section.TOOLS and (prints := self._old_prints(section)):
+            is_same = prints[place].unordered == self._prints.of_tool(self._now, index).unordered
+            return Change.REORDERING if is_same else None
+        old, new = self._before.section(section), self._now.section(section)
+        at = index - self._now.spans[section].start
+        return Change.TRIMMING if old and _size(new, at) < _size(old, place) / 2 else None
+
+    def _ends_a_message(self, section: Section, place: int, index: int) -> bool:
+        """Whether the old block at `place` was the end of the message that precedes `index`."""
+        old, new = self._before.section(section), self._layout.blocks
+        is_inside = section is Section.MESSAGES and index > self._layout.messages.start
+        return is_inside and new[index - 1].item == old[place].item < new[index].item
+
+    def _old_prints(self, section: Section) -> tuple[BlockPrint, ...]:
+        return self._prints.sections.get(self._before.fingerprint.sections[section], ())
+
+    def _old_blocks(self, section: Section) -> Sequence[Block | BlockPrint] | None:
+        """None if only the section's name is known."""
+        if self._before.blocks:
+            return self._before.section(section)
         if section is Section.MESSAGES:
-            new = new[: len(old)]
-        if [block.chain for block in old[-1:]] == [block.chain for block in new[-1:]]:
             return None
-        pairs = zip_longest((b.digest for b in old), (b.digest for b in new))
-        at = next((at for at, (one, other) in enumerate(pairs) if one != other), None)
-        if at is None:
-            return None
-        index, cause = now.start + at, CAUSES[section]
-        path = self._path(index if at < len(now) else None, section)
-        dropped = at >= len(new) or new[at].digest in _digests(old[at:])
-        put_in = at >= len(old) or old[at].digest in _digests(layout.blocks[index : now.stop])
-        shape = _SHAPES[dropped, put_in]
-        if dropped and put_in and sorted(_digests(old[at:])) == sorted(_digests(new[at:])):
-            cause = Cause.TOOLS_REORDERED if section is Section.TOOLS else cause
-            return Divergence(cause, path, index, None, Change.REORDERING, shape)
-        if 0 < at < min(len(old), len(new)) and new[at - 1].item == old[at].item < new[at].item:
-            path = self._path(index - 1, section)  # the message that has lost its last block
-            return Divergence(cause, path, index, None, Change.TRIMMING, shape)
-        if dropped:
-            kind = Change.REORDERING if put_in else Change.TRIMMING
-            return Divergence(cause, path, index, None, kind, shape)
-        if put_in:
-            return Divergence(cause, path, index, 0, Change.OTHER, shape)
-        if (content := self._recent.content(before, was.start + at)) is None:
-            shrank = _size(new, at) < _size(old, at) / 2
-            return Divergence(cause, path, index, None, Change.TRIMMING if shrank else None)
-        difference = first_difference(content, self._dialect.part(layout.request, index).value)
-        return Divergence(cause, path, index, difference.offset, difference.kind)
+        name = self._before.fingerprint.sections[section]
+        return self._prints.sections.get(name) if name else ()
 
-    def _path(self, index: int | None, section: Section) -> str:
-        return path_in(self._layout, self._dialect, section, index)
+    def _old_content(self, section: Section, place: int) -> Any:
+        digest = (self._old_blocks(section) or ())[place].digest
+        index = self._before.spans[section].start + place
+        return self._prints.texts.get(digest) or self._before.content(index)
 
-
-def path_in(layout: Layout, dialect: Dialect, section: Section, index: int | None = None) -> str:
-    """Of a block, or else of its section."""
-    if index is not None:
-        return format_path(dialect.path(layout.request, index))
-    runs = [
-        run for run in dialect.runs(layout.request.document, layout.rules) if run.section is section
-    ]
-    return format_path(runs[-1].path) if runs else section.name.lower()
-
-
-def _digests(blocks: list[Block]) -> list[int]:
-    return [block.digest for block in blocks]
+    def _path(self, section: Section, index: int) -> str:
+        """Of a block, or of the section if it has no such block."""
+        request = self._layout.request
+        if index in self._now.spans[section]:
+            return format_path(self._dialect.path(request, index))
+        runs = self._dialect.runs(request.document, self._layout.rules)
+        paths = [format_path(run.path) for run in runs if run.section is section]
+        return paths[-1] if paths else section.name.lower()
 
 
 def _size(run: list[Block], at: int) -> int:

@@ -1,4 +1,4 @@
-"""Every stretch in which two versions of a block differ, so that one round of fixing will do."""
+"""Where two versions of a block differ, and what kind of text changed at each place."""
 
 import re
 from collections.abc import Hashable, Iterator, Sequence
@@ -9,7 +9,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from keepwarm.accounting.miss import Change
-from keepwarm.misses.changes import first_difference, shared_length, strings_in, unordered
+from keepwarm.cache.fingerprints import shared_ends, unordered
+from keepwarm.misses.stamps import value_at, value_in
 
 MOST_SPANS = 16  # of one miss
 _CONTEXT = 80  # characters either side of a change, by which its kind is told
@@ -35,6 +36,10 @@ class Edit(Struct, frozen=True):
         lead = self.text[max(0, at - before) : at]
         return lead, (self.old + rest)[:after], self.text[at : at + after]
 
+    def is_within(self, line: str) -> bool:
+        at = self.offset
+        return at is not None and line in self.text[max(0, at - len(line)) : at + len(line)]
+
     def sentence(self) -> tuple[str, str, str]:
         """As `around`, but the whole change and the rest of its sentence."""
         at = self.offset or 0
@@ -46,14 +51,37 @@ class Edit(Struct, frozen=True):
 
 def edits_in(old: Any, new: Any) -> Iterator[Edit]:
     """Of two strings, or of the strings inside two decoded blocks."""
-    before, after = list(strings_in(old)), list(strings_in(new))
-    if not isinstance(new, str) and unordered(old) == unordered(new):
-        yield Edit(Change.REORDERING)
-    elif len(before) != len(after) or before == after:
-        yield Edit(Change.OTHER)
-    else:
-        for one, other in zip(before, after, strict=True):
-            yield from _in_text(one, other) if one != other else ()
+    before, after = list(_strings_in(old)), list(_strings_in(new))
+    if len(before) != len(after) or before == after or _is_reordered(old, new):
+        yield first_difference(old, new)
+        return
+    for one, other in zip(before, after, strict=True):
+        yield from _in_text(one, other) if one != other else ()
+
+
+def first_difference(old: Any, new: Any) -> Edit:
+    """All that changed in the first string that differs, as one edit."""
+    if _is_reordered(old, new):
+        return Edit(Change.REORDERING)
+    pairs = zip(_strings_in(old), _strings_in(new), strict=False)
+    edits = (_edit(one, other, 0, len(other)) for one, other in pairs if one != other)
+    return next(edits, Edit(Change.OTHER))
+
+
+def _is_reordered(old: Any, new: Any) -> bool:
+    return not isinstance(new, str) and unordered(old) == unordered(new)
+
+
+def _strings_in(value: Any) -> Iterator[str]:
+    pending = [value]
+    while pending:
+        value = pending.pop()
+        if isinstance(value, dict):
+            pending += (value[key] for key in sorted(value, reverse=True))
+        elif isinstance(value, list):
+            pending += reversed(value)
+        else:
+            yield str(value)
 
 
 def differing(old: Sequence[Hashable], new: Sequence[Hashable]) -> Iterator[tuple[range, range]]:
@@ -94,8 +122,7 @@ def _in_text(old: str, new: str) -> Iterator[Edit]:
 
 def _unlike_part(old: str, new: str, cut: str) -> tuple[str, str, int]:
     """Both less their equal ends, in whole lines or words; and where that part begins."""
-    same = shared_length(old, new)
-    end = shared_length(old[same:][::-1], new[same:][::-1])
+    same, end = shared_ends(old, new)
     same = new.rfind(cut, 0, same) + 1
     end = len(new) - (new.find(cut, len(new) - end) + 1 or len(new))
     return old[same : len(old) - end], new[same : len(new) - end], same
@@ -137,7 +164,24 @@ def _edit(old: str, text: str, start: int, stop: int) -> Edit:
     """`text[start:stop]` stands where `old` did."""
     new = text[start:stop]
     lead, trail = text[max(0, start - _CONTEXT) : start], text[stop : stop + _CONTEXT]
-    kind = first_difference(lead + old + trail, lead + new + trail).kind
-    same = shared_length(old, new)
-    end = shared_length(old[same:][::-1], new[same:][::-1])
+    kind = _kind(lead + old + trail, lead + new + trail)
+    same, end = shared_ends(old, new)
     return Edit(kind, text, start + same, len(new) - same - end, old[same : len(old) - end])
+
+
+def _kind(old: str, new: str) -> Change:
+    if len(old) == len(new) and sorted(old.splitlines()) == sorted(new.splitlines()):
+        return Change.REORDERING
+    offset, tail = shared_ends(old, new)
+    removed, added = len(old) - offset - tail, len(new) - offset - tail
+    if removed > _CONTEXT and added < removed / 2:
+        return Change.TRIMMING
+    start = max(0, offset - _CONTEXT)
+    before, after = old[start : offset + _CONTEXT], new[start : offset + _CONTEXT]
+    if kind := value_at(offset - start, before, after):
+        return kind
+    if not added:  # a stamp that only the newest message carries is no trimming
+        return value_in(old[offset : offset + removed]) or Change.TRIMMING
+    if not removed and added <= _CONTEXT:  # a whole line was put in
+        return value_in(after[offset - start :]) or Change.OTHER
+    return Change.OTHER

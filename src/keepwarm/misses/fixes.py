@@ -9,10 +9,6 @@ from keepwarm.providers.rules import Control, Lifetime, Rules
 from keepwarm.settings import Settings
 
 _STABILIZE = ", or set stabilize = true"
-KEY_MOVED = (
-    "keepwarm moved this conversation to another cache key, since its own had more calls than "
-    "one machine takes. That costs one miss, and needs no change from you."
-)
 MOVED = (
     "This message is taken out and sent again further on, so it and all after it are paid for on "
     "every turn. Leave it where it was first sent and append only what changed; or, if it seldom "

@@ -7,21 +7,36 @@ from msgspec.structs import replace
 
 from keepwarm.accounting.miss import Cause, Change
 from keepwarm.bounded import Bounded
-from keepwarm.misses.changes import ALIKE
-from keepwarm.misses.comparing import Divergence
+from keepwarm.cache.conversations import closest
+from keepwarm.cache.fingerprints import ALIKE
+from keepwarm.misses.comparing import Difference
 from keepwarm.misses.edits import Edit
 from keepwarm.misses.fixes import fix_for_change, without_stabilize
-from keepwarm.misses.places import Place, place_of
-from keepwarm.misses.recent import RecentRequests
 from keepwarm.misses.stamps import Stamp, stamps_in
 from keepwarm.misses.tenants import Openings
 from keepwarm.misses.texts import Text
 
 STAMPS = "stamps"  # allows a clock or an id that was not seen to change
 _CONVERSATIONS, _OPENINGS = 512, 16  # the latest, which a request may be compared with
+_BEFORE, _AFTER = 24, 40  # characters shown around a change
 _MUCH = 1024  # tokens that are worth saving whatever else a prompt holds
 _NOT_SEEN = f"It did not change here, but will in use. If it never does, allow `{STAMPS}`."
 _OR_A_TENANT = "If these are tenants' prompts, give each tenant its own dummy key, or name it."
+
+
+class Place(Struct, frozen=True, kw_only=True):
+    """Where a change is, with a little of the text around it."""
+
+    path: str
+    offset: int | None = None
+    kind: Change
+    was: str | None = None
+    now: str | None = None
+
+    def is_near(self, other: "Place") -> bool:
+        """Likely the same place, in a request whose earlier values had other lengths."""
+        apart = abs((self.offset or 0) - (other.offset or 0))
+        return (self.path, self.kind) == (other.path, other.kind) and apart <= _BEFORE
 
 
 class Finding(Struct, frozen=True, kw_only=True):
@@ -120,23 +135,22 @@ class Stability:
         ]
 
     def _note_stamps(self, request: _Judged, times: Sequence[float]) -> None:
-        layout = request.text.layout
-        for stamp in () if STAMPS in self._allow else stamps_in(request.text, times):
-            if not _is_own_block(request.text, stamp.index):
-                cause = Cause.TOOLS_CHANGED if stamp.index in layout.tools else Cause.SYSTEM_CHANGED
-                key = request.text.path(stamp.index), stamp.label
-                self._stamps.setdefault(key, (_stamped(cause, stamp, request), stamp.value))
+        text, layout = request.text, request.text.layout
+        for index in range(layout.messages.start):
+            if STAMPS in self._allow or _is_own_block(text, index):
+                continue
+            for stamp in stamps_in(text.text(index), times, opens_prompt=index == text.start):
+                key = text.path(index), stamp.label
+                self._stamps.setdefault(key, (_stamped(stamp, index, request), stamp.value))
 
     def _predecessor(self, request: _Judged) -> _Judged | None:
         """A test has few conversations, so less proof is needed than among a service's calls."""
         text, sender = request.text, request.sender
         others = {o.text.sent: o for o in reversed(self._latest.values()) if o.sender == sender}
         # Of those that share as much, the shortest has the least that was dropped.
-        candidates = sorted(others, key=lambda sent: len(sent.sections[2]))
+        candidates = sorted(others, key=lambda sent: sent.fingerprint.messages)
         least = ALIKE if sender.session is None else 0
-        found = RecentRequests().closest(
-            candidates, text.layout, text.dialect, least_share=least, any_end=True
-        )
+        found = closest(candidates, text.layout, text.dialect, least_share=least, any_end=True)
         return others[found] if found else None
 
     def _judge_turn(self, request: _Judged, earlier: _Judged) -> None:
@@ -145,8 +159,8 @@ class Stability:
         assert layout.previous_turn is not None
         if layout.ids[layout.previous_turn] in self._prefixes:  # so too for a retry or a branch
             return
-        if found := request.text.against(earlier.text).first(history=True):
-            self._found.append(_break(found, request, earlier, history=True))
+        if found := list(request.text.against(earlier.text).every(history=True)):
+            self._found.append(_break(found, request, earlier))
 
     def _judge_opening(self, request: _Judged) -> None:
         """New conversations should open alike, unless they are another agent's or tenant's."""
@@ -166,25 +180,25 @@ class Stability:
             return
         alike = [(text.against(other.text).repeated_opening(), other) for other in others]
         repeated, earlier = max(alike, key=lambda pair: pair[0])
-        found = text.against(earlier.text).first(history=False)
-        if found is None or not repeated:
+        found = list(text.against(earlier.text).every(history=False))
+        if not found or not repeated:
             return
         self.compared += repeated >= ALIKE * layout.tokens(end)
-        if layout.ids[min(found.index, end)] in self._prefixes:
+        if layout.ids[min(first := found[0].index, end)] in self._prefixes:
             return
-        kept = layout.tokens(found.index - 1)
+        kept = layout.tokens(first - 1)
         lost, rest = repeated - kept, layout.tokens(end) - kept
-        if lost >= _MUCH or (lost >= ALIKE * rest > 0 and not _is_own_block(text, found.index)):
+        if lost >= _MUCH or (lost >= ALIKE * rest > 0 and not _is_own_block(text, first)):
             self._note_variant(found, request, earlier)
 
-    def _note_variant(self, found: Divergence, request: _Judged, earlier: _Judged) -> None:
-        variant = _break(found, request, earlier, history=False)
+    def _note_variant(self, found: list[Difference], request: _Judged, earlier: _Judged) -> None:
+        variant = _break(found, request, earlier)
         finding, family = variant.finding, None
         if request.sender.tenant is None:
             family = self._families.setdefault(earlier.opening, {earlier.opening})
             family.add(request.opening)
             self._families[request.opening] = family
-            if found.kind is Change.OTHER:
+            if found[0].kind is Change.OTHER:
                 finding = replace(finding, fix=f"{finding.fix} {_OR_A_TENANT}")
         self._found.append(_Break(finding, variant.edits, request.opening, family))
 
@@ -194,32 +208,39 @@ def _is_own_block(text: Text, index: int) -> bool:
     return text.layout.system.start < index == text.layout.messages.start - 1
 
 
-def _break(found: Divergence, request: _Judged, earlier: _Judged, *, history: bool) -> _Break:
-    every = request.text.against(earlier.text).every(history=history)
-    changes = [each for each in every if each.is_of_text]
-    spans = [place_of(each) for each in changes]
-    first = next((s for s in spans if (s.path, s.offset) == (found.path, found.offset)), None)
-    kind = first.kind if first and first.was is not None else found.kind
+def _break(found: list[Difference], request: _Judged, earlier: _Judged) -> _Break:
+    first, place = found[0], _place(found[0])
+    changes = [each for each in found if each.section is not None]
     finding = Finding(
         request=request.where,
         against=earlier.where,
-        cause=found.cause.value,
-        path=found.path,
-        offset=found.offset,
-        kind=kind and kind.value,
-        was=first.was if first else None,
-        now=first.now if first else None,
-        fix=_fix(found.cause, kind),
-        spans=spans,
+        cause=first.sign.cause.value,
+        path=first.path,
+        offset=first.offset,
+        kind=first.kind and first.kind.value,
+        was=place.was,
+        now=place.now,
+        fix=_fix(first.sign.cause, first.kind),
+        spans=list(map(_place, changes)),
     )
     return _Break(finding, [each.edit or Edit(each.kind or Change.OTHER) for each in changes])
 
 
-def _stamped(cause: Cause, stamp: Stamp, request: _Judged) -> Finding:
+def _place(found: Difference) -> Place:
+    was = now = None
+    if found.edit is not None and found.offset is not None:
+        lead, old, new = found.edit.around(_BEFORE, _AFTER)
+        was, now = lead + old, lead + new
+    kind = found.kind or Change.OTHER
+    return Place(path=found.path, offset=found.offset, kind=kind, was=was, now=now)
+
+
+def _stamped(stamp: Stamp, index: int, request: _Judged) -> Finding:
+    cause = Cause.TOOLS_CHANGED if index < request.text.start else Cause.SYSTEM_CHANGED
     return Finding(
         request=request.where,
         cause=cause.value,
-        path=request.text.path(stamp.index),
+        path=request.text.path(index),
         offset=stamp.offset,
         kind=stamp.kind.value,
         now=stamp.label + stamp.value,

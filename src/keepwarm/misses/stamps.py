@@ -1,6 +1,7 @@
-"""Clocks and request ids in a prompt's opening, told from fixed dates by the words around them.
+"""Recognises clocks, ids and counters: by their form, and by the words around them.
 
-A quick test sends all its requests within one tick of such a clock, so comparing cannot find it.
+The words tell a clock from a fixed date. A quick test sends all its requests within one tick of
+such a clock, so comparing them cannot find it.
 """
 
 import re
@@ -10,8 +11,33 @@ from datetime import UTC, datetime
 from msgspec import Struct
 
 from keepwarm.accounting.miss import Change
-from keepwarm.misses.changes import VOLATILE
-from keepwarm.misses.texts import Text
+
+_MONTH = r"(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]{0,6}\.?"
+_DATE = (
+    r"\d{4}[-/.年]\d\d?[-/.月]\d\d?日?|\d\d?[/.]\d\d?[/.]\d{4}"
+    rf"|{_MONTH} \d\d?(?:st|nd|rd|th)?,? \d{{4}}|\d\d?(?:st|nd|rd|th)? {_MONTH},? \d{{4}}"
+)
+_TIME = r"\d\d?:\d\d(?::\d\d(?:[.,]\d{1,9})?)?(?: ?[AaPp][Mm]\b)?"
+_DAY_NAME = r"(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)[a-z]{0,6},? "
+
+# In order: the digits of a clock or an id are no counter.
+VOLATILE = {
+    Change.UUID: re.compile(
+        r"(?<![0-9a-z])(?:[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+        r"|(?=[0-9]{0,63}[a-f])(?=[a-f]{0,63}[0-9])[0-9a-f]{12,64})(?![0-9a-z])",
+        re.IGNORECASE,
+    ),
+    Change.CLOCK: re.compile(
+        rf"(?:{_DAY_NAME})?(?:{_DATE})(?:[T ,]{{1,2}}{_TIME})?|(?<![\d:]){_TIME}(?![\d:])"
+        r"|(?<!\d)1[6-9]\d{8}(?:\d{3}|\.\d{1,9})?(?!\d)"  # seconds or milliseconds since 1970
+    ),
+}
+_NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
+# Such as req_011CUk3Jd9sLqZ: a long run in which letters and digits keep taking turns.
+_TOKEN = re.compile(r"(?<![^\W_])(?=[a-z0-9]{12})[a-z]*+(?:\d++[a-z]++){2}[a-z0-9]*", re.IGNORECASE)
+PROGRESS = re.compile(
+    r"\b(?:turn|step|iteration|attempt|round|remaining|used|left)[ :=#]{1,3}\d[\d,]{0,12}", re.I
+)
 
 _DAY = 86_400  # seconds; no time zone is further from another
 _NEAR = 60  # characters of a sentence, either side of a value, that say what it is
@@ -73,7 +99,6 @@ _TAG = re.compile(r"<(/?)(?:\w+[_-])?(?:example|sample)s?\b[^<>]*>", re.IGNORECA
 
 
 class Stamp(Struct, frozen=True, kw_only=True):
-    index: int  # of its block
     offset: int
     kind: Change
     label: str  # the words before it
@@ -88,33 +113,45 @@ class _Line(Struct, frozen=True):
     is_quoted: bool  # in code or an example
 
 
-def stamps_in(text: Text, times: Sequence[float]) -> Iterator[Stamp]:
-    """In the tools and system text. `times` are moments at which it may have been written."""
+def value_at(offset: int, *versions: str) -> Change | None:
+    """The kind of value that every version of a text has at this place."""
+    for kind, pattern in (*VOLATILE.items(), (Change.UUID, _TOKEN), (Change.COUNTER, _NUMBER)):
+        found = (pattern.finditer(text) for text in versions)
+        if all(any(each.start() <= offset <= each.end() for each in matches) for matches in found):
+            return kind
+    return None
+
+
+def value_in(text: str) -> Change | None:
+    """Whether it has an id or a clock anywhere."""
+    return next((kind for kind, pattern in VOLATILE.items() if pattern.search(text)), None)
+
+
+def stamps_in(content: str, times: Sequence[float], *, opens_prompt: bool) -> Iterator[Stamp]:
+    """In one block. `times` are moments at which it may have been written."""
     days = [datetime.fromtimestamp(at + by, UTC) for at in times for by in (-_DAY, 0, _DAY)]
-    for index in range(text.layout.messages.start):
-        for line in _lines(text.text(index)):
-            heads = line.is_first and index == text.layout.system.start
-            for kind, start, stop in _values(line.text):
-                label = _SENTENCE_END.split(line.text[max(0, start - _NEAR) : start])[-1]
-                rest = _SENTENCE_END.split(line.text[stop : stop + _NEAR])[0]
-                value, bare = line.text[start:stop], not any(map(str.isalnum, label))
-                if bare and _SAYS_NOW.search(line.above[-_NEAR:]):
-                    label = f"{line.above[-_NEAR:]} {label}"
-                quoted = line.is_quoted or _EXAMPLE.search(label)
-                if kind is Change.UUID:
-                    tells = not quoted and (heads or not (bare or _is_logged(line.text, days)))
-                elif not any(map(str.isdigit, value)):  # a weekday
-                    is_today = any(f"{day:%A}" == value for day in days)
-                    tells = is_today and not quoted and bool(_SAYS_DAY.search(label))
-                else:
-                    recent = any(_is_on(day, value) for day in days)
-                    # In any language or place, nobody types today's date with the minute.
-                    tells = recent and _has_minutes(value) and not _FIXED.search(label)
-                    tells |= recent and not line.is_quoted and bool(_SAYS_DAY.search(label))
-                    tells |= not quoted and _tells_time(label, value, rest, heads, recent)
-                if tells:
-                    offset = line.start + start
-                    yield Stamp(index=index, offset=offset, kind=kind, label=label, value=value)
+    for line in _lines(content):
+        heads = line.is_first and opens_prompt
+        for kind, start, stop in _values(line.text):
+            label = _SENTENCE_END.split(line.text[max(0, start - _NEAR) : start])[-1]
+            rest = _SENTENCE_END.split(line.text[stop : stop + _NEAR])[0]
+            value, bare = line.text[start:stop], not any(map(str.isalnum, label))
+            if bare and _SAYS_NOW.search(line.above[-_NEAR:]):
+                label = f"{line.above[-_NEAR:]} {label}"
+            quoted = line.is_quoted or _EXAMPLE.search(label)
+            if kind is Change.UUID:
+                tells = not quoted and (heads or not (bare or _is_logged(line.text, days)))
+            elif not any(map(str.isdigit, value)):  # a weekday
+                is_today = any(f"{day:%A}" == value for day in days)
+                tells = is_today and not quoted and bool(_SAYS_DAY.search(label))
+            else:
+                recent = any(_is_on(day, value) for day in days)
+                # In any language or place, nobody types today's date with the minute.
+                tells = recent and _has_minutes(value) and not _FIXED.search(label)
+                tells |= recent and not line.is_quoted and bool(_SAYS_DAY.search(label))
+                tells |= not quoted and _tells_time(label, value, rest, heads, recent)
+            if tells:
+                yield Stamp(offset=line.start + start, kind=kind, label=label, value=value)
 
 
 def _values(line: str) -> Iterator[tuple[Change, int, int]]:

@@ -7,13 +7,10 @@ from msgspec import Struct
 
 from keepwarm.accounting.miss import Change
 from keepwarm.formats.blocks import Kind
-from keepwarm.misses.changes import VOLATILE
+from keepwarm.misses.stamps import PROGRESS, VOLATILE
 from keepwarm.misses.texts import Text
 
 _BEFORE, _AFTER = 30, 20  # characters shown around a match
-_PROGRESS = re.compile(
-    r"\b(?:turn|step|iteration|attempt|round|remaining|used|left)[ :=#]{1,3}\d[\d,]{0,12}", re.I
-)
 
 
 class Suspect(Struct, frozen=True, kw_only=True):
@@ -31,7 +28,7 @@ def suspects_in(text: Text) -> list[Suspect]:
     layout, found = text.layout, list[Suspect]()
     marked = max((index for index, _ in text.request.markers), default=-1)
     end = max(marked, layout.messages.start - 1)
-    patterns = (*VOLATILE.items(), (Change.COUNTER, _PROGRESS))
+    patterns = (*VOLATILE.items(), (Change.COUNTER, PROGRESS))
     for index in range(end + 1):
         block = text.blocks[index]
         if index in layout.messages and (block.kind, block.role) != (Kind.TEXT, "user"):

@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from keepwarm.accounting.record import Record
-from keepwarm.misses.changes import shared_length
+from keepwarm.cache.fingerprints import shared_length
 from keepwarm.misses.loss import input_cost, total
 from keepwarm.misses.texts import Excerpt, Text, excerpt_of
 from keepwarm.providers.rules import Control

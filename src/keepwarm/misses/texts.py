@@ -1,24 +1,22 @@
 """A request whose whole text is at hand, and an excerpt of where two of them differ."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import islice
-from typing import Any
 
 from msgspec import MsgspecError, Struct
 from msgspec.structs import replace
 
 from keepwarm.accounting.miss import Change, Span
+from keepwarm.cache.fingerprints import BlockPrints, Sent, are_alike, shared_length
 from keepwarm.cache.layout import Layout, Marking
 from keepwarm.errors import KeepwarmError
 from keepwarm.formats import DIALECTS
-from keepwarm.formats.blocks import Kind, format_path
+from keepwarm.formats.blocks import Kind, Section, format_path
 from keepwarm.formats.document import Document
 from keepwarm.formats.reader import Keyed, Reader
-from keepwarm.misses.changes import ALIKE, first_difference, shared_length, shared_share
-from keepwarm.misses.comparing import Comparison, Shape
-from keepwarm.misses.edits import MOST_SPANS
-from keepwarm.misses.recent import RecentRequests, SentRequest
+from keepwarm.misses.comparing import Comparison, Difference, Shape
+from keepwarm.misses.edits import MOST_SPANS, Edit, first_difference
 from keepwarm.providers.rules import DialectName, Rules
 
 _LEAD, _SHOWN = 60, 160  # characters
@@ -61,7 +59,7 @@ class Text:
         except (MsgspecError, AttributeError, LookupError, TypeError, ValueError, RecursionError):
             raise Unreadable(f"is not a request in the {dialect} dialect") from None
         self.blocks = self.request.blocks
-        self.layout = layout = Layout(
+        self.layout = Layout(
             self.request,
             rules,
             keyed=KEYED,
@@ -69,31 +67,16 @@ class Text:
             accepts=lambda _: False,
             theirs=Marking(),
         )
-        self.sent = SentRequest(
-            record="",
-            conversation="",
-            at=0.0,
-            model=model,
-            dialect=self.dialect,
-            blocks=self.blocks,
-            sections=(layout.tools, layout.system, layout.messages),
-            settings=self.request.settings,
-            request=self.request,
-            size=len(body),
-            key=None,
-        )
+        self.sent = Sent.of(self.layout, self.dialect, KEYED(model))
 
     def against(self, earlier: "Text") -> Comparison:
-        return Comparison(RecentRequests(), earlier.sent, self.layout, self.dialect, self.model)
+        return Comparison(earlier.sent, self.sent, self.layout, BlockPrints(KEYED, {}))
 
     def path(self, index: int) -> str:
         return format_path(self.dialect.path(self.request, index))
 
-    def value(self, index: int) -> Any:
-        return self.dialect.part(self.request, index).value
-
     def text(self, index: int) -> str:
-        value = self.value(index)
+        value = self.sent.content(index)
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
     @property
@@ -114,65 +97,56 @@ def excerpt_of(old: Text, new: Text, spans: Sequence[Span] | None = None) -> Exc
 
     A miss's `spans` leave out what cost nothing, such as a line that `stabilize` moved.
     """
-    if (first := _first_excerpt(old, new)) is None:
+    each = (found for section in Section for found in new.against(old).within(section))
+    places = list(islice(each, 4 * MOST_SPANS))
+    if not places or places[0].index >= min(len(old.blocks), len(new.blocks)):
         return None
-    places = list(islice(_each_place(old, new), 4 * MOST_SPANS))
-    if spans:
-        named = {(span.path, span.offset) for span in spans}
-        kept = [each for each in places if (each.path, each.offset) in named]
-        if kept and kept[0] is not places[0] and places[0].path == first.path:
-            first = kept[0]
-        places = kept
-    if places and places[0].path == first.path:
-        place = places.pop(0)
-        first = replace(first, kind=place.kind) if places and first.shape == "edited" else first
-    return replace(first, others=tuple(places[:MOST_SPANS]))
+    named = {(span.path, span.offset) for span in spans or ()}
+    kept = [each for each in places if not named or (each.path, each.offset) in named]
+    first, *others = kept or places[:1]
+    found = _first_excerpt(old, new, first, bool(others)) if first is places[0] else _excerpt(first)
+    return replace(found, others=tuple(map(_excerpt, others[:MOST_SPANS])))
 
 
-def _each_place(old: Text, new: Text) -> Iterator[Excerpt]:
-    for change in new.against(old).every(history=True):
-        edit, lead, was, now = change.edit, "", "", ""
-        if not change.is_of_text:
-            continue
-        if edit is not None and edit.offset is not None:
-            lead, was, now = edit.around(_LEAD, _SHOWN)
-        yield Excerpt(
-            path=change.path,
-            offset=change.offset,
-            kind=change.kind or Change.OTHER,
-            shape=change.shape,
-            lead=lead,
-            old=was,
-            new=now,
-        )
+def _excerpt(found: Difference) -> Excerpt:
+    lead, was, now = found.edit.around(_LEAD, _SHOWN) if found.edit else ("", "", "")
+    return Excerpt(
+        path=found.path,
+        offset=found.offset,
+        kind=found.kind or Change.OTHER,
+        shape=found.shape,
+        lead=lead,
+        old=was,
+        new=now,
+    )
 
 
-def _first_excerpt(old: Text, new: Text) -> Excerpt | None:
-    divergence = new.against(old).first_block()
-    if divergence is None or (at := divergence.index) >= min(len(old.blocks), len(new.blocks)):
-        return None
+def _first_excerpt(old: Text, new: Text, found: Difference, has_others: bool) -> Excerpt:
+    """Up to here the blocks of both have the same indexes, so the old one's fate can be told."""
+    at, shape, moved_to = found.index, found.shape, None
     before, after = old.text(at), new.text(at)
-    shape, moved_to = divergence.shape, None
-    if old.blocks[at].kind is Kind.TEXT and _alike(before, after):
+    if old.blocks[at].kind is Kind.TEXT and are_alike(before, after):
         shape = "edited"
     elif shape != "inserted" and (moved_to := _moved_to(old, new, at)):
         shape = "moved"
     elif shape == "moved":
         shape = "removed"
-    found = first_difference(old.value(at), new.value(at))
-    offset, kind = (found.offset, found.kind) if shape == "edited" else (None, Change.OTHER)
-    if offset is not None:
-        before, after = found.old, found.new
-    cut = shared_length(before, after) if shape == "edited" else 0
+    edit = first_difference(old.sent.content(at), new.sent.content(at))
+    kind = found.edit.kind if found.edit and has_others else edit.kind
+    offset, kind = (edit.offset, kind) if shape == "edited" else (None, Change.OTHER)
+    if offset is None:  # no one string differs, so the whole blocks are shown
+        same = shared_length(before, after) if shape == "edited" else 0
+        edit = Edit(kind, after, same, len(after), before[same:])
+    lead, was, now = edit.around(_LEAD, _SHOWN)
     return Excerpt(
         path=new.path(at),
         offset=offset,
         kind=kind,
         shape=shape,
         moved_to=moved_to,
-        lead=after[max(0, cut - _LEAD) : cut],
-        old=before[cut : cut + _SHOWN],
-        new=after[cut : cut + _SHOWN],
+        lead=lead,
+        old=was,
+        new=now,
     )
 
 
@@ -186,9 +160,5 @@ def _moved_to(old: Text, new: Text, at: int) -> str | None:
     if same is None and block.kind is Kind.TEXT:
         known = {each.digest for each in old.blocks}
         fresh = (i for i in later[-_SEARCHED:] if new.blocks[i].digest not in known)
-        same = next((i for i in fresh if _alike(before, new.text(i))), None)
+        same = next((i for i in fresh if are_alike(before, new.text(i))), None)
     return None if same is None else new.path(same)
-
-
-def _alike(one: str, other: str) -> bool:
-    return shared_share(*sorted((one, other), key=len)) >= ALIKE

@@ -11,8 +11,7 @@ from keepwarm.accounting.miss import Cause, Miss
 from keepwarm.accounting.record import Record
 from keepwarm.errors import KeepwarmError
 from keepwarm.formats.reader import Reader
-from keepwarm.misses.places import Place
-from keepwarm.misses.stability import STAMPS, Finding, Sender, Stability
+from keepwarm.misses.stability import STAMPS, Finding, Place, Sender, Stability
 from keepwarm.misses.texts import KEYED, Text, Unreadable
 from keepwarm.providers.catalog import Catalog
 from keepwarm.providers.rules import DialectName

@@ -14,7 +14,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from keepwarm.accounting.miss import Change
 from keepwarm.formats.reader import HEAD_BYTES
-from keepwarm.misses.changes import VOLATILE
+from keepwarm.misses.stamps import VOLATILE
 
 _MOST_LINES = 4000  # of one block
 _LONGEST = 160

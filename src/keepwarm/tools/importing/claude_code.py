@@ -11,6 +11,7 @@ from keepwarm.accounting.miss import Cause
 from keepwarm.formats import DIALECTS
 from keepwarm.formats.document import objects
 from keepwarm.formats.reply import Reply, dig
+from keepwarm.misses.causes import Sign
 from keepwarm.tools.importing.claude_code_signs import (
     drops_thinking,
     kinds_in,
@@ -18,7 +19,6 @@ from keepwarm.tools.importing.claude_code_signs import (
     signs_in,
 )
 from keepwarm.tools.importing.logged import SUMMARY, Logged, name_in, time_of
-from keepwarm.tools.importing.signs import Sign
 from keepwarm.tools.request_files import Json
 
 AGENT = "claude-code"

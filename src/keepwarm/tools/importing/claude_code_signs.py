@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from keepwarm.formats.document import objects
 from keepwarm.formats.reply import dig
+from keepwarm.misses.causes import Sign
 from keepwarm.providers.names import identify
-from keepwarm.tools.importing.signs import Sign
 from keepwarm.tools.request_files import Json
 
 # By a line's subtype, its attachment's type, its hook, its command or a kind of block in it.

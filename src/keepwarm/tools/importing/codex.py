@@ -9,10 +9,10 @@ from msgspec.structs import astuple
 
 from keepwarm.formats.openai_responses import fees_in
 from keepwarm.formats.usage import Usage
+from keepwarm.misses.causes import Sign
 from keepwarm.providers.catalog import rules_for
 from keepwarm.providers.profiles import NAMED
 from keepwarm.tools.importing.logged import Logged, name_in, time_of
-from keepwarm.tools.importing.signs import Sign
 from keepwarm.tools.request_files import Json
 
 AGENT = "codex"

@@ -6,8 +6,8 @@ from msgspec import Struct
 
 from keepwarm.accounting.miss import Cause
 from keepwarm.formats.usage import Usage
+from keepwarm.misses.causes import Sign
 from keepwarm.providers.rules import DialectName
-from keepwarm.tools.importing.signs import Sign
 from keepwarm.tools.request_files import seconds
 
 SUMMARY = ":summary"  # ends the id of a sub-agent's last call, when only its parent logged it

@@ -3,15 +3,18 @@
 from msgspec import Struct
 
 from keepwarm.accounting.miss import Cause, Miss
+from keepwarm.misses.causes import Sign, first_row, shown
 from keepwarm.misses.fixes import fix_for_agent
 from keepwarm.providers.names import identify
 from keepwarm.providers.rules import Control, Rules
 from keepwarm.tools.importing.logged import Logged
-from keepwarm.tools.importing.signs import DECISIVE, IN_HISTORY, POSSIBLE, Sign
 
 _NEGLIGIBLE = 64  # tokens; replies are counted differently when they come back as history
 _COLD = 3600  # seconds. No agent asks for a longer lifetime, so a change after that costs nothing
 _TIMED = ("claude", "gpt", "o")  # the families whose makers state how long an entry lasts
+# These change the prompt ahead of its messages, so they explain no loss that begins later.
+_EARLY = {Sign.LOGIN, Sign.TIER, Sign.EFFORT, Sign.THINKING, Sign.VERSION}
+_EARLY |= {Sign.RESUME, Sign.TOOLS, Sign.IMAGE}
 
 
 class Entry(Struct, frozen=True):
@@ -77,9 +80,8 @@ class Shortfall:
         is_exact = rules.control is Control.MARKERS or before.call.usage.cache_write
         blocks = 0 if is_exact else rules.minimum
         self._slack = max(_NEGLIGIBLE + rules.step, blocks)
-        self._early = self._read < max(
-            1, before.opening - _NEGLIGIBLE
-        )  # perhaps before any message
+        # The loss may begin before any message.
+        self._early = self._read < max(1, before.opening - _NEGLIGIBLE)
         self._signs = call.signs | _changes(before.call, call)
         # Lines also branch where nothing was undone, so the counts must show a rewind too.
         kept = branch.tokens if branch else 0
@@ -93,46 +95,38 @@ class Shortfall:
         lost = self._could - self._read
         if lost <= self._slack or (self._could < self._rules.minimum and not self._reported()):
             return None
-        against, lasted, fix = self._before.call.id, 0, None
-        miss = Miss(cause=Cause.UNEXPLAINED, lost_tokens=lost, gap=self._gap, against=against)
-        match self._why():
-            case Sign() as sign:
-                miss.cause, miss.path, fix = sign.cause, sign.place, sign.fix
-            case Entry(seconds=lasted):
-                miss.cause = Cause.EXPIRED
-            case cause, path:
-                miss.cause, miss.path = cause, path
-        miss.fix = fix or fix_for_agent(miss, self._rules, lasted)
+        reasoning = self._could - self._repeated > self._repeated - self._read
+        lapsed = None if reasoning else self._lapsed()  # the one that lost more is the cause
+        signs = self._shown(lapsed is not None, reasoning)
+        sign = first_row(signs | shown({Sign.EDITED: self._was_edited()}))
+        cause, path, fix = sign.cause, sign.place, sign.fix
+        if (reason := self._call.providers_reason) and sign > Sign.MODEL:
+            # A sign that agrees with the provider says more. To it, a tier is another model.
+            is_tier = reason[0] is Cause.MODEL_CHANGED and Sign.TIER in signs
+            agreeing = {Sign.TIER} if is_tier else {s for s in signs if s.cause is reason[0]}
+            sign = first_row(agreeing)
+            cause, path, fix = (sign.cause, sign.place, sign.fix) if agreeing else (*reason, None)
+        against = self._before.call.id
+        miss = Miss(cause=cause, path=path, lost_tokens=lost, gap=self._gap, against=against)
+        miss.fix = fix or fix_for_agent(miss, self._rules, lapsed.seconds if lapsed else 0)
         return miss
 
     def readable(self) -> int:
         """The tokens that a longer lifetime would have read. An edit may have been anywhere."""
         return min(self._repeated, self._before.opening) if self._shrank() else self._repeated
 
-    def _why(self) -> Sign | Entry | tuple[Cause, str] | None:
-        """A row has one cause. Where two share a loss, it is the one that lost more."""
-        if Sign.COMPACTION in self._signs:
-            return Sign.COMPACTION
-        reasoning = self._could - self._repeated > self._repeated - self._read
-        lapsed = None if reasoning else self._lapsed()
-        if lapsed and self._gap > _COLD:
-            return lapsed
-        if Sign.MODEL in self._signs:
-            return Sign.MODEL
-        decisive = [sign for sign in DECISIVE if self._early and sign in self._signs]
-        edits = [sign for sign in IN_HISTORY if sign in self._signs]
+    def _shown(self, lapsed: bool, reasoning: bool) -> set[Sign]:
+        """The signs that agree with the counts."""
+        logged = set(self._signs) - {Sign.REASONING} - (set() if self._early else _EARLY)
         # With markers, all is lost back to the last one that is in reach.
-        if reasoning or (self._repeated < self._could and self._rules.control is Control.MARKERS):
-            edits.append(Sign.REASONING)
-        possible = [sign for sign in POSSIBLE if self._early and sign in self._signs]
-        shown = [*decisive, *edits, *possible]
-        if reason := self._call.providers_reason:
-            if reason[0] is Cause.MODEL_CHANGED and Sign.TIER in decisive:
-                return Sign.TIER  # which the provider counts as another model
-            return next((sign for sign in shown if sign.cause is reason[0]), reason)
-        if lapsed and not decisive:
-            return lapsed
-        return shown[0] if shown else Sign.EDITED if self._was_edited() else None
+        is_cut = self._repeated < self._could and self._rules.control is Control.MARKERS
+        return logged | shown(
+            {
+                Sign.COLD: lapsed and self._gap > _COLD,
+                Sign.LAPSED: lapsed,
+                Sign.REASONING: reasoning or is_cut,
+            }
+        )
 
     def _reported(self) -> bool:
         last = self._before.call.last_turn
@@ -177,12 +171,12 @@ class Shortfall:
 def _changes(before: Logged, call: Logged) -> set[Sign]:
     """A setting counts only where the log has it for both calls."""
     changed = {sign for sign, now in call.settings.items() if before.settings.get(sign, now) != now}
-    differs = {
+    differs: dict[Sign, object] = {
         Sign.MODEL: before.model != call.model,
         Sign.TIER: _is_fast(before) != _is_fast(call),
         Sign.RESUME: (before.session, before.thread) != (call.session, call.thread),
     }
-    return changed | {sign for sign, holds in differs.items() if holds}
+    return changed | shown(differs)
 
 
 def _is_fast(call: Logged) -> bool:
