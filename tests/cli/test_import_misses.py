@@ -194,7 +194,7 @@ CODEX_CASES = {
     ),
     "reasoning that was kept": ([ASKED, (20, 31_000, 29_952, 0)], []),
     "more to a pause than to reasoning": (
-        [ASKED, (900, 29_500, 0, 0)],
+        [ASKED, (2000, 29_500, 0, 0)],
         [("expired", None, 29_500)],
     ),
     "effort": (
