@@ -24,7 +24,7 @@ def test_a_lesson_gives_each_feature_its_part():
         ]
     )
     assert memory.past_edits.tries[3] == (Cut({2: [40]}),)
-    assert memory.conversations.draws["chat"] == 0.25
+    assert memory.conversations.save().by_id["chat"].draw == 0.25
     assert memory.trust.paused(7, "chat", 0, 6.0) == {"long lifetime"}
     assert 9 in memory.drift.found
     assert memory.planner.lifetimes(7).short_until > 6
