@@ -1,7 +1,10 @@
 """A ledger, replayed with nothing but its rows, against what its calls were billed."""
 
+import gzip
 import json
+import random
 from decimal import Decimal
+from pathlib import Path
 
 import pytest
 from msgspec import to_builtins
@@ -10,10 +13,12 @@ from msgspec.structs import replace
 from benchmarks import workloads
 from benchmarks.made_up import Counted, traffic_from
 from keepwarm import Settings
+from keepwarm.accounting.record import OwnMarkers
 from keepwarm.formats.usage import Usage
 from keepwarm.tools.replay import play as playing
 from keepwarm.tools.replay.compare import compare
-from keepwarm.tools.replay.sources import from_ledger
+from keepwarm.tools.replay.rows import Row
+from keepwarm.tools.replay.sources import from_ledger, from_rows
 from tests.ledger.records import NOON, record, store
 
 CLAUDE, GPT = "claude-sonnet-4-6", "gpt-5.6"
@@ -151,7 +156,8 @@ def test_a_part_of_the_ledger_begins_with_what_was_cached_before(billed, replaye
     result = replayed(billed(with_fixed_markers(traffic("one-shots-86s")), OFF)[35:], OFF)
     assert result.replayed.share == pytest.approx(result.billed.share, rel=0.001)
     assert "1 of the calls read an entry" in " ".join(result.notes)
-    assert result.rows[-1].share <= min(row.share for row in result.rows)  # perfect foresight
+    foresight = result.rows[-1]
+    assert foresight.share == pytest.approx(min(row.share for row in result.rows))
 
 
 def test_a_ledger_can_be_played_on_a_model_with_other_markers(billed, replayed):
@@ -195,3 +201,38 @@ def test_a_row_stays_small_however_long_the_prompt(billed):
     calls = replace(calls, requests=[replace(calls.requests[0], body=json.dumps(body).encode())])
     (made,) = billed(calls, ON)
     assert len(json.dumps(to_builtins(made.own_markers))) < 1200
+
+
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_rows_that_a_release_stored_are_replayed_near_their_bill(tmp_path, release):
+    stored = Path(__file__).parents[1] / "released" / release / "home" / "ledger.db.gz"
+    (ledger := tmp_path / "ledger.db").write_bytes(gzip.decompress(stored.read_bytes()))
+    result = compare(from_ledger(ledger, None, None, ON), ON, lambda name, size: lambda: None)
+    assert result.replayed.input_usd == pytest.approx(result.billed.input_usd, rel=Decimal("0.02"))
+    assert result.rows[-1].share <= result.best.share  # perfect foresight
+
+
+@pytest.mark.parametrize("model", [CLAUDE, GPT, "gpt-5.4", "gemini-2.5-pro"])
+def test_rows_that_contradict_each_other_still_replay(model):
+    rng = random.Random(0)
+
+    def row(at):
+        tokens = rng.choice([1, 300, 2000, 2001, 50_000])
+        read, shared = rng.choice([0, tokens // 2, tokens]), rng.randrange(60_000)
+        lengths = sorted(rng.choices([0, tokens // 3, tokens // 2, tokens], k=4))
+        roles = rng.choices(["tools", "system", "user"], k=5)
+        names = rng.sample(range(30), 5)
+        prefixes = tuple(zip(names, [*lengths, tokens], roles, range(5), strict=True))
+        stored = OwnMarkers(marks=((rng.choice(lengths), "1h"),), prefixes=prefixes)
+        return Row(
+            *(at * 100, rng.choice("ab"), model, tokens, max(shared, read)),
+            kind=rng.choice(["call", "call", "ping"]),
+            read=read,
+            written={"5m": tokens - read} if tokens > read and rng.random() < 0.5 else {},
+            markers=rng.choice([stored, None]),
+        )
+
+    for _ in range(8):
+        source = from_rows([row(at) for at in range(12)], rng.choice([None, CLAUDE]), ON)
+        result = compare(source, ON, lambda name, size: lambda: None)
+        assert all(0 < each.share <= 2.1 for each in result.rows)

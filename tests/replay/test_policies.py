@@ -98,6 +98,13 @@ def test_counts_are_planned_as_the_engine_plans_their_text(keep_alive):
     assert counted.share == pytest.approx(simulated.share, rel=0.05)
 
 
+def test_foresight_follows_the_blocks_that_a_long_sessions_calls_leave_out():
+    times = [n * 10 + n // 40 * 2000 for n in range(200)]  # one hour's lifetime bridges each pause
+    counts = [Counted(at, 0, CLAUDE, 5000 + n * 300, 4700 + n * 300) for n, at in enumerate(times)]
+    least = billed(Foresight(RULES), counts).units
+    assert 0.98 < least / billed(Cache(PEERS["pydantic-ai, LangChain at 1h"]), counts).units <= 1
+
+
 def test_a_call_has_no_more_blocks_for_being_late_in_a_session():
     counts = [Counted(n * 10, 0, CLAUDE, 5000 + n * 300, 4700 + n * 300, 50) for n in range(1000)]
     sizes = [len(call.layout.blocks) for call in calls(counts)]

@@ -1,9 +1,11 @@
 """What calls would have cost under each way of marking them. `bill` prices every one."""
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from copy import copy
 from itertools import pairwise
 from math import inf
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -187,9 +189,13 @@ def token_prices(rules: Rules, lifetime: Lifetime) -> tuple[float, float]:
     return write.cost(layout) / tokens, read.cost(layout) / tokens
 
 
-# When a block was last sent, and how much dearer than its cheapest past it would have been to
-# have it cached then, for each lifetime.
-_Past = tuple[float, tuple[float, ...]]
+class _Way(NamedTuple):
+    """The cheapest way for one token through the times at which it is sent, from `at` on."""
+
+    at: float
+    is_found: bool  # others had cached it by this time, so no write is paid for
+    cost: float
+    cached: tuple[float, ...]  # the cost if it is written at this time, for each lifetime
 
 
 class Foresight:
@@ -200,36 +206,55 @@ class Foresight:
     """
 
     def __init__(self, rules: Rules) -> None:
-        self.outcome, self._rules = Outcome(), rules
+        self._outcome, self._minimum = Outcome(), rules.minimum
         self._offers = [(each.seconds, *token_prices(rules, each)) for each in rules.lifetimes]
-        self._pasts: dict[Hashable, _Past] = {}
+        self._blocks: dict[Hashable, tuple[Hashable, int, int]] = {}  # its parent, start and end
+        self._times: dict[Hashable, list[tuple[float, bool]]] = defaultdict(list)
 
     def send(self, call: Call) -> None:
         layout = call.layout
         prefixes = [(name, layout.tokens(index)) for index, name in enumerate(layout.ids)]
-        self.add(call.at, prefixes, layout.total, call.read if call.found else -1)
+        self.add(call.at, prefixes, layout.total)
+        if call.found:
+            self._times[layout.ids[call.read]].append((call.at, True))
 
-    def add(
-        self, at: float, prefixes: Sequence[tuple[Hashable, int]], total: int, found: int = -1
-    ) -> None:
-        """Each prefix has its name and length. Others have cached those up to the index `found`."""
-        units, start = 0.0, 0
-        steps: dict[_Past | None, tuple[float, _Past]] = {}  # most blocks have the same past
-        is_cacheable = bool(prefixes) and prefixes[-1][1] >= self._rules.minimum
-        for index, (name, tokens) in enumerate(prefixes if is_cacheable else ()):
-            past = (at, (0.0,) * len(self._offers)) if index <= found else self._pasts.get(name)
-            if past not in steps:
-                steps[past] = self._step(past, at)
-            price, self._pasts[name] = steps[past]
-            units, start = units + (tokens - start) * price, tokens
-        self.outcome.add(total, 0, units + total - start)
+    def add(self, at: float, prefixes: Sequence[tuple[Hashable, int]], total: int) -> None:
+        """Each prefix has its name and length. Some may be left out."""
+        parent, start = None, 0
+        if prefixes and prefixes[-1][1] >= self._minimum:
+            for name, end in prefixes:
+                if name not in self._blocks or self._blocks[name][1] < start:
+                    self._blocks[name] = parent, start, end
+                parent, start = name, end
+            self._times[parent].append((at, False))
+        self._outcome.add(total, 0, total - start)
 
-    def _step(self, past: _Past | None, at: float) -> tuple[float, _Past]:
-        """What sending a token once more adds to its cheapest way."""
-        sent_at, extras = past or (at, (inf,) * len(self._offers))
-        cached = [
-            min(write, extra + read * (1 + (at - sent_at) // seconds))
-            for extra, (seconds, write, read) in zip(extras, self._offers, strict=True)
-        ]
-        price = min(1.0, *cached)
-        return price, (at, tuple(round(cost - price, 9) for cost in cached))
+    @property
+    def outcome(self) -> Outcome:
+        """A block is sent whenever a longer prefix is, so it takes over the work done on those."""
+        units, below = 0.0, defaultdict[Hashable, list[list[_Way]]](list)
+        shortest_first = sorted(self._blocks, key=lambda name: self._blocks[name][2])
+        for name in reversed(shortest_first):
+            ways, *others = sorted(below.pop(name, [[]]), key=len, reverse=True)
+            times = [*self._times[name], *(way[:2] for other in others for way in other)]
+            latest = max((at for at, _ in times), default=-inf)
+            while ways and ways[-1].at <= latest:
+                times.append(ways.pop()[:2])
+            for at, is_found in sorted(times, key=lambda time: (-time[0], time[1])):
+                ways.append(self._earlier(ways[-1] if ways else None, at, is_found))
+            parent, start, end = self._blocks[name]
+            units += (end - start) * ways[-1].cost if ways else 0
+            below[parent].append(ways)
+        return replace(self._outcome, units=self._outcome.units + units)
+
+    def _earlier(self, later: _Way | None, at: float, is_found: bool) -> _Way:
+        later = later or _Way(at, False, 0, (inf,) * len(self._offers))
+        offers = zip(later.cached, self._offers, strict=True)
+        if is_found:
+            free = (cost - write + read for cost, (_, write, read) in offers)
+            return _Way(at, True, min(later.cost, *free), later.cached)
+        cached = tuple(
+            min(later.cost + write, cost + read * (1 + (later.at - at) // seconds))
+            for cost, (seconds, write, read) in offers
+        )
+        return _Way(at, False, min(later.cost + 1, *cached), cached)
