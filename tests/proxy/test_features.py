@@ -104,7 +104,7 @@ async def test_a_call_is_learned_from_while_its_reply_is_still_open(rig):
     rig.answer = open_stream
     await rig.start()
     async with rig.send(json=REQUEST, headers=KEY):
-        await rig.until(lambda: rig.proxy.runtime.engine.memory.entries.entries)
+        await rig.until(lambda: rig.proxy.runtime.engine.memory.planner.tree.nodes)
 
 
 async def test_a_plan_knows_of_every_reply_that_has_begun(rig, monkeypatch):

@@ -362,4 +362,4 @@ def test_three_replicas_in_rotation_cost_what_one_does(server, name, stabilize):
 
 def test_three_that_exchange_nothing_cost_more(server, monkeypatch):
     monkeypatch.setattr(replicas.Fleet, "beat", lambda _: None)
-    assert rotation_over_one(server, "documents") > 1 + replicas.TOLERANCE
+    assert rotation_over_one(server, "clock", stabilize=True) > 1 + replicas.TOLERANCE

@@ -223,9 +223,9 @@ def _anchor(layout: Layout, entries: dict[int, Entry], marked: list[int]) -> lis
 def _by_worth(layout: Layout, limits: Limits, prospects: dict[int, Prospect]) -> list[int]:
     """The places, first those where other requests are likeliest to part from this one."""
     places = [at for at in prospects if layout.markable(at)]
-    worth = {}
+    worth, section_stops = {}, (layout.tools.stop, layout.messages.start)
     for at, following in pairwise(places):
-        is_end = at in limits.hinted or at + 1 in (layout.tools.stop, layout.messages.start)
+        is_end = at in limits.hinted or any(at < stop <= following for stop in section_stops)
         # With no evidence, requests part after a section, or before the last part of a message.
         is_last_but_one = at + 1 == layout.last and layout.blocks[at].role != "assistant"
         parting = max(0, prospects[at].chance - prospects[following].chance)
