@@ -165,14 +165,13 @@ class _Diagnosis:
         self._extended = last if extends else None  # a branch has only part of that request
 
     def miss(self) -> Miss | None:
-        if self._parsed.stateful:
-            loss = self._to_a_change() or self._of_stored_turns()
-        else:
-            loss = self._to_a_change() or self._of_an_entry() or self._never_cached()
-            loss = loss or self._by_the_bill() or self._to_a_summary()
+        loss = self._to_a_change()
+        if not self._parsed.stateful:
+            loss = loss or self._of_an_entry() or self._never_cached()
+        loss = loss or self._by_the_bill() or self._to_a_summary()
         if loss is None:
             return None
-        sign = first_row(shown(loss.signs | self._doubts()))
+        sign = first_row(shown(loss.signs) | shown(self._doubts()))
         if sign is Sign.KEY_MOVED and self._last is None:
             return None  # keepwarm spreads a hot prefix over several keys on purpose
         # The bill has the last word: what the previous call had cached is all accounted for.
@@ -198,15 +197,14 @@ class _Diagnosis:
         served = self._reply.model and self._services.memory.keyed(self._reply.model)
         is_known = _is_known(self._services.catalog.resolve(parsed.model)[0])
         total = self._usage.total_input  # if more was sent and less counted, some was left out
-        doubts: dict[Sign, object] = {
+        is_short = extended and total < extended.cached - _NEGLIGIBLE
+        return {
             Sign.KEY_MOVED: has_moved and self._planned.key,
             Sign.KEY_DIFFERS: has_moved,
             Sign.SERVED_BY_ANOTHER: last and served and last.served_model not in (0, served),
             Sign.COMPACTED_BY_SERVER: extended and total < extended.tokens * _MOST_LEFT,
+            Sign.TOO_LITTLE_KNOWN: is_short or not is_known,
         }
-        if not is_known or (extended and total < extended.cached - _NEGLIGIBLE):
-            doubts[Sign.TOO_LITTLE_KNOWN] = True
-        return doubts
 
     # Something differs from the request before
 
@@ -359,35 +357,27 @@ class _Diagnosis:
         return self._up_to(shared, signs, since) if any(signs.values()) else None
 
     def _by_the_bill(self) -> _Loss | None:
-        """A loss that the known entries do not show."""
-        last, own = self._extended, self._parsed.layout
-        if last is None or not self._is_same or self._planned.repairs:
+        """A loss that no known entry shows, as where the provider holds the earlier turns."""
+        parsed, last, is_free = self._parsed, self._extended, self._real.bill.is_free
+        is_stored, thread = parsed.stateful, parsed.thread
+        if last is None or not (is_stored or (self._is_same and not self._planned.repairs)):
             return None
-        if not self._falls_short(last.cached, _PATCHY * self._real.bill.is_free):
-            return None
-        is_late = self._parsed.at - last.at >= last.seconds
-        sign = Sign.LAPSED if is_late else Sign.TOO_LITTLE_KNOWN
-        path = self._path(own, own.messages[last.messages - 1])
-        return _Loss(last.cached, {sign: True}, path, last.at, last)
-
-    def _of_stored_turns(self) -> _Loss | None:
-        """The provider holds the earlier turns, so only their count and their time are known."""
-        if (last := self._extended) is None:
-            return None
-        parsed, thread, rules = self._parsed, self._parsed.thread, self._rules
-        tokens = last.cached if self._real.bill.is_free else last.tokens
-        if tokens < rules.minimum or not self._falls_short(tokens, _PATCHY):
+        tokens = last.tokens if is_stored and not is_free else last.cached
+        margin = _PATCHY * (is_stored or is_free)
+        if tokens < self._rules.minimum or not self._falls_short(tokens, margin):
             return None
         # In a thread that was not seen from its start, there may be a marker on the request.
         is_marked = self._planned.marking.markers or thread is None or thread.automatic
         was_written = tokens - last.cached <= max(tokens * _PATCHY, _NEGLIGIBLE)
-        needs_markers = parsed.in_thread and rules.control is Control.MARKERS
+        needs_markers = is_stored and parsed.in_thread and self._rules.control is Control.MARKERS
         signs: dict[Sign, object] = {
-            Sign.LAPSED: parsed.at - last.at > last.seconds,
+            Sign.LAPSED: parsed.at - last.at >= last.seconds,
             Sign.UNMARKED: needs_markers and not (is_marked and was_written),
-            Sign.UNCHANGED: True,
+            Sign.UNCHANGED if is_stored else Sign.TOO_LITTLE_KNOWN: True,
         }
-        return _Loss(tokens, signs, None, last.at, last)
+        end = parsed.layout.messages.start + last.messages - 1
+        path = None if is_stored else self._path(parsed.layout, end)
+        return _Loss(tokens, signs, path, last.at, last)
 
     # Lengths
 

@@ -35,6 +35,7 @@ VOLATILE = {
 _NUMBER = re.compile(r"\d+(?:[.,]\d+)*")
 # Such as req_011CUk3Jd9sLqZ: a long run in which letters and digits keep taking turns.
 _TOKEN = re.compile(r"(?<![^\W_])(?=[a-z0-9]{12})[a-z]*+(?:\d++[a-z]++){2}[a-z0-9]*", re.IGNORECASE)
+TIME_OF_DAY = re.compile(r"\d:\d\d:\d\d|\d[T ]\d\d:\d\d")
 PROGRESS = re.compile(
     r"\b(?:turn|step|iteration|attempt|round|remaining|used|left)[ :=#]{1,3}\d[\d,]{0,12}", re.I
 )

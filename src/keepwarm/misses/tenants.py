@@ -5,10 +5,10 @@ from collections import Counter
 
 from keepwarm.accounting.miss import Change
 from keepwarm.misses.edits import Edit
+from keepwarm.misses.stamps import TIME_OF_DAY
 
 _FEW = 3  # more openings than this, with one conversation each, are made afresh for each
 _VALUES = (Change.CLOCK, Change.UUID, Change.COUNTER)
-_TIME_OF_DAY = re.compile(r"\d:\d\d:\d\d|\d[T ]\d\d:\d\d")
 _NAMES_TENANT = re.compile(
     r"\b(?:tenant|org|organi[sz]ation|company|brand|shop|store|workspace)(?![a-z])", re.IGNORECASE
 )
@@ -55,7 +55,7 @@ def _is_per_conversation(edit: Edit) -> bool:
 
 
 def _is_clock(edit: Edit) -> bool:
-    return edit.kind is Change.CLOCK and bool(_TIME_OF_DAY.search(_as_it_is(edit)))
+    return edit.kind is Change.CLOCK and bool(TIME_OF_DAY.search(_as_it_is(edit)))
 
 
 def _names_tenant(edit: Edit) -> bool:
