@@ -321,7 +321,8 @@ class _Diagnosis:
         if deepest > live and self._is_unread(deepest):
             entry, shared_at = entries[deepest], self._decision.shared_at
             # If a longer-lived entry went unread too, a longer lifetime would not have helped.
-            if not (is_live_unread and entries[live].seconds > entry.seconds):
+            # An automatic cache has only one lifetime, though the guess at it changes.
+            if entry.is_free or not (is_live_unread and entries[live].seconds > entry.seconds):
                 # Under a rollout, an entry can expire while calls that have no marker go past it.
                 is_bare = self._rules.control is Control.MARKERS and not billed.kept
                 is_recent = shared_at is not None and self._parsed.at - shared_at < entry.seconds
