@@ -4,8 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from keepwarm.accounting.events import LedgerReconciled, TokenUsage
-    from keepwarm.accounting.record import Record
+    from keepwarm.accounting.record import LedgerReconciled, Record, TokenUsage
     from keepwarm.agent.conversation import Conversation
     from keepwarm.agent.prompt import Prompt
     from keepwarm.clients import wrap
@@ -15,7 +14,7 @@ if TYPE_CHECKING:
     from keepwarm.engine.core import Engine
     from keepwarm.engine.hinting import hints
     from keepwarm.errors import BudgetExceeded, ConfigError, KeepwarmError
-    from keepwarm.formats.usage import Usage
+    from keepwarm.formats.reply import Usage
     from keepwarm.runtime import flush, session_totals, subscribe
     from keepwarm.settings import Settings
 
@@ -52,12 +51,12 @@ _HOMES = {
     "Conversation": "agent.conversation",
     "Engine": "engine.core",
     "KeepwarmError": "errors",
-    "LedgerReconciled": "accounting.events",
+    "LedgerReconciled": "accounting.record",
     "Prompt": "agent.prompt",
     "Record": "accounting.record",
     "Settings": "settings",
-    "TokenUsage": "accounting.events",
-    "Usage": "formats.usage",
+    "TokenUsage": "accounting.record",
+    "Usage": "formats.reply",
     "flush": "runtime",
     "hints": "engine.hinting",
     "instrument": "clients.everywhere",

@@ -4,7 +4,7 @@ import json
 import random
 
 from keepwarm.accounting.miss import Cause, Miss
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 from keepwarm.ledger.location import locate
 from keepwarm.runtime.folders import data_dir
 from tests.cli.test_import import turn

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from keepwarm.accounting.record import Record
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 from keepwarm.ledger.database import Ledger
 from keepwarm.ledger.rows import to_row
 from keepwarm.tools.importing.files import zstd

@@ -6,7 +6,7 @@ from contextlib import closing
 import pytest
 from sqlalchemy import select
 
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 from keepwarm.ledger import pruning, schema
 from keepwarm.ledger.captures import CaptureWriter, capture_folder
 from keepwarm.ledger.database import Ledger

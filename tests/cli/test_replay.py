@@ -4,7 +4,7 @@ from decimal import Decimal
 import pytest
 
 from keepwarm import Engine, Settings
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 from keepwarm.simulator import Simulator, VirtualClock
 from keepwarm.tools.replay.filler import prose
 from tests.ledger.records import NOON, record, store

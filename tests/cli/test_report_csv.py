@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from keepwarm.accounting.record import Flag
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 from keepwarm.runtime.folders import data_dir
 from tests.ledger.records import NOON, record, store
 

@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import pytest
 
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 from keepwarm.runtime.folders import data_dir
 from tests.ledger.records import NOON, record, store
 

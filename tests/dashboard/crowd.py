@@ -3,7 +3,7 @@
 from decimal import Decimal
 
 from keepwarm.accounting.miss import Cause, Change, Miss
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 from tests.ledger.records import NOON, record, store
 
 FIX = "Move the clock to the newest message."

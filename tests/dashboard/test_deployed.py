@@ -16,7 +16,7 @@ from keepwarm.accounting.miss import Cause, Miss
 from keepwarm.cli import app
 from keepwarm.cli.display import dollars, percent
 from keepwarm.dashboard.views import VIEWS
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 from keepwarm.ledger.location import locate
 from tests.ledger.records import NOON, record, store
 from tests.support.nginx import NAME, need_nginx, tls_proxy

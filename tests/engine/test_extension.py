@@ -6,7 +6,7 @@ import random
 import pytest
 
 from keepwarm import Engine, hints
-from keepwarm.formats.history import History, Slicer
+from keepwarm.formats.document import History, Slicer
 from tests.support.calls import ANTHROPIC, CHAT, KEY, assistant, claude, gpt, text, user
 
 STYLES = [{}, {"indent": 1}, {"separators": (",", ":")}]

@@ -3,7 +3,7 @@ import zlib
 
 import pytest
 
-from keepwarm.formats.codings import decoder_for
+from keepwarm.formats.framing import decoder_for
 
 TEXT = b'data: {"usage": {}}\n\n' * 50
 

@@ -12,9 +12,8 @@ import pytest
 import keepwarm
 from keepwarm import Conversation, Engine, KeepwarmError, Prompt, Settings
 from keepwarm.formats import DIALECTS
-from keepwarm.formats.base import Dialect
+from keepwarm.formats.base import Dialect, text_part
 from keepwarm.formats.blocks import Run, Section
-from keepwarm.formats.common import text_part
 from keepwarm.formats.reply import Counts
 from keepwarm.tools.probe.target import find_target
 
@@ -133,7 +132,7 @@ def test_a_call_loads_no_conversation_code():
     program = "import keepwarm, sys; keepwarm.wrap, keepwarm.Engine(); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert "keepwarm.formats.gemini" in loaded
-    unwanted = r"keepwarm\.(agent|formats\.(\w+\.conversation|assembly|writer|turns))"
+    unwanted = r"keepwarm\.(agent|formats\.(\w+\.conversation|writer|turns))"
     assert [name for name in loaded if re.match(unwanted, name)] == []
 
 

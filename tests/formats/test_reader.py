@@ -12,6 +12,7 @@ import msgspec
 from xxhash import xxh3_128_digest
 
 from keepwarm.formats import DIALECTS, dialect_for
+from keepwarm.formats.base import take_markers
 from keepwarm.formats.blocks import (
     _HIDDEN_TYPES,
     _MEDIA_KEYS,
@@ -21,9 +22,7 @@ from keepwarm.formats.blocks import (
     Kind,
     Section,
 )
-from keepwarm.formats.common import take_markers
-from keepwarm.formats.document import Document
-from keepwarm.formats.history import Slicer
+from keepwarm.formats.document import Document, Slicer
 from keepwarm.formats.reader import Keyed, Reader
 from keepwarm.providers.catalog import rules_for
 from tests.support.data import recorded

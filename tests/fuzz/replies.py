@@ -14,8 +14,7 @@ from keepwarm import Engine
 from keepwarm.engine.faults import Notices
 from keepwarm.engine.meter import Meter
 from keepwarm.formats import DIALECTS
-from keepwarm.formats.codings import decoder_for
-from keepwarm.formats.framing import DONE, AwsEvents, ServerSentEvents
+from keepwarm.formats.framing import DONE, AwsEvents, ServerSentEvents, decoder_for
 from keepwarm.ledger.rows import to_row
 from keepwarm.ledger.schema import to_columns
 

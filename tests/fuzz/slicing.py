@@ -4,8 +4,7 @@ import json
 
 from msgspec import DecodeError
 
-from keepwarm.formats.document import Document, decoded
-from keepwarm.formats.history import Slicer
+from keepwarm.formats.document import Document, Slicer, decoded
 
 KEYS = [b'"messages"', b'"input"', b'"contents"', b'"a"', b'"m\\u0065ssages"', b'"x\\"messages"']
 SCALARS = [

@@ -14,7 +14,7 @@ import pytest
 
 from keepwarm.accounting.prices import PriceBook
 from keepwarm.accounting.record import Record
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 from keepwarm.ledger.database import Ledger
 from keepwarm.ledger.journal import journal_folder
 from keepwarm.ledger.journal_lines import from_line

@@ -14,7 +14,7 @@ from sqlalchemy import select
 
 from keepwarm import Engine, Settings
 from keepwarm.accounting.prices import PriceBook
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 from keepwarm.ledger import journal as journals
 from keepwarm.ledger import schema
 from keepwarm.ledger.backlog import Backlog

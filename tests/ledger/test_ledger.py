@@ -13,7 +13,7 @@ from sqlalchemy import create_engine
 
 from keepwarm import sqlite_files
 from keepwarm.errors import ConfigError, KeepwarmError
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 from keepwarm.ledger import backlog, migrations, schema
 from keepwarm.ledger.location import locate
 from keepwarm.ledger.rows import to_row

@@ -10,7 +10,7 @@ import pytest
 from sqlalchemy import MetaData, Table, delete, select
 
 from keepwarm.accounting.record import OwnMarkers
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 from keepwarm.ledger import migrations, schema, views
 from keepwarm.ledger.database import Ledger
 from keepwarm.ledger.totals import Selection, summarize

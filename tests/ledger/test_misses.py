@@ -6,7 +6,7 @@ from sqlalchemy.dialects import sqlite
 
 from keepwarm.accounting.miss import Cause, Miss
 from keepwarm.accounting.record import Flag
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 from keepwarm.ledger.database import Ledger
 from keepwarm.ledger.misses import latest_example, other_findings, ranked_causes
 from keepwarm.ledger.totals import Selection

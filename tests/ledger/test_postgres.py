@@ -13,7 +13,7 @@ import keepwarm
 from keepwarm import KeepwarmError, Settings
 from keepwarm.accounting.miss import Cause, Miss
 from keepwarm.errors import ConfigError
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 from keepwarm.ledger import backlog, schema
 from keepwarm.ledger.database import Ledger
 from keepwarm.ledger.journal import journal_folder

@@ -8,7 +8,7 @@ from decimal import Decimal
 import pytest
 from sqlalchemy import delete, func, select, update
 
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 from keepwarm.ledger import schema, views
 from keepwarm.ledger.database import Ledger
 from keepwarm.ledger.imports import RevisableLedger, revised

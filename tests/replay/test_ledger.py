@@ -14,7 +14,7 @@ from benchmarks import workloads
 from benchmarks.made_up import Counted, traffic_from
 from keepwarm import Settings
 from keepwarm.accounting.record import OwnMarkers
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 from keepwarm.tools.replay import play as playing
 from keepwarm.tools.replay.compare import compare
 from keepwarm.tools.replay.rows import Row

@@ -13,8 +13,7 @@ from msgspec.structs import replace
 from keepwarm import ConfigError, Settings
 from keepwarm.runtime import runtime_for
 from keepwarm.runtime.config import load_settings, settings_in_force
-from keepwarm.settings import Budgets
-from keepwarm.settings.layers import overlay
+from keepwarm.settings import Budgets, overlay
 
 OPERATORS = """
 stabilize = true

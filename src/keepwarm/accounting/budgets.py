@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from keepwarm.accounting.counters import Change, Counters, Spent
 from keepwarm.errors import BudgetExceeded
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 from keepwarm.settings import Settings
 
 DAY = 86_400

@@ -1,11 +1,10 @@
 """What the genai-prices table cannot say, or does not. Each entry names its source."""
 
-import re
 from collections.abc import Mapping
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
-from keepwarm.formats.usage import Fee
+from keepwarm.formats.reply import Fee
 from keepwarm.providers.names import NEWEST, Model
 
 # A virtual clock, which starts near 1970, is priced as on this day.
@@ -24,7 +23,6 @@ _PREMIUM = Decimal("1.1")
 
 # https://developers.openai.com/api/docs/guides/your-data. Other regions may only store data.
 _OPENAI_PROCESSES_IN = ("us", "eu")
-_OPENAI_REGION = re.compile(r"https://([a-z]{2})\.api\.openai\.com(?:[:/]|$)")
 # https://developers.openai.com/api/docs/pricing#built-in-tools
 _PREVIEW_WITHOUT_REASONING = Decimal(25)
 
@@ -99,12 +97,6 @@ def residency_factor(profile: str, model: Model, region: str | None) -> Decimal:
     newer_gpt = model.family == "gpt" and (5, 4) <= model.version < NEWEST
     dearer = model.family == "claude" or (newer_gpt and region in _OPENAI_PROCESSES_IN)
     return _PREMIUM if dearer else Decimal(1)
-
-
-def region_of(origin: str) -> str | None:
-    """That of one of OpenAI's data residency addresses."""
-    found = _OPENAI_REGION.match(origin)
-    return found[1] if found else None
 
 
 def is_dearer_tier(model: Model, tier: str | None) -> bool:

@@ -17,7 +17,7 @@ from keepwarm.accounting.price_overrides import (
     regional_factor,
     tier_factor,
 )
-from keepwarm.formats.usage import MEDIA_KINDS, Fee
+from keepwarm.formats.reply import MEDIA_KINDS, Fee
 from keepwarm.providers.names import Model, identify
 from keepwarm.providers.profiles import Profile
 

@@ -15,7 +15,7 @@ from keepwarm.accounting.price_overrides import (
     residency_factor,
     tier_factor,
 )
-from keepwarm.formats.usage import MEDIA_KINDS, Usage
+from keepwarm.formats.reply import MEDIA_KINDS, Usage
 from keepwarm.providers.catalog import Catalog, rules_for
 from keepwarm.providers.names import Model, identify
 from keepwarm.providers.profiles import NAMED, Profile

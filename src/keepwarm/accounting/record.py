@@ -1,8 +1,12 @@
-"""What is known about one finished call. It holds no credential, and no prompt unless asked."""
+"""What is known about one finished call, and the events in which subscribers are told of it.
 
+A record holds no credential, and no prompt unless asked.
+"""
+
+from collections.abc import Callable
 from decimal import Decimal
 from enum import StrEnum
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -10,8 +14,7 @@ from msgspec.structs import replace
 from keepwarm.accounting.miss import Miss
 from keepwarm.accounting.price_overrides import is_dearer_tier
 from keepwarm.accounting.prices import PriceBook
-from keepwarm.formats.reply import Counts
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Counts, Usage
 from keepwarm.lazy import lazy
 from keepwarm.providers.names import identify
 
@@ -277,3 +280,37 @@ class Record(Struct, kw_only=True, dict=True):
             at=self.at,
             media={} if other_model else self.media,
         )
+
+
+class TokenUsage(Struct, frozen=True):
+    """One for each ledger row. `usage` is None when the provider reported none."""
+
+    type: ClassVar[str] = "token_usage"
+    record: Record
+
+    @property
+    def usage(self) -> Usage | None:
+        return self.record.usage
+
+    @property
+    def cost(self) -> Decimal | None:
+        return self.record.cost
+
+
+class LedgerReconciled(Struct, frozen=True):
+    """The estimate made before a call, against what the provider reported after it."""
+
+    type: ClassVar[str] = "ledger_reconciled"
+    record: Record
+    usage: Usage
+    estimated_input: int
+    estimated_read: int
+
+    @property
+    def error(self) -> int:
+        """Input tokens reported, less those estimated."""
+        return self.usage.total_input - self.estimated_input
+
+
+Event = TokenUsage | LedgerReconciled
+Subscriber = Callable[[Event], object]

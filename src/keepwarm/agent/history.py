@@ -8,7 +8,7 @@ from keepwarm.agent.context import Context
 from keepwarm.agent.state import Said
 from keepwarm.agent.tools import RESERVED, tool_in
 from keepwarm.errors import ConversationError
-from keepwarm.formats.common import take_markers
+from keepwarm.formats.base import take_markers
 from keepwarm.formats.document import Json
 from keepwarm.formats.turns import Call, Exchange, Head, Input, Tool, plain
 from keepwarm.formats.writer import Earlier, Writer, is_deferred

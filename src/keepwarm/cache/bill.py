@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from keepwarm.cache.layout import Layout, Marker, Marking
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 from keepwarm.providers.rules import Control, Rules
 
 # An automatic cache keeps every prefix. The model follows those that end with so many last blocks.

@@ -14,8 +14,8 @@ from keepwarm.engine.call import Call
 from keepwarm.engine.core import Engine
 from keepwarm.engine.hinting import Hints
 from keepwarm.errors import KeepwarmError
-from keepwarm.formats.assembly import Assembly, error_in
 from keepwarm.formats.base import Dialect
+from keepwarm.formats.writer import Assembly, error_in
 from keepwarm.providers.catalog import Catalog
 from keepwarm.providers.names import identify
 from keepwarm.providers.profiles import HOMES, NAMED

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import asdict
 
-from keepwarm.accounting.events import Event
+from keepwarm.accounting.record import Event
 from keepwarm.cli import run_child
 from keepwarm.cli.common import printable
 from keepwarm.cli.display import dollars, percent

@@ -4,7 +4,6 @@ from decimal import Decimal
 
 from msgspec.structs import replace
 
-from keepwarm.accounting.price_overrides import region_of
 from keepwarm.accounting.record import Flag, Record
 from keepwarm.cache.bill import Entry
 from keepwarm.cache.layout import Layout
@@ -14,10 +13,8 @@ from keepwarm.engine.keepalive.pinging import token_price
 from keepwarm.engine.own_markers import own_markers
 from keepwarm.engine.services import Services
 from keepwarm.engine.values import Answered, Planned
-from keepwarm.formats import stated_cost
 from keepwarm.formats.blocks import format_path
-from keepwarm.formats.reply import Counts, Reply
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Counts, Reply, Usage, stated_cost
 from keepwarm.planning.decisions import Decision, Option, is_alike, recounted
 from keepwarm.planning.lessons import Billed, booked, checked
 from keepwarm.providers.names import identify
@@ -98,9 +95,9 @@ def _add_reply(record: Record, answered: Answered, reply: Reply) -> None:
     record.service_tier = reply.service_tier
     record.raw_usage = reply.usage or None
     if counts is None:
-        record.reported_cost = stated_cost.of(reply, answered.headers)
+        record.reported_cost = stated_cost(reply, answered.headers)
         return
-    counts.region = counts.region or region_of(parsed.endpoint.origin)
+    counts.region = counts.region or parsed.endpoint.region
     counts.total_input = _total_input(counts, planned)
     real = planned.decision.real if planned.decision else None
     default = parsed.rules.lifetimes[0].name

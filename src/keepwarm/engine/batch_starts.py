@@ -9,7 +9,7 @@ from keepwarm.bounded import Bounded
 from keepwarm.cache.bill import cost_of
 from keepwarm.cache.tree import Lesson, World
 from keepwarm.formats.reader import Keyed
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 from keepwarm.planning.lessons import Billed
 from keepwarm.planning.places import Sender
 from keepwarm.providers.rules import Rules

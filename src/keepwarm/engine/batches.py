@@ -31,9 +31,8 @@ from keepwarm.formats.batches import (
     limits_in,
     states_in,
 )
-from keepwarm.formats.codings import Decoder, decoder_for
-from keepwarm.formats.reply import Reply
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.framing import Decoder, decoder_for
+from keepwarm.formats.reply import Reply, Usage
 from keepwarm.providers.names import identify
 
 _EDITS = frozenset(["markers in a batch"])

@@ -27,7 +27,7 @@ from keepwarm.engine.faults import Notices
 from keepwarm.engine.values import Parsed, Planned
 from keepwarm.errors import BudgetExceeded
 from keepwarm.formats.blocks import Kind
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 from keepwarm.patience import Patience
 from keepwarm.settings import Settings
 

@@ -7,7 +7,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from keepwarm.accounting.counters import Counters
-from keepwarm.accounting.events import Subscriber
+from keepwarm.accounting.record import Subscriber
 from keepwarm.engine.batches import batch_call
 from keepwarm.engine.budgeting import bounds_of
 from keepwarm.engine.call import Call, begin

@@ -19,8 +19,7 @@ from keepwarm.engine.services import Services
 from keepwarm.engine.values import Answered, Compared, Planned
 from keepwarm.formats.base import MARKED
 from keepwarm.formats.blocks import IMAGES, Kind, Section, format_path
-from keepwarm.formats.reply import Reply
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Reply, Usage
 from keepwarm.misses.causes import Sign, first_row, shown
 from keepwarm.misses.comparing import Comparison, Difference
 from keepwarm.misses.edits import MOST_SPANS

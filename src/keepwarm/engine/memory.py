@@ -23,7 +23,7 @@ from keepwarm.engine.stabilize.drift import Drift, Drifted
 from keepwarm.engine.stabilize.outlines import Outlined, Outlines, SavedOutlines
 from keepwarm.engine.trust import Rejected, Rejection, Trust
 from keepwarm.errors import KeepwarmError
-from keepwarm.formats.history import Slicer
+from keepwarm.formats.document import Slicer
 from keepwarm.formats.reader import Keyed, Reader
 from keepwarm.planning.lessons import Accepted, Billed
 from keepwarm.planning.places import Sender

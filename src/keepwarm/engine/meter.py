@@ -5,8 +5,7 @@ from typing import Any
 
 from keepwarm.engine.faults import Notices
 from keepwarm.formats.base import Dialect
-from keepwarm.formats.codings import decoder_for
-from keepwarm.formats.framing import DONE, Frame, Framer, framer_for
+from keepwarm.formats.framing import DONE, Frame, Framer, decoder_for, framer_for
 from keepwarm.formats.reply import Reply, is_error
 
 

@@ -11,7 +11,7 @@ from keepwarm.engine.values import Planned
 from keepwarm.formats.base import REQUEST_MARKER_PATH
 from keepwarm.formats.blocks import format_path
 from keepwarm.formats.reader import Keyed
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 from keepwarm.planning.decisions import Decision
 from keepwarm.providers.rules import Lifetime
 

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Mapping
 
 from keepwarm.accounting.counters import Counters, MemoryCounters
-from keepwarm.accounting.events import Event, LedgerReconciled, Subscriber, TokenUsage
 from keepwarm.accounting.prices import PriceBook
-from keepwarm.accounting.record import Record
+from keepwarm.accounting.record import Event, LedgerReconciled, Record, Subscriber, TokenUsage
 from keepwarm.engine.budgeting import Budgeting
 from keepwarm.engine.faults import Listeners
 from keepwarm.engine.keepalive.pinging import KeepAlive

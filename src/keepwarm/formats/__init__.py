@@ -2,7 +2,7 @@
 
 A folder's `__init__.py` is what a call needs. Its `conversation.py` is loaded only for a
 `Conversation`. The files beside the folders are shared. A format that is only metered can be one
-file, with a name and the five abstract methods.
+file, with a name and the four abstract methods.
 """
 
 from functools import lru_cache

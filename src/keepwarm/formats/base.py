@@ -1,27 +1,35 @@
-"""What every wire format offers. Nothing above this package knows a vendor's field names."""
+"""What every wire format offers, and the pieces that several have in common.
 
+Nothing above this package knows a vendor's field names.
+"""
+
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from enum import StrEnum
 from importlib import import_module
+from itertools import chain
 from typing import TYPE_CHECKING, Any, ClassVar, cast
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
-from msgspec import json
+from msgspec import Struct, json
 
 from keepwarm.errors import KeepwarmError
-from keepwarm.formats import stated_cost
 from keepwarm.formats.blocks import Block, Kind, Part, Request, Run, Section, Separator
-from keepwarm.formats.common import (
-    Cheapest,
-    any_server_tool,
-    cache_control,
-    lifetime_of,
-    tool_types,
-)
-from keepwarm.formats.document import Document, Json, Path, closed, opened
-from keepwarm.formats.reply import Counts, Reply, dig, tier_named
+from keepwarm.formats.document import Document, Json, Path, closed, objects, opened
+from keepwarm.formats.reply import Counts, Reply, dig, stated_cost, tier_named
 from keepwarm.providers.rules import Control, DialectName, Endpoint, Rules
+
+FEW_TOKENS = 16  # the lowest output limit that OpenAI's reasoning models take
+VOLATILE_SUFFIX = '\n\n<agent-context kind="volatile"'  # how a Conversation begins one
+# Tools that the caller runs. Any other type, one unknown today included, may run on the server.
+_CLIENT_TOOL = re.compile(
+    r"function|custom|local_shell|apply_patch|(bash|text_editor|computer|memory)_\d+"
+)
+MARKERS = ("cache_control", "prompt_cache_breakpoint")
+# Not arguments or schemas, where a field with a marker's name would be the user's own data.
+HOLDERS = ("content", "source", "output", "function", "tool_references")
+_WAYS_TO_MARKERS = frozenset(MARKERS + HOLDERS)
 
 if TYPE_CHECKING:
     from keepwarm.formats.writer import Writer
@@ -38,6 +46,95 @@ _TOKENS = (
     ("continuationToken",),
     ("continuation_token",),
 )
+
+
+class Cheapest(Struct, frozen=True):
+    """A request that touches the cache as another does, and generates next to nothing."""
+
+    document: Document
+    output: int  # the most tokens that it can generate
+
+
+def limited(document: Document, path: Path, least: int, thinking: Any = None) -> Cheapest:
+    # A thinking budget is part of the cache's identity, and the limit has to exceed it.
+    budget = thinking.get("budget_tokens") if isinstance(thinking, dict) else None
+    output = budget + 1 if isinstance(budget, int) else least
+    return Cheapest(document.set(path, output), output)
+
+
+class _Tool(Struct):
+    type: Any = None
+
+
+_read_tool = json.Decoder(_Tool).decode
+
+
+def tool_types(document: Document, *path: str) -> list[Any]:
+    return [_read_tool(tool).type for tool in document.items(*path)[0]]
+
+
+def any_server_tool(types: Iterable[Any]) -> bool:
+    return not all(_CLIENT_TOOL.fullmatch(str(each or "custom")) for each in types)
+
+
+def tools_in_history(document: Document, key: str, *signs: bytes) -> Iterator[Json]:
+    """Tools can also be defined in mid-conversation. Only a history that has one is decoded."""
+    history = bytes(closed(document.node(key)))
+    if not any(sign in history for sign in signs):
+        return
+    for item in objects(json.decode(history)):
+        yield from objects(item.get("tools"))
+        added = objects([block.get("tool") for block in objects(item.get("content"))])
+        yield from objects([tool.get("definition") for tool in added])
+
+
+def blocks_in(request: Json) -> list[Json]:
+    """Those of a decoded request's messages."""
+    return [
+        block for turn in objects(request.get("messages")) for block in objects(turn.get("content"))
+    ]
+
+
+def marked_text(text: str) -> list[Json]:
+    return [{"type": "text", "text": text, "cache_control": cache_control(None)}]
+
+
+def cache_control(ttl: str | None) -> dict[str, str]:
+    return {"type": "ephemeral", "ttl": ttl} if ttl else {"type": "ephemeral"}
+
+
+def lifetime_of(marker: Any) -> str | None:
+    """The lifetime that a marker names: "" for the default, None if it is no marker."""
+    return str(marker.get("ttl") or "") if isinstance(marker, dict) else None
+
+
+def take_markers(value: Any) -> tuple[str, ...]:
+    """Remove the markers from a block and from the blocks in it, and list their lifetimes."""
+    if type(value) is list:
+        return tuple(chain.from_iterable(map(take_markers, value)))
+    found: tuple[str, ...] = ()
+    if type(value) is dict and not _WAYS_TO_MARKERS.isdisjoint(value):
+        for key in HOLDERS:
+            if key in value and type(value[key]) is not str:
+                found += take_markers(value[key])
+        for key in MARKERS:
+            if key in value and (ttl := lifetime_of(value.pop(key))) is not None:
+                found += (ttl,)
+    return found
+
+
+def tie_to_call(part: Part, call: Any, caller: Any = None) -> Part:
+    """Note the tool call that `part` belongs to, and who made it if the part says so."""
+    part.call = None if call is None else str(call)
+    part.by_code = isinstance(caller, dict) and caller.get("type") != "direct"
+    return part
+
+
+def text_part(text: Any, index: int | None, role: str, markers: tuple[str, ...] = ()) -> Part:
+    # Providers refuse a marker on blank text.
+    markable = isinstance(text, str) and bool(text) and not text.isspace()
+    markable = markable and not text.startswith(VOLATILE_SUFFIX)
+    return Part(Kind.TEXT, text, index, role, markable, markers)
 
 
 class NotePlace(StrEnum):
@@ -62,6 +159,7 @@ class Dialect(ABC):
     text_type: ClassVar[str | None] = "text"  # the `type` of a text block
     tools_path: ClassVar[tuple[str, ...]] = ("tools",)
     groups_tools: ClassVar[bool] = False  # one item of that list declares many functions
+    system_fields: ClassVar[tuple[str, ...]] = ("system",)  # its spellings
     turns_field: ClassVar[str] = "messages"
     content_field: ClassVar[str] = "content"  # of a turn
     limit_fields: ClassVar[tuple[str, ...]] = ()  # the spellings of the limit on output tokens
@@ -71,6 +169,7 @@ class Dialect(ABC):
     offers_tokens: ClassVar[bool] = False
     # Claude's `thinking` option, in the formats that are known to pass all of it on.
     thinking_path: ClassVar[tuple[str, ...] | None] = None
+    stored_path: ClassVar[re.Pattern[str] | None] = None  # of a stored reply; its group is the id
     url_path: ClassVar[str | None] = None  # for requests of our own; "{}" stands for the model
     streamed_paths: ClassVar[dict[str, str]] = {}  # how a streamed path ends, and its whole twin
     usage_option: ClassVar[Json] = {}  # without it a stream may lack usage, but some hosts refuse
@@ -93,11 +192,12 @@ class Dialect(ABC):
 
     def stored_in(self, path: str) -> str | None:
         """The id of the stored reply that this path reads, resumes or cancels."""
-        return None
+        found = self.stored_path.search(path) if self.stored_path else None
+        return unquote(found[1]) if found else None
 
     def runs_in_background(self, document: Document) -> bool:
         """Whether the work goes on after the reply, which then may lack the usage."""
-        return False
+        return self.stored_path is not None and document.get("background") is True
 
     def editable(self, path: str) -> bool:
         """False for a path that is metered, but has no use for cache metadata."""
@@ -111,9 +211,15 @@ class Dialect(ABC):
         """The model, where the path names it."""
         return None
 
-    @abstractmethod
     def runs(self, document: Document, rules: Rules) -> list[Run]:
         """The lists that make up the prompt, in the order that the model reads them."""
+        spelled = (name for name in self.system_fields if name in document)
+        system = next(spelled, self.system_fields[-1])
+        paths = self.tools_path, (system,), (self.turns_field,)
+        return [
+            Run(section, path, *document.items(*path))
+            for section, path in zip(Section, paths, strict=True)
+        ]
 
     @abstractmethod
     def parts(self, run: Run, item: Any) -> Iterable[Part]:
@@ -413,7 +519,7 @@ class Dialect(ABC):
         counts.server_tools |= reply.server_tools
         counts.fees = {str(fee): n for fee, n in (reply.fees | counts.fees).items() if n}
         counts.service_tier = reply.service_tier or tier_named(headers.get(self.tier_header, ""))
-        counts.cost = stated_cost.of(reply, headers)
+        counts.cost = stated_cost(reply, headers)
         return counts
 
     def is_opening(self, event: dict[str, Any]) -> bool:

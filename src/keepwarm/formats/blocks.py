@@ -8,8 +8,7 @@ from typing import Any
 
 from msgspec import Raw, Struct, json
 
-from keepwarm.formats.document import Document, Path
-from keepwarm.formats.history import History
+from keepwarm.formats.document import Document, History, Path
 from keepwarm.providers.rules import Rules
 
 IMAGES = "images"  # as a setting: whether the run has any

@@ -6,8 +6,7 @@ from msgspec import Raw
 
 from keepwarm.formats.base import Dialect, NotePlace
 from keepwarm.formats.blocks import Request, Section
-from keepwarm.formats.document import Document, Path, closed, decoded, is_string, opened
-from keepwarm.formats.history import History
+from keepwarm.formats.document import Document, History, Path, closed, decoded, is_string, opened
 from keepwarm.providers.rules import Endpoint, Rules
 
 _INSIDE = (NotePlace.TEXT, NotePlace.BLOCK)

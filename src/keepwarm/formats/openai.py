@@ -5,12 +5,10 @@ from typing import Any, ClassVar
 
 from msgspec import Raw, Struct, json
 
-from keepwarm.formats.base import Dialect
+from keepwarm.formats.base import Dialect, take_markers, text_part
 from keepwarm.formats.blocks import Block, Kind, Part, Request, Run, Section, Separator
-from keepwarm.formats.common import take_markers, text_part
 from keepwarm.formats.document import Document, opened
-from keepwarm.formats.reply import Counts, by_lifetime, count, dig
-from keepwarm.formats.usage import MEDIA_KINDS, Fee
+from keepwarm.formats.reply import MEDIA_KINDS, Counts, Fee, by_lifetime, count, dig
 from keepwarm.providers.names import identify
 from keepwarm.providers.profiles import NAMED
 from keepwarm.providers.rules import Control, Endpoint, Rules

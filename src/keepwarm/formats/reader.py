@@ -23,8 +23,7 @@ from keepwarm.formats.blocks import (
     Separator,
     weigh,
 )
-from keepwarm.formats.document import Document
-from keepwarm.formats.history import History, cut
+from keepwarm.formats.document import Document, History, cut
 from keepwarm.providers.rules import Rules
 
 HEAD_BYTES = 1024

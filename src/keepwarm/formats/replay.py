@@ -4,9 +4,8 @@ import re
 
 from msgspec import Raw, json
 
-from keepwarm.formats.base import Dialect
+from keepwarm.formats.base import Cheapest, Dialect
 from keepwarm.formats.blocks import Kind, Request, Section
-from keepwarm.formats.common import Cheapest
 from keepwarm.formats.document import Document, Json, closed, opened
 from keepwarm.formats.openai import SYSTEM_ROLES
 from keepwarm.providers.rules import Control, Rules

@@ -1,13 +1,64 @@
-"""What a reply says about itself, gathered event by event."""
+"""What a reply says about itself, gathered event by event, and one meaning for its usage."""
 
-from decimal import Decimal
+from collections.abc import Mapping
+from decimal import Decimal, InvalidOperation
+from enum import StrEnum
 from typing import Any
 
 from msgspec import Struct
 
-from keepwarm.formats.usage import Usage
+MEDIA_KINDS = ("audio", "image", "video")
+
 
 _STANDARD_TIERS = ("", "auto", "default", "standard", "on_demand", "unspecified")
+
+_MOST_DOLLARS = 10**6
+_COST_FIELDS = (
+    ("cost",),  # OpenRouter, Vercel, LiteLLM's streams
+    ("cost", "total_cost"),  # Perplexity
+    ("cost_usd_total",),  # LLM Gateway
+)
+
+
+class Fee(StrEnum):
+    """What a provider charges for apart from a model's tokens."""
+
+    WEB_SEARCH = "web_search"
+    WEB_SEARCH_PREVIEW = "web_search_preview"  # OpenAI's older tool
+    FILE_SEARCH = "file_search"
+    MAPS = "maps"
+    CONTAINER = "container"  # that code ran in; billed by time or by session
+    IMAGE_GENERATION = "image_generation"
+    CACHE_STORAGE = "cache_storage"  # of an explicit cache that the call read
+    OTHER = "other"
+
+
+class Usage(Struct, frozen=True, kw_only=True):
+    """Billed tokens, in buckets that never overlap. `output` includes reasoning."""
+
+    uncached: int = 0
+    cache_read: int = 0
+    # Keyed by lifetime ("5m", "1h", ...), with no zero entries.
+    cache_write_by_ttl: dict[str, int] = {}
+    output: int = 0
+
+    @property
+    def cache_write(self) -> int:
+        return sum(self.cache_write_by_ttl.values())
+
+    @property
+    def total_input(self) -> int:
+        return self.uncached + self.cache_read + self.cache_write
+
+    @property
+    def hit_rate(self) -> float:
+        """The share of the input that was read from the cache."""
+        total = self.total_input
+        return self.cache_read / total if total else 0.0
+
+    def without_cache(self) -> "Usage":
+        """The same call, had nothing been read or written."""
+        return Usage(uncached=self.total_input, output=self.output)
 
 
 class Reply(Struct):
@@ -143,3 +194,52 @@ def _merge(into: dict[str, Any], new: dict[str, Any]) -> None:
             _merge(into[key], value)
         elif value is not None:
             into[key] = value
+
+
+def stated_cost(reply: Reply, headers: Mapping[str, str]) -> Decimal | None:
+    """The charge that a gateway or a provider states, which any wire format may carry."""
+    cost = _cost_in_usage(reply.usage)
+    if cost is None:
+        cost = reply.cost
+    if cost is None and reply.service_tier != "batch":  # its results share the headers
+        cost = _cost_in_headers(headers)
+    return cost
+
+
+def _cost_in_usage(usage: dict[str, Any]) -> Decimal | None:
+    # Azure passes xAI's field on, always as zero.
+    if ticks := count(usage, "cost_in_usd_ticks"):
+        return Decimal(f"{ticks}e-10")
+    currency = usage.get("currency") or dig(usage, "cost", "currency") or "USD"
+    if str(currency).upper() != "USD":
+        return None
+    stated = (_dollars(dig(usage, *path)) for path in _COST_FIELDS)
+    cost = next((each for each in stated if each is not None), None)
+    if cost is None or not usage.get("is_byok"):
+        return cost
+    # With the caller's own key, that was only the gateway's fee.
+    upstream = _dollars(dig(usage, "cost_details", "upstream_inference_cost"))
+    return None if upstream is None else cost + upstream
+
+
+def cost_in_event(event: dict[str, Any]) -> Decimal | None:
+    """Venice's and Vercel's. Each says zero where it is paid some other way."""
+    stated = dig(event, "cost", "usd") or dig(event, "provider_metadata", "gateway", "cost")
+    return _dollars(stated) or None
+
+
+def _cost_in_headers(headers: Mapping[str, str]) -> Decimal | None:
+    """LiteLLM's. It says zero for a model that it cannot price, and ahead of a stream."""
+    return _dollars(headers.get("x-litellm-response-cost")) or None
+
+
+def _dollars(value: object) -> Decimal | None:
+    if type(value) not in (int, float, str):
+        return None
+    try:
+        amount = Decimal(str(value))
+    except InvalidOperation:
+        return None
+    # A string could name an exponent that takes minutes to write out.
+    sound = amount.is_finite() and 0 <= amount < _MOST_DOLLARS and abs(amount.adjusted()) < 30
+    return amount if sound else None

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from keepwarm.formats.base import HOLDERS, MARKERS
 from keepwarm.formats.blocks import Request
-from keepwarm.formats.common import HOLDERS, MARKERS
 from keepwarm.formats.document import Document, closed, opened
 
 _POINT = "cachePoint"  # Converse's marker, which is a list element of its own

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from keepwarm.accounting.miss import Cause, Miss
 from keepwarm.accounting.record import Budgeted, Flag, Record
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 
 log = logging.getLogger("keepwarm")
 

@@ -7,7 +7,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from keepwarm.accounting.record import Record
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 
 
 def pricer(record: Record, usage: Usage, tokens: int) -> Callable[[], Decimal | None]:

@@ -7,7 +7,7 @@ from msgspec import Struct
 from keepwarm.cache.bill import Bill, Entry, bill
 from keepwarm.cache.layout import Layout, Marking
 from keepwarm.cache.tree import World, live
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 from keepwarm.planning.pings import Series, ping_interval
 from keepwarm.planning.places import Sender, Visit
 from keepwarm.planning.search import Limits, Pings

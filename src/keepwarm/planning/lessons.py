@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from keepwarm.cache.bill import Entry, cost_of
 from keepwarm.cache.layout import Layout
 from keepwarm.cache.tree import Lesson, World
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 from keepwarm.planning.decisions import Decision, Option, believed, forgone
 from keepwarm.planning.pings import Series
 from keepwarm.planning.places import Sender, Visit

@@ -17,7 +17,7 @@ from keepwarm.settings import ModelSettings, ProviderSettings, Settings
 
 log = logging.getLogger("keepwarm")
 
-_REMEMBERED = 1024  # endpoints, sets of rules and warnings, each
+_REMEMBERED = 1024  # endpoints, models, sets of rules and warnings, each
 _PORTS = {"http": 80, "https": 443}
 _NO_ENTRY = ProviderSettings()
 
@@ -35,6 +35,7 @@ class Catalog:
         }
         self._endpoint = lru_cache(_REMEMBERED)(self._find_endpoint)
         self._rules = lru_cache(_REMEMBERED)(self._find_rules)
+        self.model = lru_cache(_REMEMBERED)(self._find_model)
         self._warn_once = lru_cache(_REMEMBERED)(_warn_unknown)
 
     def __reduce__(self) -> tuple[Callable[..., "Catalog"], tuple[Settings]]:
@@ -44,7 +45,7 @@ class Catalog:
         # The query goes first, since it may hold a key that must not sit in the memo.
         return self._endpoint(url.partition("?")[0], dialect)
 
-    def model(self, name: str) -> str:
+    def _find_model(self, name: str) -> str:
         """The name after the user's aliases.
 
         An alias with rules or prices of its own keeps its name, so that they are found again

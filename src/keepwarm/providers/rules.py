@@ -1,8 +1,11 @@
 """The shape of what is known about one model's cache on one endpoint."""
 
+import re
 from enum import StrEnum
 
 from msgspec import Struct
+
+_OPENAI_REGION = re.compile(r"https://([a-z]{2})\.api\.openai\.com(?:[:/]|$)")
 
 DialectName = str  # a key of `formats.DIALECTS`
 
@@ -95,3 +98,9 @@ class Endpoint(Struct, frozen=True, kw_only=True):
     scope: str | None = None  # the `scope` in force
     entry: str | None = None  # the key of the user's `[providers]` whose settings apply
     guessed: bool = False  # nobody declared this host: its profile follows from the path
+
+    @property
+    def region(self) -> str | None:
+        """That of one of OpenAI's data residency addresses."""
+        found = _OPENAI_REGION.match(self.origin)
+        return found[1] if found else None

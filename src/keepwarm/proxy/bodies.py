@@ -8,7 +8,7 @@ from contextlib import suppress
 from aiohttp import web
 from msgspec import DecodeError, Raw, json
 
-from keepwarm.formats.codings import decoder_for
+from keepwarm.formats.framing import decoder_for
 from keepwarm.proxy.refusing import Refused
 from keepwarm.proxy.room import Claim
 from keepwarm.settings import Budgets, Settings

@@ -8,8 +8,7 @@ from http import HTTPStatus
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
-from keepwarm.accounting.events import Event
-from keepwarm.accounting.record import Flag, Record
+from keepwarm.accounting.record import Event, Flag, Record
 from keepwarm.background import Routine
 from keepwarm.forks import LEDGER_WORK, ProcessLock
 from keepwarm.ledger.rows import model_check

@@ -4,7 +4,7 @@ from aiohttp import ClientResponse, HttpVersion11, web
 
 from keepwarm.access import TOKEN_HEADER, is_loopback
 from keepwarm.formats.batches import batch_route, with_results_at
-from keepwarm.formats.codings import decoder_for
+from keepwarm.formats.framing import decoder_for
 from keepwarm.proxy.bodies import LARGE
 from keepwarm.proxy.piping import Meter
 

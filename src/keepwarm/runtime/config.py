@@ -12,8 +12,7 @@ from keepwarm.errors import ConfigError
 from keepwarm.providers.profiles import NAMED
 from keepwarm.runtime.folders import config_path
 from keepwarm.runtime.variables import PREFIX, right_spelling, setting_variables
-from keepwarm.settings import Settings
-from keepwarm.settings.layers import LIMITS, completed, is_complete, overlay
+from keepwarm.settings import LIMITS, Settings, completed, is_complete, overlay
 from keepwarm.settings.table import BadSetting, Key, child, unpack
 
 log = logging.getLogger("keepwarm")

@@ -18,7 +18,7 @@ from keepwarm.runtime.recording import Recorder, totals_of
 from keepwarm.settings import Budgets, Settings
 
 if TYPE_CHECKING:
-    from keepwarm.accounting.events import Event, Subscriber
+    from keepwarm.accounting.record import Event, Subscriber
     from keepwarm.ledger.totals import Totals
     from keepwarm.runtime.sharing import Exchange
 

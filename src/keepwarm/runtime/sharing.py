@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from weakref import WeakSet
 
-from keepwarm.accounting.events import Event
+from keepwarm.accounting.record import Event
 from keepwarm.background import Routine, when_this_worker_ends
 from keepwarm.bounded import Bounded
 from keepwarm.engine.core import Engine

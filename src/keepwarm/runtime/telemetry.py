@@ -4,8 +4,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from keepwarm.accounting.events import Event
-from keepwarm.accounting.record import Flag, Record
+from keepwarm.accounting.record import Event, Flag, Record
 from keepwarm.ledger.rows import model_check
 
 # The convention's names, where they differ from the profiles'.

@@ -6,10 +6,12 @@ from decimal import Decimal
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 from urllib.parse import urlsplit
 
+from msgspec.structs import replace
+
 from keepwarm.providers.families import LIFETIME_NAMES
 from keepwarm.providers.profiles import NAMED, PROFILES
 from keepwarm.providers.rules import Lifetime, Rules, TokenRates
-from keepwarm.settings.table import BadSetting, Check, Key, Layer, Table, one_of
+from keepwarm.settings.table import BadSetting, Check, Key, Layer, Origin, Table, one_of
 
 MASK = "***"
 # A URL with a slip in it, or KEY=VALUE pairs. As a file's name, it would show its password, and
@@ -19,6 +21,8 @@ MEANT_A_DATABASE = re.compile(
     r"|(?:^|[\s;])(?:host|hostaddr|dbname|password)\s*=",
     re.I,
 )
+
+LIMITS = ("budgets", "keep_alive_daily_usd")
 
 
 def _is_base_url(text: str) -> bool:
@@ -246,3 +250,31 @@ class Settings(Layer, frozen=True, kw_only=True):
 def _check_lifetime(key: Key, value: str | None, allowed: list[str]) -> None:
     if value is not None and value not in allowed:
         raise BadSetting(key, f"{value!r} is not allowed; use one of {one_of(allowed)}")
+
+
+def overlay(lower: Settings, upper: Settings) -> Settings:
+    """`lower`, with what `upper` names. A limit on spend only gets tighter."""
+    return Settings(**_merge(lower, upper, ()))
+
+
+def completed(settings: Settings) -> Settings:
+    """Checked as a whole, and marked so that no file or variable is put under them again."""
+    settings.check_entries()
+    return replace(settings, _origin=Origin(settings._origin.names, complete=True))
+
+
+def is_complete(settings: Settings) -> bool:
+    return settings._origin.complete
+
+
+def _merge(lower: Any, upper: Any, key: Key) -> Any:
+    if not isinstance(upper, Table | Mapping):
+        return min(lower, upper) if key[0] in LIMITS else upper
+    values = _entries(lower)
+    for name, value in _entries(upper).items():
+        values[name] = _merge(values[name], value, (*key, name)) if name in values else value
+    return values
+
+
+def _entries(table: Table | Mapping[str, Any]) -> dict[str, Any]:
+    return table.named() if isinstance(table, Table) else dict(table)

@@ -17,7 +17,7 @@ from keepwarm.engine.memory import Memory
 from keepwarm.engine.parallel import Wake
 from keepwarm.engine.values import Parsed, Planned
 from keepwarm.errors import BudgetExceeded
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 from keepwarm.planning.lessons import Accepted
 from keepwarm.planning.pings import Schedule, Series
 from keepwarm.providers.rules import Rules

@@ -11,9 +11,9 @@ from keepwarm.engine.edits import CACHE_KEY, AskUsage, Mark
 from keepwarm.engine.values import Parsed, Planned
 from keepwarm.errors import KeepwarmError
 from keepwarm.formats import replay
-from keepwarm.formats.common import FEW_TOKENS
+from keepwarm.formats.base import FEW_TOKENS
 from keepwarm.formats.document import Document
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 from keepwarm.planning.decisions import Decision, Option
 from keepwarm.providers.rules import Control
 

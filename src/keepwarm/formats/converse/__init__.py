@@ -5,10 +5,10 @@ from typing import Any, ClassVar
 from urllib.parse import unquote
 
 from keepwarm.formats.anthropic import claude_note_place
-from keepwarm.formats.base import Dialect, NotePlace
-from keepwarm.formats.blocks import IMAGES, Kind, Part, Request, Run, Section, Separator
-from keepwarm.formats.common import (
+from keepwarm.formats.base import (
     Cheapest,
+    Dialect,
+    NotePlace,
     any_server_tool,
     blocks_in,
     lifetime_of,
@@ -17,9 +17,9 @@ from keepwarm.formats.common import (
     tie_to_call,
     tool_types,
 )
+from keepwarm.formats.blocks import IMAGES, Kind, Part, Request, Run, Section, Separator
 from keepwarm.formats.document import Document, Json, Path, objects
-from keepwarm.formats.reply import Counts, Reply, count, dig
-from keepwarm.formats.usage import Fee
+from keepwarm.formats.reply import Counts, Fee, Reply, count, dig
 from keepwarm.providers.rules import Endpoint, Rules
 
 _BLOCKS = {
@@ -77,13 +77,6 @@ class Converse(Dialect):
 
     def model_in(self, path: str) -> str | None:
         return unquote(path.partition("/model/")[2].rpartition("/")[0])
-
-    def runs(self, document: Document, rules: Rules) -> list[Run]:
-        return [
-            Run(Section.TOOLS, self.tools_path, *document.items(*self.tools_path)),
-            Run(Section.SYSTEM, ("system",), *document.items("system")),
-            Run(Section.MESSAGES, ("messages",), *document.items("messages")),
-        ]
 
     def parts(self, run: Run, item: Any) -> Iterator[Part]:
         if run.section is Section.MESSAGES:

@@ -5,14 +5,15 @@ from base64 import b64decode
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from keepwarm.formats.assembly import Assembly, extend
 from keepwarm.formats.document import Json
 from keepwarm.formats.reply import dig
 from keepwarm.formats.turns import NO_REPLY, Call, Exchange, Head, Input, Tool, as_arguments, plain
 from keepwarm.formats.writer import (
     Answer,
+    Assembly,
     Earlier,
     Writer,
+    extend,
     present,
     texts_in,
     texts_with_notes,

@@ -6,12 +6,10 @@ from urllib.parse import unquote
 
 from msgspec import json
 
-from keepwarm.formats.base import Dialect, NotePlace
+from keepwarm.formats.base import Cheapest, Dialect, NotePlace, limited
 from keepwarm.formats.blocks import Block, Kind, Part, Request, Run, Section, Separator
-from keepwarm.formats.common import Cheapest, limited
 from keepwarm.formats.document import Document, Json, Path, objects, opened
-from keepwarm.formats.reply import Counts, Reply, count, dig
-from keepwarm.formats.usage import MEDIA_KINDS, Fee
+from keepwarm.formats.reply import MEDIA_KINDS, Counts, Fee, Reply, count, dig
 from keepwarm.providers.rules import Endpoint, Rules
 
 # The API takes every field in camel case and in snake case.
@@ -49,6 +47,7 @@ class Gemini(Dialect):
     limit_fields = _in_config("maxOutputTokens", "max_output_tokens")
     choices_fields = _in_config("candidateCount", "candidate_count")
     takes_edits = groups_tools = offers_tokens = True
+    system_fields = ("system_instruction", "systemInstruction")
     turns_field = "contents"
     content_field = "parts"
     writer_name = "GeminiWriter"
@@ -72,14 +71,6 @@ class Gemini(Dialect):
 
     def model_in(self, path: str) -> str | None:
         return unquote(path.rpartition("/")[2].rpartition(":")[0])
-
-    def runs(self, document: Document, rules: Rules) -> list[Run]:
-        system = "system_instruction" if "system_instruction" in document else "systemInstruction"
-        return [
-            Run(Section.TOOLS, ("tools",), *document.items("tools")),
-            Run(Section.SYSTEM, (system,), *document.items(system)),
-            Run(Section.MESSAGES, ("contents",), *document.items("contents")),
-        ]
 
     def parts(self, run: Run, item: Any) -> Iterator[Part]:
         if run.section is Section.TOOLS:
@@ -191,13 +182,7 @@ class Gemini(Dialect):
             output=sum(output),
             read=count(usage, "cachedContentTokenCount") or 0,
             server_tools=bool(fetched),
-            media={
-                f"{bucket}_{kind}": tokens
-                for bucket, name in _DETAILS.items()
-                for detail in usage.get(name) or ()
-                if (kind := str(dig(detail, "modality")).lower()) in MEDIA_KINDS
-                and (tokens := count(detail, "tokenCount"))
-            },
+            media=media_in(usage, _DETAILS, "tokenCount"),
         )
 
 
@@ -214,3 +199,14 @@ def _note_grounding(reply: Reply, grounding: Json) -> None:
         reply.charge(Fee.WEB_SEARCH, queries or int("web" in sources))
     if grounding.get("retrievalQueries"):
         reply.charge(Fee.OTHER)
+
+
+def media_in(usage: Json, details: dict[str, str], tokens_field: str) -> dict[str, int]:
+    """`details` names, for each bucket, the field that lists its tokens by modality."""
+    return {
+        f"{bucket}_{kind}": tokens
+        for bucket, name in details.items()
+        for detail in usage.get(name) or ()
+        if (kind := str(dig(detail, "modality")).lower()) in MEDIA_KINDS
+        and (tokens := count(detail, tokens_field))
+    }

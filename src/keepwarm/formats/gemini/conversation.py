@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from keepwarm.errors import ConversationError
-from keepwarm.formats.assembly import Assembly
 from keepwarm.formats.document import Json
 from keepwarm.formats.reply import dig
 from keepwarm.formats.turns import NO_REPLY, Call, Head, Input, Tool, as_arguments, plain
 from keepwarm.formats.writer import (
     Answer,
+    Assembly,
     Earlier,
     Writer,
     cleaned,

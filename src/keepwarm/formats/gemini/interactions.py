@@ -3,17 +3,13 @@
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
-from urllib.parse import unquote
 
 from keepwarm.formats.base import Dialect
 from keepwarm.formats.blocks import Kind, Part, Run, Section
 from keepwarm.formats.document import Document, Json, objects
-from keepwarm.formats.gemini import Gemini
-from keepwarm.formats.reply import Counts, Reply, count, dig
-from keepwarm.formats.usage import MEDIA_KINDS, Fee
-from keepwarm.providers.rules import Rules
+from keepwarm.formats.gemini import Gemini, media_in
+from keepwarm.formats.reply import Counts, Fee, Reply, count, dig
 
-_STORED = re.compile(r"/interactions/([^/:]+)(?:[/:]cancel)?$")
 _STEPS = {
     "function_call": (Kind.TOOL_CALL, "assistant"),
     "function_result": (Kind.TOOL_RESULT, "tool"),
@@ -33,25 +29,13 @@ _TERMINAL = ("interaction.completed", "interaction.complete", "interaction.cance
 
 class Interactions(Dialect):
     name = "gemini-interactions"
+    system_fields = ("system_instruction",)
     turns_field = "input"
+    stored_path = re.compile(r"/interactions/([^/:]+)(?:[/:]cancel)?$")
     limit_fields = ("generation_config.max_output_tokens",)
 
     def serves(self, path: str) -> bool:
         return path.endswith("/interactions")
-
-    def stored_in(self, path: str) -> str | None:
-        found = _STORED.search(path)
-        return unquote(found[1]) if found else None
-
-    def runs_in_background(self, document: Document) -> bool:
-        return document.get("background") is True
-
-    def runs(self, document: Document, rules: Rules) -> list[Run]:
-        fields = "tools", "system_instruction", "input"
-        return [
-            Run(section, (field,), *document.items(field))
-            for section, field in zip(Section, fields, strict=True)
-        ]
 
     def parts(self, run: Run, item: Any) -> Iterator[Part]:
         if run.section is Section.TOOLS:
@@ -116,13 +100,7 @@ class Interactions(Dialect):
                 _FEES.get(str(tool.get("type")), Fee.OTHER): count(tool, "count") or 0
                 for tool in objects(usage.get("grounding_tool_count"))
             },
-            media={
-                f"{bucket}_{kind}": tokens
-                for bucket, name in _DETAILS.items()
-                for detail in usage.get(name) or ()
-                if (kind := str(dig(detail, "modality")).lower()) in MEDIA_KINDS
-                and (tokens := count(detail, "tokens"))
-            },
+            media=media_in(usage, _DETAILS, "tokens"),
         )
 
 

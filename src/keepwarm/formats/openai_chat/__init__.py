@@ -4,17 +4,17 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 from urllib.parse import unquote
 
-from keepwarm.formats import stated_cost
-from keepwarm.formats.base import MARKED, NotePlace
-from keepwarm.formats.blocks import Block, Kind, Part, Request, Run, Section, Separator
-from keepwarm.formats.common import (
+from keepwarm.formats.base import (
     FEW_TOKENS,
+    MARKED,
     Cheapest,
+    NotePlace,
     limited,
     marked_text,
     take_markers,
     tie_to_call,
 )
+from keepwarm.formats.blocks import Block, Kind, Part, Request, Run, Section, Separator
 from keepwarm.formats.document import Document, Json, Path, is_string, objects, opened
 from keepwarm.formats.openai import (
     PLAIN_TEXT,
@@ -28,8 +28,7 @@ from keepwarm.formats.openai import (
     takes_late_system,
     tool_part,
 )
-from keepwarm.formats.reply import Counts, Reply, dig
-from keepwarm.formats.usage import Fee
+from keepwarm.formats.reply import Counts, Fee, Reply, cost_in_event, dig
 from keepwarm.providers.names import identify
 from keepwarm.providers.rules import Endpoint, Rules
 
@@ -166,7 +165,7 @@ class OpenAIChat(OpenAIStyle):
         usage = event.get("usage") or dig(event, "x_groq", "usage")
         reply.merge(usage)
         if usage or "cost" in event:
-            reply.cost = stated_cost.in_event(event) or reply.cost
+            reply.cost = cost_in_event(event) or reply.cost
         reply.describe(id=event.get("id"), model=event.get("model"), tier=event.get("service_tier"))
         if isinstance(provider := event.get("provider"), str):
             reply.served_by = provider

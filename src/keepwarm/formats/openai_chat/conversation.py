@@ -3,15 +3,16 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from keepwarm.formats.assembly import Assembly, extend
 from keepwarm.formats.document import Json
 from keepwarm.formats.turns import GAP, NO_REPLY, Call, Head, Input, Tool, as_arguments, plain
 from keepwarm.formats.writer import (
     Answer,
+    Assembly,
     Earlier,
     Writer,
     as_blocks,
     cleaned,
+    extend,
     present,
     results_as_text,
     texts_with_notes,

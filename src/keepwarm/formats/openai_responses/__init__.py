@@ -4,14 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
-from urllib.parse import unquote
 
-from keepwarm.formats import stated_cost
-from keepwarm.formats.base import NotePlace
-from keepwarm.formats.blocks import Block, Kind, Part, Request, Run, Section, Separator
-from keepwarm.formats.common import (
+from keepwarm.formats.base import (
     FEW_TOKENS,
     Cheapest,
+    NotePlace,
     any_server_tool,
     limited,
     take_markers,
@@ -19,6 +16,7 @@ from keepwarm.formats.common import (
     tie_to_call,
     tools_in_history,
 )
+from keepwarm.formats.blocks import Block, Kind, Part, Request, Run, Section, Separator
 from keepwarm.formats.document import Document, Json, Path, closed, is_string, objects
 from keepwarm.formats.openai import (
     PLAIN_TEXT,
@@ -30,8 +28,7 @@ from keepwarm.formats.openai import (
     takes_late_system,
     tool_part,
 )
-from keepwarm.formats.reply import Reply, count, dig
-from keepwarm.formats.usage import Fee
+from keepwarm.formats.reply import Fee, Reply, cost_in_event, count, dig
 from keepwarm.providers.rules import Control, Endpoint, Rules
 
 _SEPARATORS = (
@@ -53,8 +50,6 @@ _MISS_REASONS = {
     "verbosity_changed": ("settings_changed", "text.verbosity"),
     "service_tier_changed": ("settings_changed", "service_tier"),
 }
-_STORED = re.compile(r"/responses/([^/]+)(?:/cancel)?$")
-_NOT_IDS = ("compact", "input_tokens")
 _FEES = {
     "web_search_call": Fee.WEB_SEARCH,
     "file_search_call": Fee.FILE_SEARCH,
@@ -75,16 +70,10 @@ class OpenAIResponses(OpenAIStyle):
     turns_field = "input"
     writer_name = "ResponsesWriter"
     url_path = "/responses"
+    stored_path = re.compile(r"/responses/(?!(?:compact|input_tokens)(?:/|$))([^/]+)(?:/cancel)?$")
 
     def serves(self, path: str) -> bool:
         return path.endswith(("/responses", "/responses/compact"))
-
-    def stored_in(self, path: str) -> str | None:
-        found = _STORED.search(path)
-        return unquote(found[1]) if found and found[1] not in _NOT_IDS else None
-
-    def runs_in_background(self, document: Document) -> bool:
-        return document.get("background") is True
 
     def editable(self, path: str) -> bool:
         return not path.endswith("/compact")
@@ -212,7 +201,7 @@ class OpenAIResponses(OpenAIStyle):
         diagnosis = response.get("prompt_cache_diagnostics")
         if found := _MISS_REASONS.get(str(dig(diagnosis, "reason"))):
             reply.miss_reason = (*found, count(diagnosis, "cache_missed_tokens") or 0)
-        reply.cost = stated_cost.in_event(response) or reply.cost
+        reply.cost = cost_in_event(response) or reply.cost
         if response.get("usage"):
             reply.fees = fees_in(response)
         if name in _TERMINAL:

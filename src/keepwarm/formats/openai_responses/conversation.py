@@ -4,12 +4,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from keepwarm.errors import ConversationError
-from keepwarm.formats.assembly import Assembly
 from keepwarm.formats.document import Json
 from keepwarm.formats.reply import dig
 from keepwarm.formats.turns import Call, Head, Input, Tool, as_arguments, plain
 from keepwarm.formats.writer import (
     Answer,
+    Assembly,
     Earlier,
     Writer,
     as_blocks,

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct, convert
 from msgspec.structs import astuple
 
 from keepwarm.formats.openai_responses import fees_in
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 from keepwarm.misses.causes import Sign
 from keepwarm.providers.catalog import rules_for
 from keepwarm.providers.profiles import NAMED

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from keepwarm.accounting.miss import Cause
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 from keepwarm.misses.causes import Sign
 from keepwarm.providers.rules import DialectName
 from keepwarm.tools.request_files import seconds

@@ -13,7 +13,7 @@ from keepwarm.accounting.prices import PriceBook
 from keepwarm.accounting.record import Flag, Record
 from keepwarm.engine.core import Engine
 from keepwarm.errors import KeepwarmError
-from keepwarm.formats.usage import Usage
+from keepwarm.formats.reply import Usage
 from keepwarm.providers.rules import Control
 from keepwarm.tools.direct import REJECTIONS, send, without_key
 from keepwarm.tools.probe.target import Target
