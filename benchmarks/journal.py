@@ -12,7 +12,7 @@ from tempfile import TemporaryDirectory
 from msgspec.structs import replace
 
 from keepwarm import Engine, Settings
-from keepwarm.ledger.journal_lines import to_line
+from keepwarm.ledger.journal import to_line
 from keepwarm.runtime.recording import Recorder
 from keepwarm.simulator import Simulator
 from tests.support.calls import claude, simulate, text, user

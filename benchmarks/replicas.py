@@ -24,8 +24,7 @@ from keepwarm.accounting.counters import Change, Spent
 from keepwarm.ledger.location import locate
 from keepwarm.ledger.writer import LedgerWriter
 from keepwarm.runtime.archive import Archive
-from keepwarm.runtime.joined import SharingEngine
-from keepwarm.runtime.sharing import EVERY, REST, Exchange
+from keepwarm.runtime.sharing import EVERY, REST, Exchange, SharingEngine
 from keepwarm.sharing.redis_counters import RedisCounters
 from keepwarm.sharing.redis_link import RedisLink
 from keepwarm.simulator import Simulator, VirtualClock

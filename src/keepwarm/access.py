@@ -36,12 +36,11 @@ def listen(host: str, port: int) -> tuple[socket.socket, str]:
 
 
 class Access:
-    """The rules for a server bound to `bind`. Messages name the settings under `section`."""
+    """The rules for a server bound to `bind`."""
 
     def __init__(
         self,
         bind: str,
-        section: str,
         *,
         token: str | None = None,
         hosts: Iterable[str] = (),
@@ -51,9 +50,8 @@ class Access:
         if self._exposed and not token:
             raise ConfigError(
                 f"{bind!r} is not a loopback address, so it needs an access token: set "
-                f"KEEPWARM_{section.upper()}__TOKEN, and have clients send it as {TOKEN_HEADER}."
+                f"KEEPWARM_PROXY__TOKEN, and have clients send it as {TOKEN_HEADER}."
             )
-        self._section = section
         self._token = token.encode() if token else None
         self._hosts = set(map(_name_in, ("localhost", "127.0.0.1", "::1", bind, *hosts))) - {""}
         self._origins = {origin.lower().rstrip("/") for origin in origins}
@@ -65,7 +63,7 @@ class Access:
             return Denial(
                 403,
                 "The Host header does not name this server. "
-                f"If the name is yours, add it to {self._section}.allowed_hosts.",
+                "If the name is yours, add it to proxy.allowed_hosts.",
             )
         if self._is_from_another_site(headers, host.lower()):
             if headers.get("sec-fetch-mode") == "navigate":  # a link has no origin to allow
@@ -77,7 +75,7 @@ class Access:
             return Denial(
                 403,
                 "Requests from other web pages are refused. "
-                f"If the page is yours, add its origin to {self._section}.allowed_origins.",
+                "If the page is yours, add its origin to proxy.allowed_origins.",
             )
         if self._token is not None:
             given = headers.get(TOKEN_HEADER, "").encode(errors="replace")

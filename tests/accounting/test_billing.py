@@ -6,7 +6,7 @@ from decimal import Decimal
 import pytest
 
 from keepwarm import BudgetExceeded, Engine, Settings
-from keepwarm.ledger.journal_lines import from_line, to_line
+from keepwarm.ledger.journal import from_line, to_line
 from keepwarm.ledger.rows import to_row
 from tests.support.calls import (
     ANTHROPIC,

@@ -10,8 +10,7 @@ from keepwarm.formats.reply import Usage
 from keepwarm.ledger import pruning, schema
 from keepwarm.ledger.captures import CaptureWriter, capture_folder
 from keepwarm.ledger.database import Ledger
-from keepwarm.ledger.journal import Journal, journal_folder
-from keepwarm.ledger.journal_lines import to_line
+from keepwarm.ledger.journal import Journal, journal_folder, to_line
 from keepwarm.ledger.location import locate
 from keepwarm.ledger.misses import other_findings
 from keepwarm.ledger.selection import Selection

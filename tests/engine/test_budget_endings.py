@@ -14,7 +14,6 @@ from sqlalchemy import select
 from keepwarm import BudgetExceeded, Engine, Settings
 from keepwarm.accounting.budgets import DAY
 from keepwarm.accounting.counters import MemoryCounters, Spent
-from keepwarm.ledger import pending
 from keepwarm.ledger.database import Ledger
 from keepwarm.ledger.rows import budgeted_in
 from keepwarm.ledger.schema import calls, to_dollars
@@ -72,8 +71,7 @@ class Fleet:
         return Ledger.at(self.ledger)
 
     def find_row(self, name):
-        [found] = self.written().fetch(pending.beginning_of(name))
-        return pending.as_record(name, found)
+        return self.written().beginning_of(name)
 
     def pass_time(self, seconds):
         self.clock.advance(seconds)

@@ -52,7 +52,7 @@ def weight(value):
 
 
 def plain_block(part, number, earlier, section):
-    is_tool, wording = section is Section.TOOLS, 0
+    is_tool = section is Section.TOOLS
     value, last = part.value, earlier[-1] if earlier else None
     first = not is_tool and (last is None or last.item != number)
     fields = sorted(value.items()) if isinstance(value, dict) else value
@@ -62,9 +62,6 @@ def plain_block(part, number, earlier, section):
         words = value[:400].split() if isinstance(value, str) else []
         opening = [word for word in words if not re.search(r"\d", word)][:10]
         head, gist = keyed(content[:1024]), keyed(repr((part.name or opening,)).encode())
-    if section is Section.SYSTEM and len(earlier) < 8:
-        words = value[:3200].split() if isinstance(value, str) else []
-        wording = keyed(repr(([w for w in words if not re.search(r"\d", w)][:80],)).encode())
     as_json = part.kind in (Kind.TOOL, Kind.TOOL_CALL)
     text, media = (len(msgspec.json.encode(value)), 0) if as_json else weight(value)
     media += 4 * (part.kind is Kind.THINKING)
@@ -82,7 +79,6 @@ def plain_block(part, number, earlier, section):
         size=(last.size if last else 0) + text + media,
         position=(last.position if last else 0) + (not merged),
         opaque=bool(media) + (last.opaque if last else 0),
-        wording=wording,
     )
 
 

@@ -16,8 +16,7 @@ from keepwarm.accounting.prices import PriceBook
 from keepwarm.accounting.record import Record
 from keepwarm.formats.reply import Usage
 from keepwarm.ledger.database import Ledger
-from keepwarm.ledger.journal import journal_folder
-from keepwarm.ledger.journal_lines import from_line
+from keepwarm.ledger.journal import from_line, journal_folder
 from keepwarm.ledger.rows import to_row
 from keepwarm.ledger.writer import LedgerWriter
 from keepwarm.settings import Settings

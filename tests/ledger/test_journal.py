@@ -20,8 +20,7 @@ from keepwarm.ledger import schema
 from keepwarm.ledger.backlog import Backlog
 from keepwarm.ledger.database import Ledger
 from keepwarm.ledger.faults import WarnOnce
-from keepwarm.ledger.journal import Journal, journal_folder
-from keepwarm.ledger.journal_lines import from_line, to_line
+from keepwarm.ledger.journal import Journal, from_line, journal_folder, to_line
 from keepwarm.ledger.location import PostgresUrl
 from keepwarm.ledger.pruning import Pruning
 from keepwarm.ledger.rows import to_row

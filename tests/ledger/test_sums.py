@@ -15,8 +15,8 @@ from keepwarm.ledger.imports import RevisableLedger, revised
 from keepwarm.ledger.location import PostgresUrl
 from keepwarm.ledger.rows import to_row
 from keepwarm.ledger.schema import calls, sums
-from keepwarm.ledger.timeline import Timeline
 from keepwarm.ledger.totals import Selection, summarize, whole_sum
+from keepwarm.ledger.views import Timeline
 from tests.ledger.records import NOON, record
 
 MOMENTS = [NOON + after for after in (-86_400, -3600, -1, 0, 0.5, 1800, 3599.9, 3600, 9000, 43_200)]
@@ -144,7 +144,7 @@ def test_any_period_gives_the_figures_of_its_calls(place):
         ]
         assert views.count_rows(place, selection) == len(chosen)
         real = [r for r in chosen if not r.simulated] or chosen
-        found = views.over_time([place], selection, "hour")
+        found = summarize([place], selection, by="hour")
         assert (found.totals.cost or 0) == sum((r.cost or 0 for r in real), Decimal(0))
         hours = Counter(r.at // 3600 for r in real)
         assert [t.calls + t.pings for _, t in found.groups] == [hours[h] for h in sorted(hours)]
@@ -168,7 +168,7 @@ def test_the_dearest_sessions_are_the_first_of_them_all(place, tmp_path):
 def test_steps_are_named_by_their_start(place):
     insert(place, [record(at=NOON + after) for after in (0, 3599, 43_200)])
     names = {
-        step: [name for name, _ in views.over_time([place], Selection(), step).groups]
+        step: [name for name, _ in summarize([place], Selection(), by=step).groups]
         for step in ("hour", "day")
     }
     assert names["hour"] == ["2026-12-31T12:00Z", "2027-01-01T00:00Z"]

@@ -45,7 +45,7 @@ def test_an_address_beyond_loopback_needs_a_token(host):
     ],
 )
 def test_access_rules(bind, headers, status):
-    access = Access(bind, "x", token="t", hosts=["ours.example"], origins=["https://page.example/"])
+    access = Access(bind, token="t", hosts=["ours.example"], origins=["https://page.example/"])
     denial = access.denial({"host": "localhost:80", "x-keepwarm-token": "t"} | headers)
     assert (denial and denial.status) == status
 

@@ -1,8 +1,7 @@
 import pytest
 
 from keepwarm import Settings
-from keepwarm.cli.run_dotenv import dotenv_names
-from keepwarm.cli.run_environment import OUTER, child_environment, wire
+from keepwarm.cli.run_environment import OUTER, child_environment, dotenv_names, wire
 from keepwarm.errors import ConfigError
 from keepwarm.providers.catalog import Catalog
 from keepwarm.proxy.key_check import is_checked, split_check

@@ -12,8 +12,7 @@ import pytest
 from aiohttp import web
 from yarl import URL
 
-from keepwarm.proxy.room import Claim, Room
-from keepwarm.proxy.upload import Allowance, Upload
+from keepwarm.proxy.room import Allowance, Claim, Room, Upload
 from tests.support.calls import claude, user
 
 MB = 2**20

@@ -7,7 +7,7 @@ import struct
 
 import pytest
 
-from keepwarm.proxy import pool
+from keepwarm.proxy import upstream
 from tests.support.calls import claude, user
 
 BODY = json.dumps(claude(user("Hello"))).encode()
@@ -20,7 +20,7 @@ REQUESTS = {
 
 @pytest.fixture(autouse=True)
 def a_busy_machine_is_no_slow_provider(monkeypatch):
-    monkeypatch.setattr(pool, "ROUND_TRIP", 60)
+    monkeypatch.setattr(upstream, "ROUND_TRIP", 60)
 
 
 def hang_up(request, reset=False):
@@ -92,10 +92,10 @@ async def test_a_reply_that_began_is_not_asked_for_again(rig, reset):
 @pytest.mark.parametrize("kind", REQUESTS)
 async def test_a_request_that_the_provider_held_is_not_sent_again(rig, monkeypatch, kind):
     async def drop(request):
-        await asyncio.sleep(2 * pool.ROUND_TRIP)
+        await asyncio.sleep(2 * upstream.ROUND_TRIP)
         hang_up(request)
 
-    monkeypatch.setattr(pool, "ROUND_TRIP", 0.02)
+    monkeypatch.setattr(upstream, "ROUND_TRIP", 0.02)
     rig.drop = drop
     await leave_idle_sockets(rig, 1)
     assert ((await rig.fetch(**REQUESTS[kind])).status, len(rig.seen)) == (502, 1)

@@ -12,22 +12,21 @@ from zoneinfo import ZoneInfo
 
 import msgspec
 
-from keepwarm.agent import framing, saving
+from keepwarm.agent import framing
 from keepwarm.agent.context import Context
 from keepwarm.agent.history import adopt
 from keepwarm.agent.prompt import Prompt
 from keepwarm.agent.ranking import Ranker, bm25
-from keepwarm.agent.state import Draft, Options, Said, State, Told
+from keepwarm.agent.state import Draft, Options, Said, State, Told, decode, encode
 from keepwarm.agent.tools import GivenTool, read_tool
 from keepwarm.errors import ConversationError
+from keepwarm.files import replace_file
 from keepwarm.formats import DIALECTS
 from keepwarm.formats.document import Json
 from keepwarm.formats.reply import Reply
 from keepwarm.formats.turns import Exchange, Head, Input, ToolCall, as_text, plain
 from keepwarm.formats.writer import Answer, Writer
-from keepwarm.providers.catalog import rules_for
-from keepwarm.providers.names import identify
-from keepwarm.providers.profiles import HOMES, NAMED
+from keepwarm.providers.catalog import dialect_at, rules_for, usual_profile
 from keepwarm.providers.rules import DialectName
 
 log = logging.getLogger("keepwarm")
@@ -68,8 +67,12 @@ class Conversation:
         cold_after: float | None = None,
         native_tools: bool | None = None,
     ) -> None:
-        profile, dialect = _place(_text(model, "The model's name"), profile, dialect)
+        _text(model, "The model's name")
+        if dialect is not None:
+            _writer_for(dialect)  # refuses an unknown dialect
+        profile = profile or usual_profile(model, dialect)
         rules = rules_for(model, profile=profile, dialect=dialect)
+        dialect = dialect or dialect_at(profile, model)
         if volatile == "system" and rules.binds_thinking:
             raise ConversationError(
                 f"{model} binds its thinking to the system prompt, and rejects a changed one. "
@@ -255,22 +258,22 @@ class Conversation:
         state.compactions += 1
 
     def dumps(self) -> str:
-        return saving.encode(self._state)
+        return encode(self._state)
 
     def save(self, path: str | PathLike[str]) -> None:
-        saving.write(Path(path), self.dumps())
+        replace_file(Path(path), self.dumps().encode())
 
     @classmethod
     def loads(cls, data: str | bytes, prompt: Prompt, **unsaved: Any) -> Self:
         """Restore a conversation. Pass `clock`, `ranker` and `summarize` again, if it had them."""
         chat = cls.__new__(cls)
-        chat._attach(saving.decode(data, "This text"), prompt, **unsaved)
+        chat._attach(decode(data, "This text"), prompt, **unsaved)
         return chat
 
     @classmethod
     def load(cls, path: str | PathLike[str], prompt: Prompt, **unsaved: Any) -> Self:
         chat = cls.__new__(cls)
-        chat._attach(saving.decode(Path(path).read_bytes(), str(path)), prompt, **unsaved)
+        chat._attach(decode(Path(path).read_bytes(), str(path)), prompt, **unsaved)
         return chat
 
     def _changed(self) -> State:
@@ -354,22 +357,6 @@ def _writer_for(dialect: DialectName) -> type[Writer]:
         return writer
     allowed = ", ".join(sorted(name for name, each in DIALECTS.items() if each.writer()))
     raise ConversationError(f"Unknown dialect {dialect!r}; allowed: {allowed}.")
-
-
-def _place(model: str, profile: str | None, dialect: DialectName | None) -> tuple[str, DialectName]:
-    """The provider and dialect: those given, else what the model's name suggests."""
-    if dialect is not None:
-        _writer_for(dialect)  # refuses an unknown dialect
-    family = identify(model).family or ""
-    if profile is None:
-        on_bedrock = dialect == "converse" or "anthropic." in model or model.startswith("arn:")
-        profile = "bedrock" if on_bedrock else HOMES.get(family, "openai-compatible")
-        if family == "claude" and dialect in ("openai-chat", "openai-responses"):
-            profile = "openrouter"
-    rules_for(model, profile=profile)  # refuses an unknown profile
-    home = NAMED[profile]
-    native = family == "claude" and home.name.startswith(("vertex", "azure"))
-    return profile, dialect or ("anthropic" if native else home.dialect)
 
 
 def _zone(zone: str | tzinfo) -> tzinfo:

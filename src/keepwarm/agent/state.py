@@ -1,12 +1,17 @@
-"""Everything that a conversation is, as data. These structs are also the saved format."""
+"""Everything that a conversation is, as data, and its saved form: one versioned JSON document."""
 
 from typing import Annotated, Literal
 
+import msgspec
 from msgspec import Meta, Struct, field
 
+from keepwarm.errors import ConversationError
 from keepwarm.formats.document import Json
 from keepwarm.formats.turns import Call, Exchange, Head, Input, Tool
 from keepwarm.providers.rules import DialectName
+
+FORMAT = "keepwarm-conversation"
+VERSION = 1
 
 
 class Options(Struct, frozen=True, kw_only=True):
@@ -74,3 +79,31 @@ class State(Struct):
     fixed_input: int = 0  # the part of it that a summary would not shrink
     suffix: str = ""  # the volatile end of the system prompt, as last sent
     compactions: int = 0
+
+
+class _Saved(msgspec.Struct):
+    format: str
+    version: int
+    state: msgspec.Raw = msgspec.Raw(b"null")
+
+
+def encode(state: State) -> str:
+    saved = _Saved(FORMAT, VERSION, msgspec.Raw(msgspec.json.encode(state)))
+    return msgspec.json.encode(saved).decode()
+
+
+def decode(data: str | bytes, source: str) -> State:
+    try:
+        text = data if isinstance(data, str) else data.decode()
+        saved = msgspec.json.decode(text.removeprefix("\ufeff"), type=_Saved)
+        if (saved.format, saved.version) == (FORMAT, VERSION):
+            return msgspec.json.decode(saved.state, type=State)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        message = f"{source} is damaged, or is not a saved conversation: {error}"
+        raise ConversationError(message) from error
+    if saved.format == FORMAT and saved.version > VERSION:
+        raise ConversationError(
+            f"{source} was saved by a newer keepwarm (format {saved.version}; this one reads "
+            f"{VERSION}). Upgrade keepwarm to load it."
+        )
+    raise ConversationError(f"{source} is not a saved conversation.")

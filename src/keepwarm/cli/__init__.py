@@ -2,30 +2,12 @@
 
 import io
 import sys
+from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
-from keepwarm.cli import (
-    chat,
-    check,
-    config,
-    dashboard,
-    demo,
-    estimate,
-    explain,
-    import_logs,
-    learned,
-    probe,
-    prune,
-    replay,
-    report,
-    run,
-    serve,
-    stabilize,
-    warm,
-)
 from keepwarm.cli.common import ConfigOption, printable
 from keepwarm.errors import KeepwarmError
 
@@ -44,10 +26,6 @@ class _Commands(TyperGroup):
         return [name for names in _PANELS.values() for name in names]
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        for panel, names in _PANELS.items():
-            for name in names:
-                command: Any = self.commands[name]
-                command.rich_help_panel = panel
         _hide_flag_types(self, ctx)
         return super().parse_args(ctx, args)
 
@@ -68,23 +46,21 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # they can print local variables, and so prompts and keys
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command()(demo.demo)
-app.command(context_settings=run.CONTEXT)(run.run)
-app.command()(serve.serve)
-app.command()(report.report)
-app.command()(dashboard.dashboard)
-app.command()(explain.explain)
-app.command()(replay.replay)
-app.command()(estimate.estimate)
-app.command()(check.check)
-app.command("import")(import_logs.import_logs)
-app.command()(prune.prune)
-app.command()(warm.warm)
-app.command()(probe.probe)
-app.command()(chat.chat)
-app.command()(stabilize.stabilize)
-app.add_typer(config.app, name="config")
-app.add_typer(learned.app, name="learned")
+
+
+def _add_command(name: str, panel: str) -> None:
+    """Its file has a function of the file's name, or else an `app` with subcommands."""
+    stem = "import_logs" if name == "import" else name
+    file = vars(import_module(f"{__name__}.{stem}"))
+    if "app" in file:
+        app.add_typer(file["app"], name=name, rich_help_panel=panel)
+    else:
+        app.command(name, rich_help_panel=panel, context_settings=file.get("CONTEXT"))(file[stem])
+
+
+for _panel, _names in _PANELS.items():
+    for _name in _names:
+        _add_command(_name, _panel)
 
 
 def _print_version(wanted: bool) -> None:

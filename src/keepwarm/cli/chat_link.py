@@ -16,7 +16,7 @@ from keepwarm.engine.hinting import Hints
 from keepwarm.errors import KeepwarmError
 from keepwarm.formats.base import Dialect
 from keepwarm.formats.writer import Assembly, error_in
-from keepwarm.providers.catalog import Catalog
+from keepwarm.providers.catalog import Catalog, usual_profile
 from keepwarm.providers.names import identify
 from keepwarm.providers.profiles import HOMES, NAMED
 from keepwarm.providers.rules import Control
@@ -27,8 +27,6 @@ from keepwarm.tools.probe.target import find_target
 
 _HINTS = Hints(cache=True)  # a chat's prompt comes back, whatever other traffic has taught
 _LONGEST_ERROR = 400
-# Who serves a model in a dialect that its maker does not cache in.
-_HOSTS = {("converse", "claude"): "bedrock", ("openai-chat", "claude"): "openrouter"}
 
 
 class Answer(Struct, kw_only=True):
@@ -163,11 +161,10 @@ def to_simulator(settings: Settings, model: str, dialect: str | None) -> Link:
     """With an engine of its own: no ledger, no budget, and nothing learned for real calls."""
     from keepwarm.simulator import Simulator
 
-    family = identify(Catalog(settings).resolve(model)[0]).family or ""
-    if family not in HOMES:
+    target = Catalog(settings).resolve(model)[0]
+    if identify(target).family not in HOMES:
         raise KeepwarmError(f"The simulator has no rules for {model!r}. Give its --provider.")
-    home = "bedrock" if "anthropic." in model else HOMES[family]
-    profile = NAMED[_HOSTS.get((dialect or "", family), home)]
+    profile = NAMED[usual_profile(target, dialect)]
     chosen = dialect_named(profile.dialect if dialect is None else dialect)
     base = f"http://127.0.0.1/{profile.name}"  # only a name: it is called in this process
     own = Settings(

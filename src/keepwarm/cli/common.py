@@ -1,4 +1,4 @@
-"""What the commands share: two options, and output that is safe in a terminal."""
+"""What the commands share: options, and output that is safe in a terminal."""
 
 import json
 from decimal import Decimal
@@ -29,6 +29,10 @@ ConfigOption = Annotated[
     Path | None,
     typer.Option("--config", metavar="FILE", help="The settings file to use.", callback=_inherit),
 ]
+HostOption = Annotated[
+    str, typer.Option(help="The address to listen on. Any but loopback needs an access token.")
+]
+PortOption = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -1,8 +1,6 @@
 """`keepwarm config`: show, validate and set settings."""
 
 import os
-import shutil
-import tempfile
 import tomllib
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
@@ -13,31 +11,43 @@ import msgspec
 import tomlkit
 import typer
 
-from keepwarm.cli.common import ConfigOption, JsonOption, print_json
+from keepwarm.cli.common import ConfigOption, print_json
 from keepwarm.errors import ConfigError
-from keepwarm.runtime.config import build_settings, from_text, load_settings, put, read_file
+from keepwarm.files import replace_file
+from keepwarm.runtime.config import (
+    build_settings,
+    from_text,
+    load_settings,
+    put,
+    read_file,
+    setting_variables,
+)
 from keepwarm.runtime.folders import config_path
-from keepwarm.runtime.variables import setting_variables
 from keepwarm.settings.table import Key, Table, dotted
 
-_JSON = "keepwarm.json"
-
 app = typer.Typer(help="Show, validate and set settings.")
+
+
+def _inherit(context: typer.Context, as_json: bool) -> bool:
+    """Let `--json` stand before the subcommand as well as after it."""
+    context.meta["keepwarm.json"] = as_json or context.meta.get("keepwarm.json")
+    return bool(context.meta["keepwarm.json"])
+
+
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.", callback=_inherit)]
 
 
 @app.callback(invoke_without_command=True)
 def default(
     context: typer.Context, config: ConfigOption = None, as_json: JsonOption = False
 ) -> None:
-    context.meta[_JSON] = as_json  # it may come before the subcommand as well as after it
     if context.invoked_subcommand is None:
-        show(context, config)
+        show(config, as_json)
 
 
 @app.command()
-def show(context: typer.Context, config: ConfigOption = None, as_json: JsonOption = False) -> None:
+def show(config: ConfigOption = None, as_json: JsonOption = False) -> None:
     """Print the settings in force, with secrets masked."""
-    as_json = as_json or context.meta[_JSON]
     values = _plain(load_settings(config))
     if as_json:
         print_json(values)
@@ -50,11 +60,8 @@ def show(context: typer.Context, config: ConfigOption = None, as_json: JsonOptio
 
 
 @app.command()
-def validate(
-    context: typer.Context, config: ConfigOption = None, as_json: JsonOption = False
-) -> None:
+def validate(config: ConfigOption = None, as_json: JsonOption = False) -> None:
     """Check the file and the KEEPWARM_* variables."""
-    as_json = as_json or context.meta[_JSON]
     load_settings(config)
     found = "there is no home folder, and so no file"
     if file := config_path(config):
@@ -63,9 +70,8 @@ def validate(
 
 
 @app.command()
-def path(context: typer.Context, config: ConfigOption = None, as_json: JsonOption = False) -> None:
+def path(config: ConfigOption = None, as_json: JsonOption = False) -> None:
     """Print where the settings file is."""
-    as_json = as_json or context.meta[_JSON]
     file = _file(config)
     _say(as_json, str(file), path=str(file), exists=os.path.exists(file))
 
@@ -73,14 +79,12 @@ def path(context: typer.Context, config: ConfigOption = None, as_json: JsonOptio
 # So that "-5" reaches validation as a value, and is not taken for an option.
 @app.command("set", context_settings={"ignore_unknown_options": True})
 def set_value(
-    context: typer.Context,
     key: Annotated[str, typer.Argument(help="Such as budgets.day_usd or 'models.\"a.b\".model'.")],
     value: str,
     config: ConfigOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Change one setting in the file, keeping its comments and other keys."""
-    as_json = as_json or context.meta[_JSON]
     file, parts = _file(config), _parse_key(key)
     text = _edit(read_file(file) if os.path.exists(file) else "", file, parts, value)
     try:
@@ -90,7 +94,11 @@ def set_value(
         own = "KEEPWARM_" + "__".join(parts).upper()
         others = {k: v for k, v in os.environ.items() if not _shadows(k, own)}
         build_settings(text, file, others)
-    _replace_file(file, text)
+    try:
+        file.resolve().parent.mkdir(parents=True, exist_ok=True)
+        replace_file(file, text.encode(), keep_mode=True)
+    except OSError as error:
+        raise ConfigError(f"{file}: cannot be written: {error.strerror}") from None
     _say(as_json, f"Set {dotted(parts)} in {file}", key=dotted(parts), path=str(file))
 
 
@@ -169,21 +177,3 @@ def _means(text: str, values: dict[str, Any]) -> bool:
         return encode(tomllib.loads(text)) == encode(values)
     except ValueError:
         return False
-
-
-def _replace_file(file: Path, text: str) -> None:
-    target = file.resolve()  # a symbolic link stays one
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-            draft = Path(folder, target.name)
-            draft.touch(0o600)  # it may hold a secret
-            with draft.open("wb") as stream:
-                stream.write(text.encode())
-                stream.flush()
-                os.fsync(stream.fileno())
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
-    except OSError as error:
-        raise ConfigError(f"{file}: cannot be written: {error.strerror}") from None

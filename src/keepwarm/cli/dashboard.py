@@ -1,17 +1,11 @@
 """`keepwarm dashboard`: a page over the ledger, until a signal stops it."""
 
-from typing import Annotated
-
-import typer
-
-from keepwarm.cli.common import ConfigOption
+from keepwarm.cli.common import ConfigOption, HostOption, PortOption
 
 
 def dashboard(
-    host: Annotated[
-        str, typer.Option(help="The address to listen on. Any but loopback needs an access token.")
-    ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 7412,
+    host: HostOption = "127.0.0.1",
+    port: PortOption = 7412,
     config: ConfigOption = None,
 ) -> None:
     """Serve a page that shows spend, savings, misses and sessions as calls arrive."""

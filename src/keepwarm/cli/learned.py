@@ -1,7 +1,5 @@
 """`keepwarm learned`: save what was learned to a file, and check such a file."""
 
-import os
-import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +7,7 @@ import typer
 
 from keepwarm.cli.common import ConfigOption, JsonOption, print_json, printable
 from keepwarm.errors import KeepwarmError
+from keepwarm.files import replace_file
 from keepwarm.runtime.config import load_settings
 from keepwarm.runtime.folders import data_dir
 
@@ -47,11 +46,7 @@ def save(file: FileArgument, config: ConfigOption = None, as_json: JsonOption = 
             "with the same KEEPWARM_HOME and KEEPWARM_SECRET as this command."
         )
     data = pack(snapshot)
-    with tempfile.TemporaryDirectory(dir=file.absolute().parent) as drafts:
-        # With the usual mode, because a function's host reads it as another user.
-        draft = Path(drafts, "draft")
-        draft.write_bytes(data)
-        os.replace(draft, file)
+    replace_file(file, data, mode=0o666)  # a function's host reads it as another user
     secret = "the same secret" if settings.secret else f"the text in {folder / 'secret'}"
     needs = [
         "KEEPWARM_LEARNED_FILE set to its path",

@@ -33,8 +33,7 @@ def run(
         raise KeepwarmError("`run` needs POSIX signals. Use `keepwarm serve` on Windows.")
 
     from keepwarm.cli import run_child, run_proxy
-    from keepwarm.cli.run_dotenv import dotenv_names
-    from keepwarm.cli.run_environment import wire
+    from keepwarm.cli.run_environment import dotenv_names, wire
     from keepwarm.runtime.config import load_settings
 
     wiring = wire(load_settings(config), os.environ, dotenv_names(Path.cwd(), command), command)

@@ -4,10 +4,12 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from dotenv.parser import parse_stream
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -20,6 +22,10 @@ from keepwarm.settings import ProviderSettings, Settings
 
 _GEMINI_CLI = re.compile(r"(^|[\s/;&|(])gemini(-cli(@\S+)?)?($|[\s;&|)])")
 _SIGNED_IN = re.compile(r'^(?!\s*//).*"selectedType"\s*:\s*"(?!gateway)\w', re.MULTILINE)
+
+_SEARCHED_FOR = (".env", ".env.local", ".flaskenv", ".gemini/.env")  # also above, and at home
+_ONLY_HERE = (".env[._-]*", "*.env", ".dev.vars")
+_NEVER_LOADED = re.compile(r"[._-](example|sample|template|tmpl|dist|bak|backup|old|swp)\b|~$")
 
 
 class Convention(Struct, frozen=True):
@@ -161,3 +167,34 @@ def child_environment(
             exempt = environ.get(name) or environ.get(other, "")
             child[name] = "*" if exempt.strip() == "*" else f"{exempt},{host}".lstrip(",")
     return child
+
+
+def dotenv_names(folder: Path, command: Sequence[str] = ()) -> dict[str, Path]:
+    """The variables that a command may load from a file later, each with the nearest such file.
+
+    Loaders keep one that is already set. Only names are taken, so a cloned repository can keep a
+    call from the proxy but not steer it. Nor does the order of the files matter: the command's own
+    loader chooses among them.
+    """
+    found: dict[str, Path] = {}
+    for file in filter(os.path.isfile, _dotenv_files(folder, command)):
+        with suppress(OSError), file.open(encoding="utf-8-sig", errors="replace") as text:
+            for line in parse_stream(text):
+                if line.key and line.value:
+                    found.setdefault(line.key.upper(), file)  # pydantic-settings ignores case
+    return found
+
+
+def _dotenv_files(folder: Path, command: Sequence[str]) -> Iterator[Path]:
+    for option, following in zip(command, [*command[1:], ""], strict=False):
+        name, _, value = option.partition("=")
+        if name in ("--env-file", "--env-file-if-exists"):  # Node, Bun, Deno, uv and uvicorn
+            yield folder / (value or following)
+    for pattern in _ONLY_HERE:
+        with suppress(OSError):
+            files = sorted(folder.glob(pattern))
+            yield from (file for file in files if not _NEVER_LOADED.search(file.name))
+    places = [folder, *folder.parents]
+    with suppress(RuntimeError):  # there may be no home folder
+        places.append(Path.home())
+    yield from (place / name for place in places for name in _SEARCHED_FOR)

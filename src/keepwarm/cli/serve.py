@@ -3,21 +3,17 @@
 import sys
 from contextlib import suppress
 from importlib import import_module
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
-
-from keepwarm.cli.common import ConfigOption
+from keepwarm.cli.common import ConfigOption, HostOption, PortOption
 
 if TYPE_CHECKING:
     from keepwarm.proxy import Proxy
 
 
 def serve(
-    host: Annotated[
-        str, typer.Option(help="The address to listen on. Any but loopback needs an access token.")
-    ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 7411,
+    host: HostOption = "127.0.0.1",
+    port: PortOption = 7411,
     settings_file: ConfigOption = None,
 ) -> None:
     """Run the proxy. Give a program URL/anthropic or URL/openai/v1 as its base URL."""

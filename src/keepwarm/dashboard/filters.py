@@ -11,8 +11,8 @@ from keepwarm.accounting.miss import Cause, Change
 from keepwarm.cli.report import parse_since
 from keepwarm.errors import KeepwarmError
 from keepwarm.ledger.rows import storable
-from keepwarm.ledger.timeline import ProblemKey
 from keepwarm.ledger.totals import Selection, Summary
+from keepwarm.ledger.views import ProblemKey
 
 _NAMED = ("model", "session", "tenant", "label")
 _FILTERS = ("since", "until", *_NAMED, "calls")

@@ -45,7 +45,7 @@ def application(
     files |= {name: _STATIC / name for name in _ASSETS}
     rules = settings.proxy
     access = Access(
-        host, "proxy", token=rules.token, hosts=rules.allowed_hosts, origins=rules.allowed_origins
+        host, token=rules.token, hosts=rules.allowed_hosts, origins=rules.allowed_origins
     )
     render = _renderer()
 

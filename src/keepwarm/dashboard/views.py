@@ -1,9 +1,9 @@
 """What each part of the page shows. A view blocks on the ledger, and gives None if it is empty."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import date
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,19 +11,19 @@ from msgspec.structs import replace
 from keepwarm.accounting.miss import Cause
 from keepwarm.dashboard import charts
 from keepwarm.dashboard.filters import Filters
-from keepwarm.dashboard.paging import Window
 from keepwarm.ledger import misses
 from keepwarm.ledger.database import Ledger
 from keepwarm.ledger.location import Database
 from keepwarm.ledger.rows import storable
-from keepwarm.ledger.timeline import Timeline, sessions_struck
 from keepwarm.ledger.totals import By, Selection, Summary, ranked_names, summarize
-from keepwarm.ledger.views import over_time
+from keepwarm.ledger.views import Timeline, sessions_struck
 from keepwarm.misses.loss import total
 from keepwarm.misses.problems import Problem
 from keepwarm.settings import Settings
 from keepwarm.tools.explain.losses import problems_of
 from keepwarm.tools.explain.recorded import UNSEEN
+
+T = TypeVar("T")
 
 TABLE_ROWS = 12
 PROBLEMS = 10
@@ -32,6 +32,35 @@ LATEST_MISSES = 50_000  # of one cause: each has to be read, and a page should t
 _HOURLY_DAYS = 3
 
 Facts = dict[str, Any]
+
+
+class Window(Struct, frozen=True):
+    """Which rows of a long list are on show. They are numbered from 1."""
+
+    first: int
+    size: int
+    total: int
+
+    @classmethod
+    def page(cls, number: int, size: int, total: int) -> "Window":
+        """The last page stands in for one beyond it, as after calls were pruned."""
+        return cls(min(number - 1, max(total - 1, 0) // size) * size + 1, size, total)
+
+    @classmethod
+    def starting(cls, first: int, size: int, total: int) -> "Window":
+        """Moved as far as it takes to be full."""
+        return cls(max(1, min(first, total - size + 1)), size, total)
+
+    @property
+    def last(self) -> int:
+        return min(self.first + self.size - 1, self.total)
+
+    @property
+    def number(self) -> int:
+        return (self.first - 1) // self.size + 1
+
+    def of(self, rows: Sequence[T]) -> Sequence[T]:
+        return rows[self.first - 1 : self.last]
 
 
 class Query(Struct, frozen=True):
@@ -60,7 +89,7 @@ def totals(query: Query) -> Facts:
 
 def trend(query: Query) -> Facts | None:
     def by(step: Literal["hour", "day"]) -> Summary | None:
-        return query.filters.wanted(over_time([query.ledger], query.filters.selection, step))
+        return query.filters.wanted(summarize([query.ledger], query.filters.selection, by=step))
 
     if (shown := by("day")) is None:
         return None

@@ -8,7 +8,7 @@ them since.
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from decimal import Context, localcontext
 from importlib import import_module
 from pathlib import Path
@@ -17,9 +17,8 @@ from typing import TYPE_CHECKING, TypeVar
 from keepwarm.accounting.record import Record
 from keepwarm.forks import LEDGER_WORK
 from keepwarm.ledger.faults import LedgerBusy, WarnOnce
-from keepwarm.ledger.journal import Journal, journal_folder, short_hash
-from keepwarm.ledger.journal_lines import from_line, to_line
-from keepwarm.ledger.location import Database
+from keepwarm.ledger.journal import Journal, from_line, journal_folder, short_hash, to_line
+from keepwarm.ledger.location import Database, lock_for
 from keepwarm.ledger.rows import Row, to_row
 
 if TYPE_CHECKING:
@@ -158,11 +157,9 @@ class Backlog:
         if not rows:
             return True
         ledger, deadline = self.load(), time.monotonic() + BUSY_PATIENCE
-        # A fork must wait for an open file, and nothing must wait for a server.
-        lock = LEDGER_WORK if isinstance(self._location, Path) else nullcontext()
         while True:
             try:
-                with lock, localcontext(Context(prec=40)):
+                with lock_for(self._location), localcontext(Context(prec=40)):
                     return ledger.insert(rows, self._warn.skipped, still_wanted)
             except LedgerBusy:
                 if time.monotonic() > deadline:

@@ -1,29 +1,51 @@
 """The ledger's database. No connection outlives an operation, so none can cross a fork."""
 
+import json
 import logging
+import re
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import Connection, Executable, NullPool, create_engine, inspect, select
+from sqlalchemy import (
+    Connection,
+    Executable,
+    NullPool,
+    Table,
+    create_engine,
+    inspect,
+    select,
+    update,
+)
 from sqlalchemy.dialects.sqlite import insert
 from sqlalchemy.exc import DBAPIError, StatementError
 
 from keepwarm import sqlite_files
+from keepwarm.accounting.budgets import DAY
+from keepwarm.accounting.record import Record
 from keepwarm.errors import KeepwarmError
 from keepwarm.forks import in_each_child
-from keepwarm.ledger import entries, pending, schema
+from keepwarm.ledger import schema
 from keepwarm.ledger.faults import LedgerBusy, LedgerDamaged
 from keepwarm.ledger.location import Database
 from keepwarm.ledger.rows import Row
+from keepwarm.ledger.schema import Trait, calls, reads, writes
 
 if TYPE_CHECKING:
     from keepwarm.ledger.postgres import Postgres
 
 log = logging.getLogger("keepwarm")
+
+_BEGINNING = ("at", "model", "account", "conversation", "session", "tenant", "label")
+_FIRST_HALF = (*_BEGINNING, "day", "hour", "markers")
+_IS_PENDING = calls.c.traits.bitwise_and(int(Trait.PENDING)) != 0
+
+_LIFETIME = re.compile(r"([0-9]{1,4})([smh])")
+_SECONDS = {"s": 1, "m": 60, "h": 3600}
+_SHARED = ("at", "model", "session", "tenant", "label", "simulated")  # by a call and its writes
 
 
 class _Sqlite:
@@ -119,7 +141,7 @@ class Ledger:
 
         `still_wanted` is asked just before the commit. If not, nothing is stored: False.
         """
-        ready, touched = [], entries.Touched()
+        ready, touched = [], Touched()
         for row in rows:
             try:
                 ready.append(schema.to_columns(row))
@@ -137,7 +159,7 @@ class Ledger:
                     for columns in ready:
                         if fault := self._try_insert(connection, [columns]):
                             skip(fault)
-                pending.complete(connection, ready)
+                _join_halves(connection, ready)
                 touched.store(connection, self._database.insert)
                 if wanted := still_wanted():
                     connection.commit()
@@ -157,6 +179,14 @@ class Ledger:
                 self._begin_writing(connection)
                 connection.commit()
             return connection.execute(query).all()
+
+    def beginning_of(self, row_id: str) -> Record | None:
+        """What was known of a background call as it began."""
+        query = select(calls.c.flags, *calls.c[_BEGINNING]).where(calls.c.id == row_id)
+        for flags, *rest in self.fetch(query):
+            known = dict(zip(_BEGINNING, rest, strict=True))
+            return Record(id=row_id, flags=tuple(json.loads(flags)), **known)
+        return None
 
     @contextmanager
     def _connect(self) -> Iterator[Connection]:
@@ -181,7 +211,7 @@ class Ledger:
 
     def _try_insert(self, connection: Connection, rows: list[dict[str, Any]]) -> Exception | None:
         """The error, if a row is at fault. If the database is, it is raised."""
-        new = self._database.insert(schema.calls).on_conflict_do_nothing(index_elements=["id"])
+        new = self._database.insert(calls).on_conflict_do_nothing(index_elements=["id"])
         connection.exec_driver_sql("SAVEPOINT attempt")
         fault = None
         try:
@@ -208,3 +238,59 @@ class Ledger:
 
 
 in_each_child(Ledger.at.cache_clear)  # a thread of the parent may have held an engine's lock
+
+
+def _join_halves(connection: Connection, rows: Sequence[dict[str, Any]]) -> None:
+    """A background call's row comes in two halves, from any two processes and in either order.
+
+    After an insert, this gives each row that was refused as a repeat to the half that lacks it.
+    """
+    for row in rows:
+        if row["traits"] & Trait.BACKGROUND:
+            is_first = bool(row["traits"] & Trait.PENDING)
+            half = {name: row[name] for name in row if (name in _FIRST_HALF) == is_first}
+            other = ~_IS_PENDING if is_first else _IS_PENDING
+            connection.execute(update(calls).where(calls.c.id == row["id"], other).values(half))
+
+
+def longest_lifetime(names: Iterable[str]) -> float:
+    """In seconds. One that is not understood counts as a day, so no write is written off early."""
+    found = (_LIFETIME.fullmatch(name) for name in names)
+    return max((int(each[1]) * _SECONDS[each[2]] if each else DAY for each in found), default=DAY)
+
+
+class Touched:
+    """The cache entries that a batch of calls wrote and read, kept to find unread writes."""
+
+    def __init__(self) -> None:
+        self.writes: list[dict[str, Any]] = []
+        self.reads: dict[str, float] = {}
+
+    def add(self, row: Row) -> None:
+        at: float = row["at"]
+        for entry in row["reused"]:
+            self.reads[entry] = max(at, self.reads.get(entry, at))
+        if not (row["wrote"] and row["cache_write"]):
+            return
+        shared = {name: row[name] for name in _SHARED}
+        shared["call"] = row["id"]
+        shared["expires_at"] = at + longest_lifetime(row["cache_write_by_ttl"])
+        premium = row["write_premium"]
+        for entry, tokens in row["wrote"].items():
+            nano = None if premium is None else round(premium * 10**9 * tokens / row["cache_write"])
+            self.writes.append(shared | {"entry": entry, "tokens": tokens, "premium_nano": nano})
+
+    def store(self, connection: Connection, insert: Callable[[Table], Any]) -> None:
+        """`insert` is the database's own. Batches may come twice, and in any order."""
+        if self.writes:
+            connection.execute(insert(writes).on_conflict_do_nothing(), self.writes)
+        if self.reads:
+            new = insert(reads)
+            latest = new.on_conflict_do_update(
+                index_elements=["entry"],
+                set_={"at": new.excluded.at},
+                where=reads.c.at < new.excluded.at,
+            )
+            # In one order, so that two writers cannot each hold a row that the other wants.
+            rows = [{"entry": entry, "at": at} for entry, at in sorted(self.reads.items())]
+            connection.execute(latest, rows)

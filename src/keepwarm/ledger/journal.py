@@ -3,17 +3,36 @@
 No process waits for another. Any may seal a file by renaming it, and then read it. A writer looks
 for its file after each write, and if it is gone writes the line again to a new one. So a line is
 never lost, but can be read twice, and its id makes the second time count for nothing.
+
+A line is a record, unpriced, as a JSON object. "record" has the fields of `Record`, and "models"
+the writer's `[models]` entries for this call, or null where it had no prices. Lines outlive an
+upgrade, so renaming a field, or changing what one means, takes a new `VERSION` and a way to read
+the old one.
 """
 
+import json
 import os
 import time
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
 from hashlib import blake2b
 from pathlib import Path
+from typing import Any
 
+import msgspec
+from msgspec.structs import asdict, replace
+
+from keepwarm.accounting.prices import PriceBook
+from keepwarm.accounting.record import Record
 from keepwarm.forks import ProcessLock
-from keepwarm.ledger.journal_lines import VERSION
 from keepwarm.ledger.location import Database
+from keepwarm.misses.loss import pricer
+from keepwarm.providers.names import unwrap_arn
+from keepwarm.settings import Settings
+from keepwarm.settings.table import Table
+
+VERSION = 1
 
 FILE_BYTES = 10**6  # about a thousand rows, which share a transaction
 _OPEN, _SEALED = f".v{VERSION}.open", f".v{VERSION}.sealed"
@@ -21,6 +40,51 @@ _LEFT_AFTER = 2.0  # seconds without a write, after which a file may be a dead p
 _EMPTY_LEFT_AFTER = 3600.0
 _BLANK = b"\n"  # a file that has no more than this holds no row
 _NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_APPEND | getattr(os, "O_BINARY", 0)
+
+
+def to_line(record: Record) -> bytes:
+    miss = record.miss and replace(record.miss, price=None)
+    bare = replace(record, miss=miss, prices=None, request=None, trace=None)
+    line = {"record": bare, "models": _models_of(record)}
+    try:
+        return msgspec.json.encode(line) + b"\n"
+    except UnicodeError:  # a lone surrogate, which only the slower encoder can escape
+        return json.dumps(msgspec.to_builtins(line)).encode() + b"\n"
+
+
+def from_line(line: bytes) -> Record:
+    fields = json.loads(line)
+    record = msgspec.convert(fields["record"], Record)
+    if fields["models"] is not None:
+        record.prices = _price_book(json.dumps(fields["models"]))
+    if record.miss is not None and record.usage is not None:
+        record.miss.price = pricer(record, record.usage, record.miss.lost_tokens)
+    return record
+
+
+def _models_of(record: Record) -> dict[str, Any] | None:
+    """Prices depend on no other setting, and these hold no secret."""
+    if record.prices is None:
+        return None
+    if not (models := record.prices.models):
+        return {}
+    names = {record.model, record.served_model or "", *record.other_models}
+    names |= set(map(unwrap_arn, names))
+    names |= {unwrap_arn(models[name].model or name) for name in names if name in models}
+    return {name: _given(models[name]) for name in names if name in models}
+
+
+def _given(value: object) -> object:
+    if isinstance(value, Table):
+        value = {name: each for name, each in asdict(value).items() if each is not None}
+    if isinstance(value, Mapping):
+        return {name: _given(each) for name, each in value.items()}
+    return value
+
+
+@lru_cache(maxsize=256)
+def _price_book(models: str) -> PriceBook:
+    return PriceBook(Settings(models=json.loads(models)))
 
 
 def journal_folder(ledger: Database, data_folder: Path) -> Path:

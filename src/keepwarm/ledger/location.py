@@ -2,11 +2,13 @@
 
 import os
 import re
+from contextlib import AbstractContextManager, nullcontext
 from os.path import expanduser
 from pathlib import Path
 from typing import Literal, TypeGuard
 
 from keepwarm.errors import ConfigError
+from keepwarm.forks import LEDGER_WORK
 from keepwarm.settings import MEANT_A_DATABASE
 
 _SCHEME = re.compile(r"postgres(?:ql)?(?:\+\w+)?://", re.I)
@@ -93,3 +95,8 @@ def locate(setting: str | None, folder: Path) -> Location:
             'ledger must be "stdout", "off", a file path, or a sqlite:///FILE or postgresql:// URL.'
         )
     return (folder / expanduser(name)).absolute()
+
+
+def lock_for(*databases: Database) -> AbstractContextManager[object]:
+    """To hold while they are in use. A fork must wait for an open file, but not for a server."""
+    return LEDGER_WORK if any(isinstance(each, Path) for each in databases) else nullcontext()

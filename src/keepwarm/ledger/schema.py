@@ -69,6 +69,10 @@ class Trait(IntFlag):
     STOOD_DOWN_RISK = auto()
 
 
+# A trait that has the name of a flag is held by the rows with that flag.
+_FLAGGED = {flag: Trait[flag.name].value for flag in Flag if flag.name in Trait.__members__}
+
+
 def _partial_index(name: str, *columns: str, where: str) -> Index:
     """Other rows cost such an index nothing."""
     only = text(where)
@@ -146,7 +150,7 @@ def to_columns(row: Row) -> dict[str, Any]:
     columns = row | times | {"traits": _traits(row)}
     for name in _JSON:
         columns[name] = None if row[name] is None else to_json(row[name])
-    del columns["wrote"], columns["reused"], columns["write_premium"]  # see entries.py
+    del columns["wrote"], columns["reused"], columns["write_premium"]  # see `Touched`
     for name in (*MONEY, "miss_cost"):
         amount = columns.pop(name)
         parts = (None, None) if amount is None else divmod(round(amount * 10**15), FEMTO_PER_MICRO)
@@ -167,23 +171,13 @@ def _traits(row: Row) -> int:
         (Trait.UPKEEP, row["kind"] != "call"),
         (Trait.FAILED, row["status"] is None or row["status"] >= 400),
         (Trait.PARTIAL, row["partial"]),
-        (Trait.CLAMPED, Flag.CLAMPED in row["flags"]),
-        (Trait.CACHE_UNREPORTED, Flag.CACHE_UNREPORTED in row["flags"]),
         (Trait.NO_USAGE, row["uncached"] is None),
         (Trait.NO_COST, row["cost"] is None),
         (Trait.NO_UNCACHED_COST, row["uncached_cost"] is None),
         (Trait.NO_BASELINE_COST, row["baseline_cost"] is None),
         (Trait.NO_OUTPUT_COST, row["output_cost"] is None),
-        (Trait.SHADOW, Flag.SHADOW in row["flags"]),
         (Trait.PROJECTED, row["projected_cost"] is not None),
         (Trait.CHECKED, row["checked_caching"]),
-        (Trait.FLOOR, Flag.FLOOR in row["flags"]),
-        (Trait.BACKGROUND, Flag.BACKGROUND in row["flags"]),
-        (Trait.PENDING, Flag.PENDING in row["flags"]),
-        (Trait.UNMETERED, Flag.UNMETERED in row["flags"]),
-        (Trait.IMPORTED, Flag.IMPORTED in row["flags"]),
-        (Trait.STOOD_DOWN_UNREAD, Flag.STOOD_DOWN_UNREAD in row["flags"]),
-        (Trait.STOOD_DOWN_LOSSES, Flag.STOOD_DOWN_LOSSES in row["flags"]),
-        (Trait.STOOD_DOWN_RISK, Flag.STOOD_DOWN_RISK in row["flags"]),
     )
-    return sum(int(trait) for trait, holds in held if holds)
+    flagged = sum(trait for flag, trait in _FLAGGED.items() if flag in row["flags"])
+    return flagged + sum(int(trait) for trait, holds in held if holds)

@@ -8,12 +8,11 @@ from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
-from sqlalchemy import BigInteger, ColumnElement, Executable, cast, func, select
+from sqlalchemy import BigInteger, ColumnElement, Executable, cast, func, literal_column, select
 
 from keepwarm.accounting.budgets import DAY
 from keepwarm.ledger.database import Ledger
 from keepwarm.ledger.location import Database
-from keepwarm.ledger.pings import after_last_turn
 from keepwarm.ledger.rows import MONEY
 from keepwarm.ledger.schema import FEMTO_PER_MICRO, HOUR, SUMMED, Trait, calls, to_dollars
 from keepwarm.ledger.selection import Selection as Selection
@@ -102,7 +101,10 @@ class Summary(Struct, frozen=True, kw_only=True):
 def summarize(
     ledgers: Iterable[Database], selection: Selection, *, by: By, limit: int | None = None
 ) -> Summary:
-    """`limit` keeps the latest days or the dearest groups. The totals always cover all."""
+    """`limit` keeps the latest days or the dearest groups. The totals always cover all.
+
+    Hours and days are named "2026-12-31T09:00Z" and "2026-12-31". Empty ones are left out.
+    """
     opened = [Ledger.at(ledger) for ledger in ledgers]
     ranked: dict[bool, list[str]] = {}
     if by == "session" and selection.session is None and limit and limit <= _FEW:
@@ -177,7 +179,7 @@ def _wasted(selection: Selection, by: By | None) -> Executable:
     name = [row[by]] if by else []
     cost = whole_sum(row.cost_micro), whole_sum(row.cost_femto)
     query = select(row.traits, func.count(), *cost, *name)
-    return query.where(*within(calls, selection), *after_last_turn()).group_by(*name, row.traits)
+    return query.where(*within(calls, selection), *_after_last_turn()).group_by(*name, row.traits)
 
 
 def _shown(
@@ -316,3 +318,16 @@ def _totals(parts: Sequence[_Part]) -> Totals:
         stood_down_losses=count(Trait.STOOD_DOWN_LOSSES.value),
         stood_down_risk=count(Trait.STOOD_DOWN_RISK.value),
     )
+
+
+def _after_last_turn() -> list[ColumnElement[bool]]:
+    """The pings that no later call of their conversation made use of.
+
+    A conversation that is only pausing counts too, until its next call arrives.
+    """
+    row, turn = calls.c, calls.alias("turn").c
+    # The kinds are spelled out: a partial index cannot serve a parameter.
+    last = select(func.max(turn.at)).where(
+        turn.kind == literal_column("'call'"), turn.conversation == row.conversation
+    )
+    return [row.kind == literal_column("'ping'"), row.at > last.scalar_subquery()]

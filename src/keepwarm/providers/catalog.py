@@ -178,11 +178,22 @@ def rules_for(
     profile = profile or HOMES.get(found.family or "", "openai-compatible")
     if profile not in NAMED:
         raise ConfigError(f"unknown profile {profile!r}; allowed: {', '.join(PROFILES)}")
+    return built_in_rules(NAMED[profile], dialect or dialect_at(profile, model), found)
+
+
+def usual_profile(model: str, dialect: DialectName | None) -> str:
+    """Who serves a model: its maker, or a host that caches it in that dialect."""
+    family = identify(model).family or ""
+    if family == "claude" and dialect in ("openai-chat", "openai-responses"):
+        return "openrouter"
+    on_bedrock = dialect == "converse" or "anthropic." in model or model.startswith("arn:")
+    return "bedrock" if on_bedrock else HOMES.get(family, "openai-compatible")
+
+
+def dialect_at(profile: str, model: str) -> DialectName:
     home = NAMED[profile]
-    if dialect is None:
-        native = found.family == "claude" and home.name.startswith(("vertex", "azure"))
-        dialect = "anthropic" if native else home.dialect
-    return built_in_rules(home, dialect, found)
+    native = identify(model).family == "claude" and home.name.startswith(("vertex", "azure"))
+    return "anthropic" if native else home.dialect
 
 
 def _warn_unknown(name: str) -> None:

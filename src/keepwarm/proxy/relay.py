@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from functools import partial
+from typing import Any, TypeVar
 
 from aiohttp import ClientResponse, HttpVersion11, web
 
@@ -16,18 +18,17 @@ from keepwarm.engine.hinting import for_upstream
 from keepwarm.engine.sending import Head, Wait, sending
 from keepwarm.errors import BudgetExceeded
 from keepwarm.proxy import bodies
-from keepwarm.proxy.piping import deliver, request_headers
+from keepwarm.proxy.piping import deliver, relinking, request_headers
 from keepwarm.proxy.refusing import Refused
-from keepwarm.proxy.results_links import relinking
-from keepwarm.proxy.room import Claim, Room
+from keepwarm.proxy.room import Claim, Room, Upload
 from keepwarm.proxy.routes import Route
-from keepwarm.proxy.upload import Upload
 from keepwarm.proxy.upstream import Upstream
-from keepwarm.proxy.worker import Worker
 from keepwarm.runtime import Runtime
 from keepwarm.runtime.errands import Alarm, Errands, finish_errands
 from keepwarm.runtime.outer import note_reply, receipt, relayed
 from keepwarm.runtime.pinger import keep_time_for
+
+T = TypeVar("T")
 
 log = logging.getLogger("keepwarm.proxy")
 
@@ -35,6 +36,39 @@ _ROOM = 4  # for the large bodies that are open at once, as a multiple of the li
 _LARGEST_BATCH = 256 * bodies.MB  # Anthropic refuses a larger one
 _PING_SECONDS = 120
 _LEARN_AFTER = 0.005  # seconds for the first burst of a reply to reach its client
+
+
+class Worker:
+    """Runs the engine's steps: on the loop when they are quick, else in order on one thread."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "keepwarm-engine")
+        self._queued: set[Future[Any]] = set()
+
+    async def run(self, step: Callable[[], T], slow: bool = False) -> T:
+        if slow or self.is_needed():
+            return await asyncio.wrap_future(self._submit(step))
+        return step()
+
+    def run_soon(self, step: Callable[[], object]) -> None:
+        """For a step that must happen even when its task has been cancelled."""
+        if self.is_needed():
+            self._submit(step)
+        else:
+            step()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def is_needed(self) -> bool:
+        # A step on the thread holds the engine's lock, and the loop must not wait for that.
+        return bool(self._queued)
+
+    def _submit(self, step: Callable[[], T]) -> Future[T]:
+        future = self._thread.submit(step)
+        self._queued.add(future)
+        future.add_done_callback(self._queued.discard)
+        return future
 
 
 class Relay:

@@ -45,11 +45,7 @@ class Proxy:
         self._own = own = settings.proxy
         self._host, self._port = host.strip("[]"), port
         self._access = Access(
-            self._host,
-            "proxy",
-            token=own.token,
-            hosts=own.allowed_hosts,
-            origins=own.allowed_origins,
+            self._host, token=own.token, hosts=own.allowed_hosts, origins=own.allowed_origins
         )
         self._routes = Routes(settings)
         self.runtime = Runtime(self._routes.settings, clock)

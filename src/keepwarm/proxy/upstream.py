@@ -1,22 +1,29 @@
 """Connections to providers. Nothing is added to a request: no key, cookie or default header."""
 
+import asyncio
 import os
 import socket
 import ssl
+import time
 from collections.abc import AsyncIterable, Mapping
+from contextvars import ContextVar
 from functools import lru_cache, partial
 from typing import Any
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 from aiohttp.abc import AbstractStreamWriter
+from aiohttp.client_proto import ResponseHandler
+from aiohttp.connector import Connection
 from yarl import URL
 
 from keepwarm.errors import ConfigError
-from keepwarm.proxy.pool import Attempt, Pool
 from keepwarm.proxy.refusing import Refused
+from keepwarm.proxy.room import Upload
 from keepwarm.proxy.routes import Route
-from keepwarm.proxy.upload import Upload
+
+# Seconds. A server that has closed a socket says so within one round trip, from anywhere on earth.
+ROUND_TRIP = 0.5
 
 HEADER_LIMIT = 2**18  # a stable-prefix hint can hold a whole system prompt
 MOST_HEADERS = 1024
@@ -30,6 +37,54 @@ _CA_VARIABLES = (
     "NODE_EXTRA_CA_CERTS",
     "AWS_CA_BUNDLE",
 )
+
+
+class _Counting(ResponseHandler):
+    received = 0
+
+    def data_received(self, data: bytes) -> None:
+        self.received += len(data)
+        super().data_received(data)
+
+
+class Attempt:
+    """Watches the next request that this task sends through a `Pool`."""
+
+    def __init__(self) -> None:
+        self.connection: _Counting | None = None
+        self.received_before = 0
+        self.began = time.monotonic()
+        _attempt.set(self)
+
+    @property
+    def met_stale_socket(self) -> bool:
+        """Whether its socket had carried an earlier reply, and failed at once with none of this.
+
+        A socket that failed later was open, so the provider may bill the request.
+        """
+        if self.connection is None or time.monotonic() - self.began >= ROUND_TRIP:
+            return False
+        return 0 < self.received_before == self.connection.received
+
+
+_attempt: ContextVar[Attempt] = ContextVar("attempt")
+
+
+class Pool(aiohttp.TCPConnector):
+    """Kept-alive connections. An `Attempt` tells one that had gone stale from a failed call."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        # aiohttp's errors do not say whether a reply had begun.
+        protocol: type[ResponseHandler] = _Counting
+        self._factory = partial(protocol, loop=asyncio.get_running_loop())
+
+    async def connect(self, *args: Any, **options: Any) -> Connection:
+        connection = await super().connect(*args, **options)
+        if isinstance(protocol := connection.protocol, _Counting):
+            attempt = _attempt.get()
+            attempt.connection, attempt.received_before = protocol, protocol.received
+        return connection
 
 
 class _Whole(aiohttp.Payload):

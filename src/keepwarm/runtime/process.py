@@ -40,7 +40,7 @@ class Runtime:
         from keepwarm.runtime import outer, telemetry
         from keepwarm.runtime.budget_stores import store_for
         from keepwarm.runtime.errands import keep_renewing
-        from keepwarm.runtime.joined import SharingEngine
+        from keepwarm.runtime.sharing import SharingEngine
 
         self.settings = settings
         self.folder = data_dir()
@@ -70,11 +70,12 @@ class Runtime:
     def flush(self, timeout: float = FLUSH_TIMEOUT) -> bool:
         """Write what was learned, and every finished call. False if the ledger lacks some."""
         self.engine.exchange.flush(timeout)
-        return self._recorder.flush(timeout)
+        return self._recorder.writer is None or self._recorder.writer.flush(timeout)
 
     def resume(self) -> None:
         """Start sending the rows that earlier processes left waiting, ahead of any call."""
-        self._recorder.resume()
+        if self._recorder.writer is not None:
+            self._recorder.writer.resume()
 
     def sync(self) -> None:
         """Exchange what was learned with the other workers now. Never raises; waits briefly."""

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
 from decimal import Context, localcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,7 +10,7 @@ from keepwarm.accounting.record import Flag, Record
 from keepwarm.errors import KeepwarmError
 from keepwarm.forks import LEDGER_WORK
 from keepwarm.ledger.faults import WarnOnce
-from keepwarm.ledger.location import Database, Location, is_database, locate
+from keepwarm.ledger.location import Database, Location, is_database, locate, lock_for
 from keepwarm.ledger.rows import to_json, to_row
 from keepwarm.ledger.writer import writer_for
 from keepwarm.runtime.folders import data_dir
@@ -29,11 +28,11 @@ class Recorder:
 
     def __init__(self, settings: Settings, folder: Path) -> None:
         self.ledger = locate(settings.ledger, folder)
-        self._writer = writer_for(self.ledger, folder) if is_database(self.ledger) else None
+        self.writer = writer_for(self.ledger, folder) if is_database(self.ledger) else None
         self._outputs: list[Callable[[Record], None]] = []
         self._closed = False
-        if self._writer is not None:
-            self._outputs.append(self._writer.put)
+        if self.writer is not None:
+            self._outputs.append(self.writer.put)
         if self.ledger == "stdout":
             self._outputs.append(print_row)
         if settings.capture:
@@ -50,34 +49,25 @@ class Recorder:
 
     def hold_place(self, record: Record) -> None:
         """Only in a database can a later row complete this one."""
-        if self._writer is not None and Flag.RECORDED_BY_PROXY not in record.flags:
-            self._writer.put(record)
+        if self.writer is not None and Flag.RECORDED_BY_PROXY not in record.flags:
+            self.writer.put(record)
 
     def find_pending(self, row_id: str) -> Record | None:
         """What another process, or an earlier one, knew of a background call as it began."""
-        if self._writer is None or not is_database(self.ledger):
+        if self.writer is None or not is_database(self.ledger):
             return None
-        self._writer.flush(_PATIENCE)
+        self.writer.flush(_PATIENCE)
         with LEDGER_WORK:
-            from keepwarm.ledger import pending
             from keepwarm.ledger.database import Ledger
 
             ledger = Ledger(self.ledger, _PATIENCE)
-        with LEDGER_WORK if isinstance(self.ledger, Path) else nullcontext():
-            rows = ledger.fetch(pending.beginning_of(row_id))
-        return pending.as_record(row_id, rows[0]) if rows else None
-
-    def flush(self, timeout: float) -> bool:
-        return self._writer is None or self._writer.flush(timeout)
-
-    def resume(self) -> None:
-        if self._writer is not None:
-            self._writer.resume()
+        with lock_for(self.ledger):
+            return ledger.beginning_of(row_id)
 
     def close(self) -> None:
         self._closed = True
-        if self._writer is not None:
-            self._writer.close()
+        if self.writer is not None:
+            self.writer.close()
 
 
 def print_row(record: Record) -> None:
@@ -116,7 +106,5 @@ def totals_of(session: str, ledgers: Iterable[Location], folder: Path) -> "Total
 
         for database in databases.values():
             Ledger.at(database)  # loads its driver
-    # A fork must wait for an open file, and nothing must wait for a server.
-    has_file = any(isinstance(each, Path) for each in kept)
-    with LEDGER_WORK if has_file else nullcontext():
+    with lock_for(*databases.values()):
         return summarize(databases.values(), Selection(session=session), by="session").totals

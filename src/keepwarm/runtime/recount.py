@@ -3,8 +3,6 @@
 import json
 import logging
 import sys
-from contextlib import nullcontext
-from pathlib import Path
 
 from sqlalchemy import select
 
@@ -13,9 +11,8 @@ from keepwarm.accounting.counters import Change, MemoryCounters, Spent
 from keepwarm.accounting.record import Flag
 from keepwarm.engine.once import KEPT, claim_for
 from keepwarm.errors import KeepwarmError
-from keepwarm.forks import LEDGER_WORK
 from keepwarm.ledger.database import Ledger
-from keepwarm.ledger.location import Database
+from keepwarm.ledger.location import Database, lock_for
 from keepwarm.ledger.rows import budgeted_in
 from keepwarm.ledger.schema import calls
 from keepwarm.settings import Budgets, Settings
@@ -32,8 +29,7 @@ def recount(location: Database, now: float) -> list[Change]:
     try:
         for day in range(int(now - KEPT), int(now) + DAY, DAY):
             query = _ROWS.where(calls.c.at >= day, calls.c.at < day + DAY).order_by(calls.c.at)
-            # A fork must wait for an open file, and nothing must wait for a server.
-            with LEDGER_WORK if isinstance(location, Path) else nullcontext():
+            with lock_for(location):
                 rows = Ledger.at(location).fetch(query)
             for row_id, listed, raw_usage, kind, account, tenant, session in rows:
                 budgeted, flags = budgeted_in(raw_usage), json.loads(listed)

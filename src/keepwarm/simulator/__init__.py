@@ -3,7 +3,6 @@
 from keepwarm.simulator.billing import Bill, Total
 from keepwarm.simulator.clock import VirtualClock
 from keepwarm.simulator.provider import Faults, Simulator
-from keepwarm.simulator.reply import Reply
-from keepwarm.simulator.wire.answer import ToolCall
+from keepwarm.simulator.wire.answer import Reply, ToolCall
 
 __all__ = ["Bill", "Faults", "Reply", "Simulator", "ToolCall", "Total", "VirtualClock"]

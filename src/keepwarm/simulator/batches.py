@@ -11,9 +11,9 @@ from msgspec import DecodeError, Raw, Struct, json
 
 from keepwarm.bounded import Bounded
 from keepwarm.simulator.prompt import Json, Refusal
-from keepwarm.simulator.reply import Reply
 from keepwarm.simulator.route import account
 from keepwarm.simulator.wire import FORMATS
+from keepwarm.simulator.wire.answer import Reply
 
 MOST_REQUESTS = 100_000
 KEPT_BATCHES = 100

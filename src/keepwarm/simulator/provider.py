@@ -22,11 +22,10 @@ from keepwarm.simulator.batches import Batches, is_batch_path
 from keepwarm.simulator.billing import Bill, Total
 from keepwarm.simulator.cache import Cache, Charge, Visit
 from keepwarm.simulator.prompt import Json, Prompt, Refusal
-from keepwarm.simulator.reply import Reply
 from keepwarm.simulator.route import Route, account, route_for, rules_of
-from keepwarm.simulator.threads import Threads
 from keepwarm.simulator.wire import FORMATS, frames
-from keepwarm.simulator.wire.answer import Answer, Request, ToolCall
+from keepwarm.simulator.wire.answer import Answer, Reply, Request, ToolCall
+from keepwarm.simulator.wire.anthropic import Threads
 
 Script = Callable[[Json], str | ToolCall | Sequence[str | ToolCall] | None]
 

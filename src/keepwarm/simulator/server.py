@@ -10,7 +10,7 @@ import msgspec
 from aiohttp import web
 
 from keepwarm.simulator.billing import Total
-from keepwarm.simulator.reply import Reply
+from keepwarm.simulator.wire.answer import Reply
 
 LARGEST_BODY = 256 * 2**20
 

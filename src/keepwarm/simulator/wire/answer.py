@@ -1,4 +1,4 @@
-"""What every wire format is given: the request, and the answer to put into words."""
+"""The request that every wire format is given, the answer to put into words, and the reply."""
 
 import re
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.json import encode
 
 from keepwarm.providers.rules import Rules
+from keepwarm.simulator.billing import Bill
 from keepwarm.simulator.cache import Charge
 from keepwarm.simulator.prompt import Json
 from keepwarm.simulator.route import Route
@@ -60,3 +61,16 @@ class Answer(Struct, frozen=True, kw_only=True):
 def words(text: str) -> list[str]:
     """The pieces in which text is streamed."""
     return re.findall(r"\S+\s*|\s+", text)
+
+
+class Reply(Struct, frozen=True):
+    """What the simulator answers with."""
+
+    status: int
+    headers: dict[str, str]
+    chunks: list[bytes]
+    bill: Bill | None = None  # None for a refusal or a token count
+
+    @property
+    def body(self) -> bytes:
+        return b"".join(self.chunks)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from keepwarm.accounting.miss import Cause
 from keepwarm.accounting.record import Record
 from keepwarm.formats import DIALECTS
-from keepwarm.ledger.entries import Touched
+from keepwarm.ledger.database import Touched
 from keepwarm.ledger.misses import TEXT_CAUSES, Finding
 from keepwarm.ledger.rows import place_of, to_row
 from keepwarm.misses.loss import input_cost
