@@ -24,6 +24,7 @@ FORKS = 4  # the deepest ones are weighed
 # only its start, or nearly all of it.
 REMEMBERED = 48
 OWN_RECORD = 3  # visits, from which a prefix is a context of its own
+OFTEN = 8  # visits, from which all prefixes count as equally popular
 
 
 class Sender(Struct, frozen=True, array_like=True, gc=False):
@@ -60,54 +61,65 @@ class Visit(Struct, frozen=True, array_like=True, gc=False, omit_defaults=True):
 
 
 def survey(
-    layout: Layout, branch: Branch, sender: Sender, since: float, hinted: Iterable[int]
-) -> dict[int, Visit]:
-    """By block and in order. The visits that have contexts are the places.
+    layout: Layout,
+    branch: Branch,
+    sender: Sender,
+    now: float,
+    horizon: float,
+    hinted: Iterable[int],
+) -> tuple[dict[int, Visit], dict[int, Contexts]]:
+    """The request's visits, and the contexts that each place will have should it come back.
 
-    A visit before `since` is forgotten, so that today's run looks like yesterday's.
+    Both are by block and in order. A visit that is more than `horizon` seconds old is forgotten,
+    so that today's run looks like yesterday's.
     """
-    known = {index: node for index, node in branch.items() if node.visits and node.at >= since}
+    known = {at: node for at, node in branch.items() if node.visits and now - node.at <= horizon}
     shared, last, head = next(reversed(known), -1), layout.last, layout.messages.start - 1
-    extends = shared >= 0 and known[shared].is_end
-    new = range(shared + 1, last + 1)
+    extends, new = shared >= 0 and known[shared].is_end, range(shared + 1, last + 1)
     forks = [index for index, node in branch.items() if node.is_fork][-FORKS:]
     ends = (layout.tools.stop - 1, head, shared, last)
-    places = {
-        *hinted,
-        *(marker.index for marker in layout.theirs.markers),
-        *forks,
-        *ends,
-        *new[:FIRST_NEW],
-        *new[-LAST_NEW:],
-    }
-    places.update(filter(None, (layout.markable_before(end + 1) for end in ends)))
-    places = {
-        at for at in places if layout.is_cacheable(at) and (at in ends or layout.markable(at))
-    }
+    found = {*hinted, *forks, *ends, *new[:FIRST_NEW], *new[-LAST_NEW:]}
+    found.update(marker.index for marker in layout.theirs.markers)
+    found.update(filter(None, (layout.markable_before(end + 1) for end in ends)))
+    places = [
+        at
+        for at in sorted(found)
+        if layout.is_cacheable(at) and (at in ends or layout.markable(at))
+    ]
 
     def position(index: int) -> int:
         return index - head if index <= head else min(last - index, LAST_NEW + 1)
 
-    def contexts(index: int) -> Contexts:
-        if (node := known.get(index)) is None:
-            after = 0 if extends else min(index - shared, FIRST_NEW + 1)
-            return _named(sender, ("new", index <= head, extends), (position(index), after))
-        kind = "known", index <= head, node.is_end
-        inside = position(index) if head < index < shared else -1
-        found = _named(sender, kind, (min(node.visits, 4) if node.visits < 8 else 8, inside))
-        return (*found, layout.ids[index]) if node.visits >= OWN_RECORD else found
+    def if_new(index: int) -> Contexts:
+        after = 0 if extends else min(index - shared, FIRST_NEW + 1)
+        return _named(sender, ("new", index <= head, extends), (position(index), after))
 
+    def if_known(index: int, visits: int, was_end: bool, inside: int = -1) -> Contexts:
+        often = min(visits, OWN_RECORD + 1) if visits < OFTEN else OFTEN
+        named = _named(sender, ("known", index <= head, was_end), (often, inside))
+        return (*named, layout.ids[index]) if visits >= OWN_RECORD else named
+
+    contexts, later = {}, {}
+    for at in places:
+        if (node := known.get(at)) is None:
+            contexts[at], later[at] = if_new(at), if_known(at, 1, at == last)
+            continue
+        inside = position(at) if head < at < shared else -1
+        contexts[at] = later[at] = if_known(at, node.visits, node.is_end, inside)
+        if node.visits < OWN_RECORD:
+            later[at] = if_known(at, node.visits + 1, at == last)
     waiting = (index for index, node in branch.items() if node.contexts)
-    return {
-        index: Visit(
-            layout.ids[index],
-            index in branch and index not in known,
-            contexts(index) if index in places else (),
-            index == last,
-            index == shared < last and not extends,
+    visits = {
+        at: Visit(
+            layout.ids[at],
+            is_afresh=at in branch and at not in known,
+            contexts=contexts.get(at, ()),
+            is_end=at == last,
+            is_fork=at == shared < last and not extends,
         )
-        for index in sorted({*places, *waiting, *new[:REMEMBERED], *new[-REMEMBERED:]})
+        for at in sorted({*places, *waiting, *new[:REMEMBERED], *new[-REMEMBERED:]})
     }
+    return visits, later
 
 
 class Kind(NamedTuple):
@@ -128,7 +140,7 @@ def broad_contexts(sender: Sender, kind: Kind) -> Contexts:
 
 def _named(sender: Sender, kind: tuple[object, ...], detail: tuple[object, ...]) -> Contexts:
     broad, narrow = _name(kind), _name((kind, detail))
-    return sender.tools ^ broad, sender.opening ^ broad, sender.opening ^ narrow
+    return sender.tools ^ broad, sender.tools ^ narrow, sender.opening ^ narrow
 
 
 @lru_cache(maxsize=1024)

@@ -5,6 +5,7 @@ caller's own request, each in its own world, and the one that has lately been ch
 the leader wants is sent only if the balance can bear it.
 """
 
+from functools import partial
 from weakref import WeakSet
 
 from msgspec import Struct
@@ -16,8 +17,16 @@ from keepwarm.cache.layout import Layout, Marking
 from keepwarm.cache.tree import Node, Tree, World, entries_of, keep, live
 from keepwarm.planning import search
 from keepwarm.planning.balance import Balance, Balances
-from keepwarm.planning.decisions import Decision, Option, Question, StandDown, forgone, risk_of
-from keepwarm.planning.estimator import Cell, Contexts, LifeTable, Odds
+from keepwarm.planning.decisions import (
+    Decision,
+    Option,
+    Question,
+    StandDown,
+    forgone,
+    is_alike,
+    risk_of,
+)
+from keepwarm.planning.estimator import Cell, Contexts, LifeTable
 from keepwarm.planning.lessons import Accepted, Billed
 from keepwarm.planning.pings import Schedule, Series
 from keepwarm.planning.places import KINDS, Sender, Visit, broad_contexts, survey
@@ -27,19 +36,23 @@ SCORES_KEPT = 0.99  # at each call, so that "lately" is about the last hundred
 SWITCH_MARGIN = 6  # prompts by which a rival must be cheaper, as one unlucky call proves nothing
 READS_KEPT = 0.98  # likewise for expected reads, so that a cache that failed is tried again
 READS_ASSUMED = 3  # good ones, before any is seen: one eviction says little
-SCALE_STEP = 0.3  # how far one bill moves an application's tokens for each estimated one
+MEAN_STEP = 0.2  # how far one call moves an application's usual length, and its rate of tokens
 SHORT_BILLED_FOR = 3600  # seconds before a longer lifetime that was ignored is asked for again
 MAX_APPLICATIONS = 4096
-
-_RIVALS = (World.LEARNED, World.FIXED, World.OWN)  # the first of equals leads
 
 
 class Application(Struct, array_like=True):
     scores: dict[World, float] = {}  # what each rival has lately cost
-    leader: World = World.LEARNED
+    prompt: float = 0  # the length of its usual one
     scale: float = 0  # real tokens for each estimated one, once a bill has shown it
     reads_expected: float = 0
     reads_found: float = 0
+
+    @property
+    def leader(self) -> World:
+        best = min(self.scores, key=self.scores.__getitem__, default=World.LEARNED)
+        lead = self.scores.get(World.LEARNED, 0) - self.scores.get(best, 0)
+        return best if lead > SWITCH_MARGIN * self.prompt else World.LEARNED
 
     @property
     def reliability(self) -> float:
@@ -112,40 +125,67 @@ class Planner:
 
     def decide(self, question: Question) -> Decision:
         """Follow it with `stake`, for the request that really goes."""
-        self.advance(question.at)
-        layout, limits = question.layout, question.limits
-        if self.lifetimes(layout.cache).short_until > question.at:
+        self.advance(now := question.at)
+        layout, limits, sender = question.layout, question.limits, question.sender
+        if self.lifetimes(layout.cache).short_until > now:
             limits = replace(limits, lifetimes=limits.lifetimes[:1])
+        visits, later = dict(enumerate(Visit(each, False) for each in question.unseen or ())), {}
         if question.unseen is None:
-            since = question.at - search.horizon_of(layout, limits)
-            visits = survey(layout, self.tree.branch(layout), question.sender, since, limits.hinted)
-        else:
-            visits = dict(enumerate(Visit(prefix, False) for prefix in question.unseen))
+            horizon, branch = search.horizon_of(layout, limits), self.tree.branch(layout)
+            visits, later = survey(layout, branch, sender, now, horizon, limits.hinted)
         own = self._option(question, World.OWN, question.own, question.own.theirs)
-        options, leader = {World.OWN: own}, self.application(question.sender).leader
+        decision = Decision(question, list(visits.values()), {World.OWN: own}, own)
         ours = World.PROJECTED if question.projects else World.REAL
-        if question.given is not None:
-            wanted = self._option(question, ours, layout, question.given)
+        if question.given is None:
+            refusal = self._choose(decision, ours, limits, visits, later)
         else:
-            leader = World.LEARNED if question.is_bet else leader
-            prospects = self._prospects(question, limits, visits)
-            for world in World.LEARNED, World.FIXED:
-                # The leader plans for the cache that its requests will meet.
-                held = self.held(layout, ours if world is leader else world, question.at)
-                if world is World.LEARNED:
-                    marking, pings = search.cheapest(layout, held, limits, prospects)
-                else:
-                    marking, pings = search.fixed(layout, held, limits), None
-                options[world] = self._option(question, world, layout, marking, pings)
-            wanted = self._again(question, ours, options[leader])
-        decision = Decision(question, list(visits.values()), options, wanted)
+            decision.wanted = self._option(question, ours, layout, question.given)
+            refusal = self._refusal(decision, ours, decision.wanted)
         if question.projects:
-            is_refused = self._refusal(decision, World.PROJECTED, wanted)
-            options[World.PROJECTED] = self._again(question, ours, own) if is_refused else wanted
-        if question.is_on:
-            real = self._again(question, World.REAL, wanted) if question.projects else wanted
-            decision.stood_down = self._refusal(decision, World.REAL, real)
+            decision.options[ours] = (
+                self._again(question, ours, own) if refusal else decision.wanted
+            )
+            real = self._again(question, World.REAL, decision.wanted)
+            refusal = self._refusal(decision, World.REAL, real) if question.is_on else None
+        decision.stood_down = refusal
         return decision
+
+    def _choose(
+        self,
+        decision: Decision,
+        ours: World,
+        limits: search.Limits,
+        visits: dict[int, Visit],
+        later: dict[int, Contexts],
+    ) -> StandDown | None:
+        """Plan each rival in its own world, and have the leader's plan be the wanted one."""
+        question, options = decision.question, decision.options
+        layout, now, application = question.layout, question.at, self.application(question.sender)
+        odds = partial(self._table.odds, now=now, known={})
+        prospects = {
+            at: Prospect(
+                odds(visits[at].contexts), odds(then), layout, limits, application.reliability
+            )
+            for at, then in later.items()
+        }
+        leader = World.LEARNED if question.is_bet else application.leader
+        for world in World.LEARNED, World.FIXED:
+            # The leader plans for the cache that its requests will meet.
+            held = self.held(layout, ours if world is leader else world, now)
+            if world is World.LEARNED:
+                marking, pings = search.cheapest(layout, held, limits, prospects)
+            else:
+                marking, pings = search.fixed(layout, held, limits), None
+            options[world] = self._option(question, world, layout, marking, pings)
+        decision.wanted = self._again(question, ours, options[leader])
+        if (refusal := self._refusal(decision, ours, decision.wanted)) and leader is World.LEARNED:
+            # The shortest lifetime puts less at risk, and may still read what is cached.
+            limits = replace(limits, lifetimes=limits.lifetimes[:1], ping_for=0)
+            marking, _ = search.cheapest(layout, self.held(layout, ours, now), limits, prospects)
+            cautious = self._option(question, ours, layout, marking)
+            if marking != layout.theirs and not self._refusal(decision, ours, cautious):
+                decision.wanted, refusal = cautious, None
+        return refusal
 
     def stake(self, decision: Decision, layout: Layout, marking: Marking) -> None:
         """Note what really goes. Its risk is held against the balance until it is billed."""
@@ -179,19 +219,6 @@ class Planner:
     def lifetimes(self, cache: int) -> Lifetimes:
         return self._lifetimes.get(cache) or Lifetimes()
 
-    def _prospects(
-        self, question: Question, limits: search.Limits, visits: dict[int, Visit]
-    ) -> dict[int, Prospect]:
-        known: dict[Contexts, Odds] = {}
-        layout, reliability = question.layout, self.application(question.sender).reliability
-        return {
-            index: Prospect(
-                self._table.odds(visit.contexts, question.at, known), layout, limits, reliability
-            )
-            for index, visit in visits.items()
-            if visit.contexts
-        }
-
     def _option(
         self,
         question: Question,
@@ -215,6 +242,8 @@ class Planner:
             return None
         is_unread = application.reliability < 1 / 2
         if question.given is None and application.leader is World.OWN:
+            if is_alike(decision.options[World.LEARNED], own):
+                return None
             return StandDown.UNREAD if is_unread else StandDown.LOSSES
         if ours.layout is own.layout and ours.marking == own.marking:
             return StandDown.UNREAD if is_unread and not own.bill.kept else None
@@ -249,19 +278,11 @@ class Planner:
             if world in lesson.pings:
                 schedule.add(replace(lesson.pings[world], is_mine=is_mine))
         if lesson.costs:
-            self._choose_leader(lesson)
-
-    def _choose_leader(self, lesson: Accepted) -> None:
-        application = self._applications.put(
-            lesson.sender.application, self.application(lesson.sender)
-        )
-        scores = application.scores
-        for world in _RIVALS:
-            scores[world] = scores.get(world, 0) * SCORES_KEPT + lesson.costs[world]
-        best = min(_RIVALS, key=scores.__getitem__)
-        lead = scores[application.leader] - scores[best]
-        if best is World.LEARNED or lead > SWITCH_MARGIN * lesson.tokens:
-            application.leader = best
+            application = self._applications.put(name, self.application(lesson.sender))
+            usual = application.prompt or lesson.tokens
+            application.prompt = usual + (lesson.tokens - usual) * MEAN_STEP
+            for world, cost in lesson.costs.items():
+                application.scores[world] = application.scores.get(world, 0) * SCORES_KEPT + cost
 
     def learn_billed(self, lesson: Billed) -> None:
         sender, nodes = lesson.sender, self.tree.nodes
@@ -273,7 +294,7 @@ class Planner:
                 nodes[prefix].tokens = tokens
         if lesson.scale:
             scale = application.scale or lesson.scale
-            application.scale = scale + SCALE_STEP * (lesson.scale - scale)
+            application.scale = scale + MEAN_STEP * (lesson.scale - scale)
         expected, found = (0, 0.0) if lesson.read is None else (1, lesson.read)
         application.reads_expected = application.reads_expected * READS_KEPT + expected
         application.reads_found = application.reads_found * READS_KEPT + found

@@ -40,17 +40,22 @@ class Pings(Struct, frozen=True):
 class Prospect:
     """What later requests are expected to pay for one token that ends at some place."""
 
-    def __init__(self, odds: Odds, layout: Layout, limits: Limits, reliability: float) -> None:
-        rules, self._odds, self._reliability = layout.rules, odds, reliability
-        self.chance = chance = self.returns(horizon_of(layout, limits))
+    def __init__(
+        self, odds: Odds, later: Odds, layout: Layout, limits: Limits, reliability: float
+    ) -> None:
+        """`odds` are of its next return, and `later` of each one after that."""
+        rules, self._odds, self._later, self._reliability = layout.rules, odds, later, reliability
+        horizon = horizon_of(layout, limits)
+        self.chance, self._again = self.returns(horizon), min(later.within(horizon), MOST_LIKELY)
         offers = [(each.seconds, each.write, rules.read) for each in limits.lifetimes]
         if rules.control is Control.OPTIONAL_MARKERS:
             offers.append((rules.lifetimes[0].seconds, 1.0, read_price(rules, True)))
-        # What a request pays that finds no entry, with all that follow it, at the best offer.
-        self.missed = 1 / (1 - chance)
+        # What the next request pays if it finds no entry, with all after it, at the best offer.
+        self._missed = 1 / (1 - self._again)
         for seconds, write, read in offers:
-            later = self.hit(seconds) * read + (chance - self.hit(seconds)) * write
-            self.missed = min(self.missed, write + later / (1 - chance))
+            hit = self._hit_again(seconds)
+            after = (hit * read + (self._again - hit) * write) / (1 - self._again)
+            self._missed = min(self._missed, write + after)
 
     def returns(self, seconds: float) -> float:
         return min(self._odds.within(seconds), MOST_LIKELY)
@@ -59,18 +64,28 @@ class Prospect:
         """The chance that an entry with this lifetime is read."""
         return self.returns(seconds) * self._reliability
 
-    def saved_by_hit(self, seconds: float, read: float) -> float:
-        """By the next request and all after it, if it finds an entry with this lifetime."""
-        hit = self.hit(seconds)
-        return self.missed - (read + (self.chance - hit) * self.missed) / (1 - hit)
+    def saved(self, seconds: float, read: float) -> float:
+        """By all later requests, if each finds that the entry lasts so long after the last."""
+        hit = self._hit_again(seconds)
+        found = (read + (self._again - hit) * self._missed) / (1 - hit)
+        return self.hit(seconds) * (self._missed - found)
+
+    def pings_sent(self, interval: float, count: int) -> Iterator[float]:
+        """How many go in all, as the number that is allowed in each pause rises to `count`."""
+        first = later = 0.0
+        for number in range(1, count + 1):
+            first += 1 - self.returns(number * interval)
+            later += 1 - min(self._later.within(number * interval), MOST_LIKELY)
+            reach = (number + 1) * interval
+            yield first + later * self.hit(reach) / (1 - self._hit_again(reach))
+
+    def _hit_again(self, seconds: float) -> float:
+        return min(self._later.within(seconds), MOST_LIKELY) * self._reliability
 
 
 def horizon_of(layout: Layout, limits: Limits) -> float:
     """A return after this long is as good as none."""
-    lifetimes = layout.rules.lifetimes
-    return max(
-        lifetimes[-1].seconds, limits.ping_for + lifetimes[0].seconds * bool(limits.ping_for)
-    )
+    return limits.ping_for + layout.rules.lifetimes[-1].seconds
 
 
 def cheapest(
@@ -248,7 +263,7 @@ def _stretches(
 def _saved_later(layout: Layout, billed: Bill, prospects: dict[int, Prospect]) -> float:
     read = read_price(layout.rules, billed.is_free)
     return sum(
-        tokens * prospect.hit(seconds) * prospect.saved_by_hit(seconds, read)
+        tokens * prospect.saved(seconds, read)
         for _, tokens, prospect, seconds in _stretches(layout, billed, prospects)
     )
 
@@ -262,20 +277,20 @@ def best_pings(
     prompt adds to its cost and nothing to its gain.
     """
     best, most, read = None, 0.0, read_price(layout.rules, billed.is_free)
-    stakes = []
-    for index, tokens, prospect, seconds in (
-        _stretches(layout, billed, prospects) if limits.ping_for else ()
-    ):
-        stakes.append((prospect, seconds, tokens * prospect.saved_by_hit(seconds, read)))
+    stretches = list(_stretches(layout, billed, prospects)) if limits.ping_for else []
+    for number, (index, _, prospect, seconds) in enumerate(stretches, 1):
         after = layout.total - layout.tokens(index) if index in layout.messages else 0
-        price, spent = layout.tokens(index) * read + after + PING_OVERHEAD, 0.0
-        interval = ping_interval(seconds)
-        for count in range(1, int(limits.ping_for // interval) + 1):
-            spent += price * (1 - prospect.returns(count * interval))
+        price, interval = (
+            layout.tokens(index) * read + after + PING_OVERHEAD,
+            ping_interval(seconds),
+        )
+        for count, sent in enumerate(
+            prospect.pings_sent(interval, int(limits.ping_for // interval)), 1
+        ):
             reach = count * interval + seconds
-            gain = sum(
-                worth * max(0, each.hit(reach) - each.hit(lasts)) for each, lasts, worth in stakes
-            )
-            if (gain := (gain - spent) / (1 - prospect.hit(reach))) > most:
+            gain = -price * sent
+            for _, tokens, each, lasts in stretches[:number]:
+                gain += tokens * (each.saved(max(reach, lasts), read) - each.saved(lasts, read))
+            if gain > most:
                 best, most = Pings(index, count, price), gain
     return best, most
