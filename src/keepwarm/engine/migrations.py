@@ -27,7 +27,7 @@ from keepwarm.engine.trust import Rejected
 from keepwarm.formats.base import NotePlace
 from keepwarm.planning.estimator import AGES, COUNTS_KEPT, Cell
 from keepwarm.planning.lessons import Accepted, Billed
-from keepwarm.planning.places import KINDS, Kind, Sender, Visit, broad_contexts
+from keepwarm.planning.places import KINDS, Kind, Sender, Visit, usual_contexts
 from keepwarm.planning.planner import Lifetimes, Saved
 
 _Old = dict[str, Any]
@@ -175,7 +175,7 @@ def _for_planner(old: _Old) -> Iterator[Lesson]:
     visits = {prefix: Visit(prefix, False) for prefix in (*get("passed", ()), *get("fresh", ()))}
     for prefix, group, *_ in get("trials", ()):
         if kind := _kind(group):
-            contexts = broad_contexts(sender, kind)
+            contexts = usual_contexts(sender, kind)
             visits[prefix] = Visit(prefix, False, contexts, is_end=_family(group) == _LAST_BLOCK)
     entries: dict[World, list[tuple[int, Entry]]] = {}
     for suffix, worlds in _WORLDS.items():
@@ -216,7 +216,7 @@ def _rows(
         alike = (other for other in KINDS if other.in_head == kind.in_head)
         found = counts[application, kind] or [n for k in alike for n in counts[application, k]]
         timed = gaps.get(application | (not kind.in_head) << _FAMILY_SHIFT)
-        for context in broad_contexts(_sender(application), kind) if found else ():
+        for context in usual_contexts(_sender(application), kind) if found else ():
             returns, waits = map(sum, zip(*found, strict=True))
             _add(rows[context], returns, waits, timed[2] if timed else [])
     return dict(rows)

@@ -92,11 +92,11 @@ def survey(
 
     def if_new(index: int) -> Contexts:
         after = 0 if extends else min(index - shared, FIRST_NEW + 1)
-        return _named(sender, ("new", index <= head, extends), (position(index), after))
+        return contexts_of(sender, Kind(False, index <= head, extends), (position(index), after))
 
     def if_known(index: int, visits: int, was_end: bool, inside: int = -1) -> Contexts:
         often = min(visits, OWN_RECORD + 1) if visits < OFTEN else OFTEN
-        named = _named(sender, ("known", index <= head, was_end), (often, inside))
+        named = contexts_of(sender, Kind(True, index <= head, was_end), (often, inside))
         return (*named, layout.ids[index]) if visits >= OWN_RECORD else named
 
     contexts, later = {}, {}
@@ -123,7 +123,7 @@ def survey(
 
 
 class Kind(NamedTuple):
-    """All that the broad contexts know of a prefix."""
+    """All that the broadest context knows of a prefix."""
 
     is_known: bool
     in_head: bool  # it ends in the tools or the system text
@@ -133,14 +133,19 @@ class Kind(NamedTuple):
 KINDS = list(starmap(Kind, product((False, True), repeat=3)))
 
 
-def broad_contexts(sender: Sender, kind: Kind) -> Contexts:
-    """For evidence that a release stored, which says no more of a prefix than its kind."""
-    return _named(sender, ("known" if kind.is_known else "new", *kind[1:]), ())[:-1]
-
-
-def _named(sender: Sender, kind: tuple[object, ...], detail: tuple[object, ...]) -> Contexts:
+def contexts_of(sender: Sender, kind: Kind, detail: tuple[int, int]) -> Contexts:
+    """Applications with the same tools share all but the last."""
     broad, narrow = _name(kind), _name((kind, detail))
     return sender.tools ^ broad, sender.tools ^ narrow, sender.opening ^ narrow
+
+
+def usual_contexts(sender: Sender, kind: Kind) -> Contexts:
+    """For evidence that a release stored, which says no more of a prefix than its kind."""
+    often, after = (*range(1, OWN_RECORD + 2), OFTEN), range(FIRST_NEW + 2)
+    details = product(often, [-1]) if kind.is_known else product([0], after)
+    return tuple(
+        dict.fromkeys(name for each in details for name in contexts_of(sender, kind, each))
+    )
 
 
 @lru_cache(maxsize=1024)

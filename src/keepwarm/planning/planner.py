@@ -29,14 +29,15 @@ from keepwarm.planning.decisions import (
 from keepwarm.planning.estimator import Cell, Contexts, LifeTable
 from keepwarm.planning.lessons import Accepted, Billed
 from keepwarm.planning.pings import Schedule, Series
-from keepwarm.planning.places import KINDS, Sender, Visit, broad_contexts, survey
+from keepwarm.planning.places import KINDS, Sender, Visit, survey, usual_contexts
 from keepwarm.planning.search import Prospect
 
 SCORES_KEPT = 0.99  # at each call, so that "lately" is about the last hundred
 SWITCH_MARGIN = 6  # prompts by which a rival must be cheaper, as one unlucky call proves nothing
 READS_KEPT = 0.98  # likewise for expected reads, so that a cache that failed is tried again
 READS_ASSUMED = 3  # good ones, before any is seen: one eviction says little
-MEAN_STEP = 0.2  # how far one call moves an application's usual length, and its rate of tokens
+MEAN_STEP = 0.2  # how far one call moves each of an application's running means
+RARELY = 0.1  # an application that resumes less often than this has one conversation at a time
 SHORT_BILLED_FOR = 3600  # seconds before a longer lifetime that was ignored is asked for again
 MAX_APPLICATIONS = 4096
 
@@ -47,6 +48,8 @@ class Application(Struct, array_like=True):
     scale: float = 0  # real tokens for each estimated one, once a bill has shown it
     reads_expected: float = 0
     reads_found: float = 0
+    at: float = 0  # of its last call
+    resumes: float = 0  # when it leaves one prompt, how often that is for an earlier one
 
     @property
     def leader(self) -> World:
@@ -99,10 +102,10 @@ class Planner:
         return Saved(*tables, balances, dict(self._lifetimes))
 
     def rename(self, old: Sender, new: Sender) -> None:
-        """Give one sender's broad evidence to another."""
+        """Give one sender's stored evidence to another."""
         rows = self._table.rows
         for kind in KINDS:
-            for was, now in zip(broad_contexts(old, kind), broad_contexts(new, kind), strict=True):
+            for was, now in zip(usual_contexts(old, kind), usual_contexts(new, kind), strict=True):
                 if was in rows and now not in rows:
                     rows.put(now, rows.pop(was))
 
@@ -129,6 +132,9 @@ class Planner:
         layout, limits, sender = question.layout, question.limits, question.sender
         if self.lifetimes(layout.cache).short_until > now:
             limits = replace(limits, lifetimes=limits.lifetimes[:1])
+        if question.conversation and self.application(sender).resumes < RARELY:
+            # Its next conversation, as after a summary, ends the pings of this one.
+            question = replace(question, conversation=str(sender.application))
         visits, later = dict(enumerate(Visit(each, False) for each in question.unseen or ())), {}
         if question.unseen is None:
             horizon, branch = search.horizon_of(layout, limits), self.tree.branch(layout)
@@ -261,6 +267,8 @@ class Planner:
     def learn_accepted(self, lesson: Accepted, *, is_mine: bool) -> None:
         self.advance(at := lesson.at)
         name = lesson.sender.application
+        if lesson.visits:
+            self._follow(self._applications.put(name, self.application(lesson.sender)), lesson)
         for visit in lesson.visits:
             node = self.tree.touch(visit.prefix, name, at)
             node.visits = 1 if visit.is_afresh else node.visits + 1
@@ -277,12 +285,17 @@ class Planner:
             schedule.overtake(at, lesson.conversation, lesson.prefixes)
             if world in lesson.pings:
                 schedule.add(replace(lesson.pings[world], is_mine=is_mine))
-        if lesson.costs:
-            application = self._applications.put(name, self.application(lesson.sender))
-            usual = application.prompt or lesson.tokens
-            application.prompt = usual + (lesson.tokens - usual) * MEAN_STEP
-            for world, cost in lesson.costs.items():
-                application.scores[world] = application.scores.get(world, 0) * SCORES_KEPT + cost
+
+    def _follow(self, application: Application, lesson: Accepted) -> None:
+        seen = (self.tree.nodes.get(each.prefix) for each in lesson.visits if not each.is_afresh)
+        *_, shared = None, *(node for node in seen if node and node.visits)
+        resumes = shared is not None and shared.at < application.at
+        if resumes or not (shared and shared.is_end):
+            application.resumes += (resumes - application.resumes) * MEAN_STEP
+        application.at, usual = lesson.at, application.prompt or lesson.tokens
+        application.prompt = usual + (lesson.tokens - usual) * MEAN_STEP
+        for world, cost in lesson.costs.items():
+            application.scores[world] = application.scores.get(world, 0) * SCORES_KEPT + cost
 
     def learn_billed(self, lesson: Billed) -> None:
         sender, nodes = lesson.sender, self.tree.nodes

@@ -53,7 +53,7 @@ class Prospect:
         # What the next request pays if it finds no entry, with all after it, at the best offer.
         self._missed = 1 / (1 - self._again)
         for seconds, write, read in offers:
-            hit = self._hit_again(seconds)
+            hit = self.hit_again(seconds)
             after = (hit * read + (self._again - hit) * write) / (1 - self._again)
             self._missed = min(self._missed, write + after)
 
@@ -66,7 +66,7 @@ class Prospect:
 
     def saved(self, seconds: float, read: float) -> float:
         """By all later requests, if each finds that the entry lasts so long after the last."""
-        hit = self._hit_again(seconds)
+        hit = self.hit_again(seconds)
         found = (read + (self._again - hit) * self._missed) / (1 - hit)
         return self.hit(seconds) * (self._missed - found)
 
@@ -77,9 +77,9 @@ class Prospect:
             first += 1 - self.returns(number * interval)
             later += 1 - min(self._later.within(number * interval), MOST_LIKELY)
             reach = (number + 1) * interval
-            yield first + later * self.hit(reach) / (1 - self._hit_again(reach))
+            yield first + later * self.hit(reach) / (1 - self.hit_again(reach))
 
-    def _hit_again(self, seconds: float) -> float:
+    def hit_again(self, seconds: float) -> float:
         return min(self._later.within(seconds), MOST_LIKELY) * self._reliability
 
 
@@ -276,7 +276,7 @@ def best_pings(
     A ping pays for all that it sends, and saves only on what would have expired. So a busy system
     prompt adds to its cost and nothing to its gain.
     """
-    best, most, read = None, 0.0, read_price(layout.rules, billed.is_free)
+    best, most, in_all, read = None, 0.0, 0.0, read_price(layout.rules, billed.is_free)
     stretches = list(_stretches(layout, billed, prospects)) if limits.ping_for else []
     for number, (index, _, prospect, seconds) in enumerate(stretches, 1):
         after = layout.total - layout.tokens(index) if index in layout.messages else 0
@@ -291,6 +291,7 @@ def best_pings(
             gain = -price * sent
             for _, tokens, each, lasts in stretches[:number]:
                 gain += tokens * (each.saved(max(reach, lasts), read) - each.saved(lasts, read))
-            if gain > most:
-                best, most = Pings(index, count, price), gain
-    return best, most
+            # Only this pause is being settled, so the choice goes by the gain in one.
+            if (in_one := gain * (1 - prospect.hit_again(reach))) > most:
+                best, most, in_all = Pings(index, count, price), in_one, gain
+    return best, in_all

@@ -137,7 +137,7 @@ class KeepAlive:
                 risk = decision.real.cold_cost
                 # After a sleep, or a ping that was never answered, another would only write.
                 is_lost = now >= series.expires_at or series.is_unanswered
-                if is_lost or memory.has_moved_on(series.conversation):
+                if is_lost or memory.has_moved_on(series.ping.parsed.conversation.id):
                     self._schedule.drop(series)
                 elif risk <= planner.room(series.sender, 0, now):
                     self._schedule.put_off(series, math.inf)
