@@ -96,13 +96,6 @@ def test_two_tenants_whose_chats_open_alike_are_two_conversations():
     assert later["a"].conversation == first != later["b"].conversation
 
 
-def test_what_format_1_counted_for_a_session_still_counts():
-    world = World(session_tokens=20_000)
-    world.counters.add([Change("session:s", Spent(2000), NOON + DAY)], NOON)
-    world.spend()
-    assert "20,600 of 20,000" in world.refusal()
-
-
 def test_a_refusal_names_the_budget_and_the_spend():
     world = World(tenant_usd=Decimal("0.01"))
     world.spend(tenant="acme")

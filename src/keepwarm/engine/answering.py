@@ -239,7 +239,7 @@ def _model(
     if _MISCOUNTED.intersection(record.flags):
         return lesson
     _name_entries(record, real, lengths(real), usage)
-    return checked(lesson, real, usage, list(counted.values()))
+    return checked(lesson, decision, usage, list(counted.values()))
 
 
 def _read_up_to_note(planned: Planned, own: Option, modelled: Usage, usage: Usage) -> Usage:

@@ -239,6 +239,7 @@ def _decide(
 ) -> Planned:
     """A request whose marking is `given` still teaches, and can miss."""
     memory, parsed, layout = services.memory, planned.parsed, planned.layout
+    own = parsed.layout  # its lines may look like another application's, until they are moved
     if planned.note is not None:
         apart = layout.apart + round(len(planned.note.text) / parsed.rules.tokens.prose)
         layout = layout.counted(layout.counts, layout.scale, apart)
@@ -246,7 +247,7 @@ def _decide(
         at=parsed.at,
         sender=memory.sender_of(layout, parsed.account),
         conversation="" if parsed.hints.cache is False else parsed.conversation.id,
-        own=parsed.layout,
+        own=own if own.scale == layout.scale else own.counted(own.counts, layout.scale),
         layout=layout,
         limits=Limits(lifetimes=parsed.rules.lifetimes) if given else _limits(services, planned),
         is_on=is_on,

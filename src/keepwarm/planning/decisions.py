@@ -78,23 +78,6 @@ class Option(Struct, frozen=True):
         ids, kept = self.layout.ids, self.bill.kept
         return [(ids[index], Entry(at, kept[index], self.bill.is_free)) for index in kept]
 
-    def series(self, question: Question) -> Series | None:
-        if (pings := self.pings) is None:
-            return None
-        seconds, at = self.bill.kept[pings.index], question.at
-        prefixes = [self.layout.ids[index] for index in self.bill.kept if index <= pings.index]
-        due = at + ping_interval(seconds)
-        return Series(
-            question.sender,
-            question.conversation,
-            prefixes,
-            seconds,
-            at,
-            due,
-            pings.count,
-            pings.cost,
-        )
-
 
 class Decision(Struct, eq=False, weakref=True):
     question: Question
@@ -105,10 +88,28 @@ class Decision(Struct, eq=False, weakref=True):
     risk: float = 0  # the most that the real request can lose against the caller's own
     shared: int = -1  # the block that ends the real request's longest prefix sent before
     shared_at: float | None = None
+    extends: bool = False  # an earlier request ended there
+    is_alone: bool = False  # its application has one conversation at a time
 
     @property
     def real(self) -> Option:
         return self.options[World.REAL]
+
+    def series(self, option: Option) -> Series | None:
+        if (pings := option.pings) is None:
+            return None
+        question, seconds = self.question, option.bill.kept[pings.index]
+        return Series(
+            sender=question.sender,
+            conversation=question.conversation,
+            prefixes=[option.layout.ids[at] for at in option.bill.kept if at <= pings.index],
+            seconds=seconds,
+            began=question.at,
+            due=question.at + ping_interval(seconds),
+            left=pings.count,
+            cost=pings.cost,
+            is_alone=self.is_alone,
+        )
 
 
 def is_alike(one: Option, other: Option) -> bool:

@@ -17,10 +17,10 @@ from keepwarm.bounded import Bounded
 from keepwarm.cache.tree import Node
 
 # Each age's upper edge in seconds, and the returns that are assumed, before any evidence, for a
-# wait through the whole of it. The edges lie at the common lifetimes. Most programs come back
+# wait through the whole of it. The edges lie at the common lifetimes, and within reach of their pings. Most programs come back
 # within minutes or not at all, so a first request is cached whole, for the shortest lifetime.
 AGES = {3: 0.15, 10: 0.25, 30: 0.3, 100: 0.3, 300: 0.2, 600: 0.03, 1200: 0.02, 1800: 0.01}
-AGES |= {3600: 0.02, 10_800: 0.01, 43_200: 0.01}
+AGES |= {3600: 0.02, 7000: 0.005, 10_500: 0.005, 43_200: 0.01}
 EARLY = 300  # seconds; up to here, silence at one age foretells silence at the next
 PARENT_WEIGHT = 2.0  # in waits: how much a broader context's rate counts in a narrower one's
 COUNTS_KEPT = 0.998  # of a context's past at each wait, so that it remembers about 500

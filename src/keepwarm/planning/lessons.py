@@ -6,7 +6,7 @@ from keepwarm.cache.bill import Entry, cost_of
 from keepwarm.cache.layout import Layout
 from keepwarm.cache.tree import Lesson, World
 from keepwarm.formats.reply import Usage
-from keepwarm.planning.decisions import Decision, Option, believed, forgone
+from keepwarm.planning.decisions import Decision, believed, forgone
 from keepwarm.planning.pings import Series
 from keepwarm.planning.places import Sender, Visit
 
@@ -24,8 +24,9 @@ class Accepted(Lesson, frozen=True):
     pings: dict[World, Series] = {}
 
     @property
-    def prefixes(self) -> set[int]:
-        return {visit.prefix for visit in self.visits}
+    def names(self) -> set[int | str]:
+        """Of the series of pings that it ends."""
+        return {self.conversation, self.sender.application, *(each.prefix for each in self.visits)}
 
 
 class Billed(Lesson, frozen=True):
@@ -55,7 +56,7 @@ def accepted(decision: Decision, reliability: float, cap: float) -> Accepted:
         elif World.LEARNED in options:
             doubt = 1 - reliability
             costs[world] = option.cost + (doubt and doubt * (option.cold_cost - option.cost))
-        if world is not World.REAL and (series := option.series(question)):
+        if world is not World.REAL and (series := decision.series(option)):
             pings[world] = replace(series, share_of_cap=series.cost / max(cap, 1))
     entries = {world: option.entries(at) for world, option in options.items()}
     conversation, tokens = question.conversation, own.layout.total
@@ -77,9 +78,9 @@ def booked(decision: Decision, own: Usage, ours: dict[World, Usage]) -> Billed:
     return Billed(question.at, question.sender, own.total_input, {} if question.is_bet else costs)
 
 
-def checked(lesson: Billed, real: Option, usage: Usage, counted: list[Layout]) -> Billed:
+def checked(lesson: Billed, decision: Decision, usage: Usage, counted: list[Layout]) -> Billed:
     """Add where the bill departs from the model. `counted` begins with the real layout."""
-    layout, at = counted[0], lesson.at
+    layout, at, real = counted[0], lesson.at, decision.real
     counts = [count for each in counted for count in believed(each)]
     # A short prompt is mostly overhead, and says little of a rate.
     is_plain = not layout.opaque(layout.last) and 4 * layout.total > layout.rules.minimum
@@ -87,12 +88,13 @@ def checked(lesson: Billed, real: Option, usage: Usage, counted: list[Layout]) -
     scale = layout.tokens(layout.last) / max(layout.estimate(layout.last), 1) if is_plain else 0
     expected = real.usage(layout, 0).cache_read
     read, lasts = min(1, usage.cache_read / expected) if expected else None, 0
-    free = [(index, entry) for index, entry in real.written.items() if entry.is_free]
-    if real.bill.is_free and free:
-        index, entry = free[-1]
-        age, surprise = at - entry.used_at, layout.tokens(index) - expected
-        if surprise > layout.rules.step and usage.cache_read > expected + surprise / 2:
+    entry = real.written.get(decision.shared)
+    # Only of these two kinds of prefix is each use followed, so only their age is known.
+    is_followed = decision.extends or decision.shared not in layout.messages
+    if real.bill.is_free and entry and entry.is_free and is_followed:
+        age, tokens = at - entry.used_at, layout.tokens(decision.shared)
+        if expected < tokens / 2 < usage.cache_read and age > entry.seconds:
             lasts = round(2 * age)
-        elif read is not None and read < 1 / 2 and 2 * age > entry.seconds:
+        elif usage.cache_read < tokens / 2 < expected and 2 * age > entry.seconds:
             lasts = round(age / 2)
     return replace(lesson, counts=counts, scale=scale, read=read, lasts=lasts)

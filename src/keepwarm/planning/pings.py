@@ -1,7 +1,7 @@
 """When pings are due, and what ends them. Real and imagined pings follow this alike."""
 
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from heapq import heapify, heappop, heappush
 from typing import Generic, TypeVar
 
@@ -31,22 +31,29 @@ class Series(Struct, array_like=True, eq=False):
     due: float
     left: int
     cost: float  # of each
+    is_alone: bool  # its application has one conversation at a time, so the next one ends it
     share_of_cap: float = 0  # that each takes of a day's
     is_mine: bool = False  # this worker served the call
+
+    @property
+    def names(self) -> tuple[int | str, ...]:
+        """A later call that has any of these ends it."""
+        own = self.prefixes[-1], self.conversation
+        return (*own, self.sender.application) if self.is_alone else own
 
 
 S = TypeVar("S", bound=Series)
 
 
 class Schedule(Generic[S]):
-    """A call ends the series of its own conversation, and those of any entry that it has."""
+    """No two of its series share a name."""
 
     def __init__(self) -> None:
         self._by_entry: dict[int, S] = {}  # the oldest first
-        self._by_conversation: dict[str, S] = {}
+        self._by_name: dict[int | str, S] = {}
         self._due: list[tuple[float, int]] = []
         # Replies begin out of order, so a call can be overtaken before its series exists.
-        self._recent: deque[tuple[float, str, Collection[int]]] = deque(maxlen=256)
+        self._recent: deque[tuple[float, set[int | str]]] = deque(maxlen=256)
 
     def __iter__(self) -> Iterator[S]:
         return iter([*self._by_entry.values()])
@@ -55,13 +62,13 @@ class Schedule(Generic[S]):
         return self._by_entry.get(series.prefixes[-1]) is series
 
     def add(self, series: S) -> None:
-        entry = series.prefixes[-1]
-        for at, conversation, prefixes in self._recent:
-            if at > series.began and (conversation == series.conversation or entry in prefixes):
-                return
-        self.drop(self._by_entry.get(entry))
-        self.drop(self._by_conversation.get(series.conversation))
-        self._by_entry[entry] = self._by_conversation[series.conversation] = series
+        names = series.names
+        if any(at > series.began and not later.isdisjoint(names) for at, later in self._recent):
+            return
+        for name in names:
+            self.drop(self._by_name.get(name))
+        self._by_entry[series.prefixes[-1]] = series
+        self._by_name.update(dict.fromkeys(names, series))
         if len(self._by_entry) > MAX_SERIES:
             self.drop(next(iter(self._by_entry.values())))
         self.put_off(series, series.due)
@@ -82,17 +89,15 @@ class Schedule(Generic[S]):
 
     def drop(self, series: S | None) -> None:
         if series is not None and series in self:
-            del self._by_entry[series.prefixes[-1]], self._by_conversation[series.conversation]
+            del self._by_entry[series.prefixes[-1]]
+            for name in series.names:
+                del self._by_name[name]
 
-    def overtake(self, at: float, conversation: str, prefixes: Collection[int]) -> None:
-        self._recent.append((at, conversation, prefixes))
-        if self._by_entry:
-            for series in (
-                self._by_conversation.get(conversation),
-                *map(self._by_entry.get, prefixes),
-            ):
-                if series is not None and series.began <= at:
-                    self.drop(series)
+    def overtake(self, at: float, names: set[int | str]) -> None:
+        self._recent.append((at, names))
+        for name in names & self._by_name.keys():
+            if (series := self._by_name.get(name)) is not None and series.began <= at:
+                self.drop(series)
 
     def first(self) -> S | None:
         """The series whose next ping is the earliest."""

@@ -117,7 +117,7 @@ def survey(
             is_end=at == last,
             is_fork=at == shared < last and not extends,
         )
-        for at in sorted({*places, *waiting, *new[:REMEMBERED], *new[-REMEMBERED:]})
+        for at in sorted({shared, *places, *waiting, *new[:REMEMBERED], *new[-REMEMBERED:]} - {-1})
     }
     return visits, later
 

@@ -132,15 +132,13 @@ class Planner:
         layout, limits, sender = question.layout, question.limits, question.sender
         if self.lifetimes(layout.cache).short_until > now:
             limits = replace(limits, lifetimes=limits.lifetimes[:1])
-        if question.conversation and self.application(sender).resumes < RARELY:
-            # Its next conversation, as after a summary, ends the pings of this one.
-            question = replace(question, conversation=str(sender.application))
         visits, later = dict(enumerate(Visit(each, False) for each in question.unseen or ())), {}
         if question.unseen is None:
             horizon, branch = search.horizon_of(layout, limits), self.tree.branch(layout)
             visits, later = survey(layout, branch, sender, now, horizon, limits.hinted)
         own = self._option(question, World.OWN, question.own, question.own.theirs)
         decision = Decision(question, list(visits.values()), {World.OWN: own}, own)
+        decision.is_alone = self.application(sender).resumes < RARELY
         ours = World.PROJECTED if question.projects else World.REAL
         if question.given is None:
             refusal = self._choose(decision, ours, limits, visits, later)
@@ -205,8 +203,8 @@ class Planner:
         if decision.risk:
             self.in_flight.add(decision)
         if question.unseen is None and (branch := self.tree.branch(layout)):
-            decision.shared = next(reversed(branch))
-            decision.shared_at = branch[decision.shared].at
+            decision.shared, node = next(reversed(branch.items()))
+            decision.shared_at, decision.extends = node.at, node.is_end
 
     def project_again(self, decision: Decision) -> None:
         """Had it been held, it would have met the entries of the calls ahead of it."""
@@ -282,7 +280,7 @@ class Planner:
         for world, losses in lesson.forgone.items():
             self.balances[world].forgo(lesson.sender, at, losses)
         for world, schedule in self._imagined.items() if lesson.conversation else ():
-            schedule.overtake(at, lesson.conversation, lesson.prefixes)
+            schedule.overtake(at, lesson.names)
             if world in lesson.pings:
                 schedule.add(replace(lesson.pings[world], is_mine=is_mine))
 

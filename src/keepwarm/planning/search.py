@@ -6,12 +6,13 @@ given the entries that it leaves. The cheapest of a few markings wins.
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from math import ceil
 
 from msgspec import Struct
 
 from keepwarm.cache.bill import Bill, Entry, bill, reaches, read_price
 from keepwarm.cache.layout import Layout, Marker, Marking
-from keepwarm.planning.estimator import Odds
+from keepwarm.planning.estimator import AGES, Odds
 from keepwarm.planning.pings import ping_interval
 from keepwarm.providers.rules import Control, Lifetime
 
@@ -46,6 +47,7 @@ class Prospect:
         """`odds` are of its next return, and `later` of each one after that."""
         rules, self._odds, self._later, self._reliability = layout.rules, odds, later, reliability
         horizon = horizon_of(layout, limits)
+        self._pings: dict[tuple[float, int], tuple[float, float]] = {}
         self.chance, self._again = self.returns(horizon), min(later.within(horizon), MOST_LIKELY)
         offers = [(each.seconds, each.write, rules.read) for each in limits.lifetimes]
         if rules.control is Control.OPTIONAL_MARKERS:
@@ -53,7 +55,7 @@ class Prospect:
         # What the next request pays if it finds no entry, with all after it, at the best offer.
         self._missed = 1 / (1 - self._again)
         for seconds, write, read in offers:
-            hit = self.hit_again(seconds)
+            hit = self._hit_again(seconds)
             after = (hit * read + (self._again - hit) * write) / (1 - self._again)
             self._missed = min(self._missed, write + after)
 
@@ -66,20 +68,21 @@ class Prospect:
 
     def saved(self, seconds: float, read: float) -> float:
         """By all later requests, if each finds that the entry lasts so long after the last."""
-        hit = self.hit_again(seconds)
+        hit = self._hit_again(seconds)
         found = (read + (self._again - hit) * self._missed) / (1 - hit)
         return self.hit(seconds) * (self._missed - found)
 
-    def pings_sent(self, interval: float, count: int) -> Iterator[float]:
-        """How many go in all, as the number that is allowed in each pause rises to `count`."""
-        first = later = 0.0
-        for number in range(1, count + 1):
-            first += 1 - self.returns(number * interval)
-            later += 1 - min(self._later.within(number * interval), MOST_LIKELY)
-            reach = (number + 1) * interval
-            yield first + later * self.hit(reach) / (1 - self.hit_again(reach))
+    def pings(self, interval: float, count: int, reach: float) -> tuple[float, float]:
+        """How many are sent in the coming pause, and in all later ones, if each may have `count`."""
+        if (found := self._pings.get((interval, count))) is None:
+            times = [number * interval for number in range(1, count + 1)]
+            in_each = sum(1 - min(self._later.within(at), MOST_LIKELY) for at in times)
+            pauses = self.hit(reach) / (1 - self._hit_again(reach))
+            found = sum(1 - self.returns(at) for at in times), in_each * pauses
+            self._pings[interval, count] = found
+        return found
 
-    def hit_again(self, seconds: float) -> float:
+    def _hit_again(self, seconds: float) -> float:
         return min(self._later.within(seconds), MOST_LIKELY) * self._reliability
 
 
@@ -276,22 +279,23 @@ def best_pings(
     A ping pays for all that it sends, and saves only on what would have expired. So a busy system
     prompt adds to its cost and nothing to its gain.
     """
-    best, most, in_all, read = None, 0.0, 0.0, read_price(layout.rules, billed.is_free)
+    best, most, read = None, 0.0, read_price(layout.rules, billed.is_free)
     stretches = list(_stretches(layout, billed, prospects)) if limits.ping_for else []
     for number, (index, _, prospect, seconds) in enumerate(stretches, 1):
         after = layout.total - layout.tokens(index) if index in layout.messages else 0
-        price, interval = (
-            layout.tokens(index) * read + after + PING_OVERHEAD,
-            ping_interval(seconds),
-        )
-        for count, sent in enumerate(
-            prospect.pings_sent(interval, int(limits.ping_for // interval)), 1
-        ):
-            reach = count * interval + seconds
-            gain = -price * sent
+        extra, interval = after + PING_OVERHEAD, ping_interval(seconds)
+        price = layout.tokens(index) * read + extra
+        # Nothing is known of when, within an age, a prefix returns. So pings cover whole ages.
+        for reach in (edge for edge in AGES if edge > seconds):
+            if (count := ceil((reach - seconds) / interval)) * interval > limits.ping_for:
+                break
+            sent, later = prospect.pings(interval, count, reach)
+            gain = -price * sent - extra * later
             for _, tokens, each, lasts in stretches[:number]:
-                gain += tokens * (each.saved(max(reach, lasts), read) - each.saved(lasts, read))
-            # Only this pause is being settled, so the choice goes by the gain in one.
-            if (in_one := gain * (1 - prospect.hit_again(reach))) > most:
-                best, most, in_all = Pings(index, count, price), in_one, gain
-    return best, in_all
+                # In later pauses it is sent with the last stretch, or else for its own sake.
+                kept = each.saved(max(reach, lasts), read) - each.saved(lasts, read)
+                its_own = max(later, each.pings(interval, count, reach)[1])
+                gain += tokens * max(-read * later, kept - read * its_own)
+            if gain > most:
+                best, most = Pings(index, count, price), gain
+    return best, most

@@ -60,14 +60,14 @@ class KeepAlive:
             return None if first is None or first.due == math.inf else first.due
 
     def overtake(self, lesson: Accepted) -> None:
-        self._schedule.overtake(lesson.at, lesson.conversation, lesson.prefixes)
+        self._schedule.overtake(lesson.at, lesson.names)
 
     def start(
         self, planned: Planned, headers: dict[str, str], transport: object
     ) -> RealSeries | None:
         """Schedule the pings of a call that was accepted, if the planner wants any."""
         decision = planned.decision
-        if decision is None or (wanted := decision.real.series(decision.question)) is None:
+        if decision is None or (wanted := decision.series(decision.real)) is None:
             return None
         if (found := ping_for(planned, decision, headers)) is None:
             return None
@@ -137,7 +137,7 @@ class KeepAlive:
                 risk = decision.real.cold_cost
                 # After a sleep, or a ping that was never answered, another would only write.
                 is_lost = now >= series.expires_at or series.is_unanswered
-                if is_lost or memory.has_moved_on(series.ping.parsed.conversation.id):
+                if is_lost or memory.has_moved_on(series.conversation):
                     self._schedule.drop(series)
                 elif risk <= planner.room(series.sender, 0, now):
                     self._schedule.put_off(series, math.inf)
