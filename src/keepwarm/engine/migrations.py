@@ -229,7 +229,7 @@ def _add(row: list[Cell], returns: float, waits: float, gaps: list[float]) -> No
         by_age[bisect_left(list(AGES), seconds)] += returns * kept * count / (sum(gaps) or 1)
     for age, cell in enumerate(row):
         cell.returns += by_age[age]
-        cell.waited += waiting - by_age[age] / 2  # a return comes halfway, on average
+        cell.waited += waiting
         waiting -= by_age[age]
 
 

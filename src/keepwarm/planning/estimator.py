@@ -9,17 +9,18 @@ from bisect import bisect_left
 from collections.abc import Mapping
 from heapq import heapify, heappop, heappush
 from itertools import accumulate, pairwise
-from math import exp
+from operator import mul
 
 from msgspec import Struct
 
 from keepwarm.bounded import Bounded
 from keepwarm.cache.tree import Node
 
-# Each age's upper edge in seconds, and the returns that are assumed, before any evidence, for a
-# wait through the whole of it. The edges lie at the common lifetimes, and within reach of their pings. Most programs come back
-# within minutes or not at all, so a first request is cached whole, for the shortest lifetime.
-AGES = {3: 0.15, 10: 0.25, 30: 0.3, 100: 0.3, 300: 0.2, 600: 0.03, 1200: 0.02, 1800: 0.01}
+# Each age's upper edge in seconds, and the chance that a wait which reaches that age ends in it,
+# before any evidence. The edges lie at the common lifetimes, or just within reach of their pings.
+# Most programs come back within minutes or not at all, so a first request is cached whole, for the
+# shortest lifetime.
+AGES = {3: 0.14, 10: 0.22, 30: 0.26, 100: 0.26, 300: 0.18, 600: 0.03, 1200: 0.02, 1800: 0.01}
 AGES |= {3600: 0.02, 7000: 0.005, 10_500: 0.005, 43_200: 0.01}
 EARLY = 300  # seconds; up to here, silence at one age foretells silence at the next
 PARENT_WEIGHT = 2.0  # in waits: how much a broader context's rate counts in a narrower one's
@@ -35,15 +36,16 @@ Contexts = tuple[int, ...]  # names for the kinds of prefix that one belongs to,
 class Odds:
     """The chance of a return, by time."""
 
-    __slots__ = ("_sums", "rates")
+    __slots__ = ("_away", "rates")
 
     def __init__(self, rates: list[float]) -> None:
-        self.rates, self._sums = rates, list(accumulate(rates))
+        self.rates = rates  # by age
+        self._away = list(accumulate((1 - rate for rate in rates), mul, initial=1.0))
 
     def within(self, seconds: float) -> float:
         age = min(bisect_left(_EDGES, seconds), len(_EDGES) - 1)
-        unspent = max(0, _EDGES[age] - seconds) / _WIDTHS[age]
-        return 1 - exp(self.rates[age] * unspent - self._sums[age])
+        spent = 1 - max(0, _EDGES[age] - seconds) / _WIDTHS[age]
+        return 1 - self._away[age] * (1 - self.rates[age] * spent)
 
 
 class Cell(Struct, array_like=True, gc=False):
@@ -103,13 +105,16 @@ class LifeTable:
 
     def _count(self, node: Node, at: float, change: int, returns: int = 0) -> None:
         age, kept = node.age, COUNTS_KEPT if change < 0 else 1
+        # A wait that ends in a return counts in full, as in an actuary's table.
+        unspent = returns * min(max(_due(node) - at, 0) / _WIDTHS[age], 1)
         for context in node.contexts:
             row = self.rows.put(context, self.rows.get(context) or [])
             while len(row) <= age:
                 row.append(Cell())
             cell = row[age]
             cell.returns = cell.returns * kept + returns
-            cell.waited = (cell.waited + cell.waiting * (at - cell.since) / _WIDTHS[age]) * kept
+            cell.waited += cell.waiting * (at - cell.since) / _WIDTHS[age]
+            cell.waited = cell.waited * kept + unspent
             cell.waiting, cell.since = max(0, cell.waiting + change), at
 
 
@@ -129,5 +134,5 @@ def _refined(parent: list[float], row: list[Cell], now: float) -> list[float]:
             waited = max(0.0, cell.waited + cell.waiting * (now - cell.since) / _WIDTHS[age])
             seen, expected = seen + cell.returns, expected + waited * rate
             assumed = (cell.returns + PARENT_WEIGHT * assumed) / (waited + PARENT_WEIGHT)
-        rates.append(assumed)
+        rates.append(min(assumed, 1))
     return rates

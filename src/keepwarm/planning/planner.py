@@ -132,7 +132,8 @@ class Planner:
         layout, limits, sender = question.layout, question.limits, question.sender
         if self.lifetimes(layout.cache).short_until > now:
             limits = replace(limits, lifetimes=limits.lifetimes[:1])
-        visits, later = dict(enumerate(Visit(each, False) for each in question.unseen or ())), {}
+        visits = dict(enumerate(Visit(each, False) for each in question.unseen or ()))
+        later: dict[int, Contexts] = {}
         if question.unseen is None:
             horizon, branch = search.horizon_of(layout, limits), self.tree.branch(layout)
             visits, later = survey(layout, branch, sender, now, horizon, limits.hinted)
