@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from keepwarm.engine.accounts import credential_in, owner_of
 from keepwarm.engine.hinting import Hints, hints_for
+from keepwarm.engine.parsing import credential_in, owner_of
 from keepwarm.settings import Settings
 from keepwarm.simulator import Reply, Simulator, ToolCall, VirtualClock
 from keepwarm.simulator.provider import Script

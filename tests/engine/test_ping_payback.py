@@ -77,7 +77,7 @@ def cost(calls, keep_alive):
         (lambda: job(1200), 1.02),
         (lambda: job(10_800), 1.02),
         (lambda: job(4200), 0.6),  # just past the longest lifetime
-        (tenants, 1.02),
+        (tenants, 1.2),  # it pings until it has learned that an hour is cheaper
         (passages, 1.02),
         (side_calls, 1.02),
     ],

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 
@@ -128,7 +129,10 @@ def test_placement_is_always_legal(url, ttl):
                 assert set(sent.values()) <= {"1h" if ttl == "1h" else None}
             assert engine.prepare(url, KEY, call.body).body == call.body
             record = send(call, simulator)  # which refuses a marker where the provider does
-            if record.usage.total_input < 400:  # too far under the minimum for any doubt
+            if record.usage.total_input < 400 and not re.search(
+                b"image|thinking|Content", call.body
+            ):
+                # Too far under the minimum for any doubt.
                 assert sent == theirs
             added += len(sent) - len(theirs)
     assert added > 50

@@ -18,6 +18,7 @@ from keepwarm.simulator import Simulator, VirtualClock
 from tests.released import asking
 from tests.released.asking import BEGAN, MODELS, NOW, PAUSE, turn
 from tests.support.calls import answer, prepare, simulate
+from tests.support.upkeep import insist
 
 FOLDER = Path(__file__).parent
 FIGURES = {
@@ -162,7 +163,9 @@ def test_a_budget_has_been_spent_to_the_last_token_and_picodollar(release, who, 
     call(spent + least)
 
 
-def test_the_days_pings_still_count_toward_their_cap(release, caplog):
+def test_the_days_pings_still_count_toward_their_cap(release, caplog, monkeypatch):
+    insist(monkeypatch)
+
     def is_pinged(cap):
         clock = VirtualClock()
         clock.set(NOW)

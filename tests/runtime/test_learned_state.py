@@ -16,7 +16,7 @@ import pytest
 from keepwarm import cli
 from keepwarm.engine.core import Engine
 from keepwarm.engine.memory import Memory
-from keepwarm.planning.lessons import Accepted
+from keepwarm.planning.decisions import Accepted
 from keepwarm.runtime import Runtime, sharing
 from keepwarm.runtime.folders import data_dir
 from keepwarm.settings import Settings

@@ -1,6 +1,6 @@
 """Fixes the planner's verdict on pings, so that a test of their delivery needs no history."""
 
-from keepwarm.planning import search
+from keepwarm.planning import planner, search
 from keepwarm.planning.balance import Balances
 
 
@@ -20,3 +20,4 @@ def insisting_on(pings, keep="messages"):
 def insist(monkeypatch, pings=3, keep="messages"):
     monkeypatch.setattr(search, "cheapest", insisting_on(pings, keep))
     monkeypatch.setattr(Balances, "room", lambda *_: 1e12)  # however little they save
+    monkeypatch.setattr(planner, "SWITCH_MARGIN", 1e12)

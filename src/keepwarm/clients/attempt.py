@@ -10,10 +10,10 @@ from urllib.parse import urlsplit
 
 from keepwarm.access import TOKEN_HEADER
 from keepwarm.clients import ambient, finishing
-from keepwarm.engine.accounts import is_subscription
 from keepwarm.engine.call import Call
 from keepwarm.engine.faults import never_left
 from keepwarm.engine.hinting import HEADER_PREFIX, NO_HINTS, Hints
+from keepwarm.engine.parsing import is_subscription
 from keepwarm.engine.sending import Head, Send, Wait, sending
 from keepwarm.errors import BudgetExceeded
 from keepwarm.formats import dialect_for

@@ -10,8 +10,8 @@ from keepwarm.cache.bill import cost_of
 from keepwarm.cache.tree import Lesson, World
 from keepwarm.formats.reader import Keyed
 from keepwarm.formats.reply import Usage
-from keepwarm.planning.lessons import Billed
-from keepwarm.planning.places import Sender
+from keepwarm.planning.decisions import Billed
+from keepwarm.planning.places import Caller
 from keepwarm.providers.rules import Rules
 
 _MOST_EVIDENCE = 10  # in calls: a batch's requests share their luck, however many they are
@@ -29,13 +29,13 @@ class Stake(Struct, array_like=True, eq=False, weakref=True):
     readable: float = 0  # the share of the marked tokens that a perfect cache would read
 
     @property
-    def payer(self) -> Sender:
+    def payer(self) -> Caller:
         """Batches have their own balance, or one that awaits results would stop single calls."""
         return self.at(1)
 
-    def at(self, seconds: int) -> Sender:
+    def at(self, seconds: int) -> Caller:
         """Each lifetime has its own hit rate."""
-        return Sender(self.cache, 0, seconds)
+        return Caller(self.cache, 0, seconds)
 
     def placed(self, now: float) -> list[Billed]:
         """Each batch also fades the old hit rates, so that a lifetime is tried again in time."""

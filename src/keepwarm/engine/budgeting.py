@@ -23,8 +23,9 @@ from keepwarm.accounting.counters import Change, Counters, Spent
 from keepwarm.accounting.prices import PriceBook
 from keepwarm.accounting.record import Budgeted, Flag, Record
 from keepwarm.bounded import Bounded
+from keepwarm.engine.edits import Planned
 from keepwarm.engine.faults import Notices
-from keepwarm.engine.values import Parsed, Planned
+from keepwarm.engine.values import Parsed
 from keepwarm.errors import BudgetExceeded
 from keepwarm.formats.blocks import Kind
 from keepwarm.formats.reply import Usage
@@ -153,6 +154,10 @@ class Budgeting:
             service_tier=service_tier,
             at=parsed.at,
         )
+
+    def token_price(self, parsed: Parsed) -> float:
+        """Dollars for a token of plain input, or 0 if the model has no price."""
+        return float(self.price(parsed, Usage(uncached=1000)) or 0) / 1000
 
     def _cost(self, parsed: Parsed, record: Record, usage: Usage) -> Decimal | None:
         """Also under a limit in tokens: another process may limit the same total in dollars."""

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from keepwarm.accounting.record import Flag, Record
 from keepwarm.cache.tree import World
 from keepwarm.engine import background
-from keepwarm.engine.answering import record_of
+from keepwarm.engine.answering import Answered, record_of
 from keepwarm.engine.budgeting import Hold
 from keepwarm.engine.deciding import next_try, plan
-from keepwarm.engine.diagnosing import accept
-from keepwarm.engine.edits import STREAM_USAGE
+from keepwarm.engine.diagnosing import Compared, accept
+from keepwarm.engine.edits import STREAM_USAGE, Planned
 from keepwarm.engine.faults import gave_up, never_left
 from keepwarm.engine.keepalive.pinging import RealSeries
 from keepwarm.engine.learning import learn_from_reply, learn_from_request
@@ -24,9 +24,8 @@ from keepwarm.engine.once import row_id
 from keepwarm.engine.parallel import Gate, Wake
 from keepwarm.engine.parsing import outgoing_headers, parse
 from keepwarm.engine.services import Services
-from keepwarm.engine.values import Answered, Compared, Incoming, Parsed, Planned
-from keepwarm.planning.decisions import Decision
-from keepwarm.planning.lessons import Billed
+from keepwarm.engine.values import Incoming, Parsed
+from keepwarm.planning.decisions import Billed, Decision
 
 _AT_ONCE = 0.25  # seconds: a refused connection takes less, and a useful timeout more
 

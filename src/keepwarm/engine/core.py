@@ -40,7 +40,7 @@ class Engine:
         """Engines that are given one `memory` learn together, whatever their settings."""
         self.settings = settings = settings or Settings()
         settings.check_entries()
-        self.clock = clock
+        self.clock, self._has_budgets = clock, bool(settings.budgets.given())
         self.memory = memory or Memory(secret or (settings.secret or "").encode() or _NO_SECRET)
         self.services = Services(settings, lambda: self.clock(), self.memory, counters)
 
@@ -108,7 +108,7 @@ class Engine:
         calls, keep_alive = [], self.services.keep_alive
         for series, ping, hold in keep_alive.take_due(self.clock()):
             call = Call.of(self.services, ping)
-            call.sender, call.series, call.budget_hold = series.transport, series, hold
+            call.sender, call.series, call.budget_hold = series.sender, series, hold
             calls.append(call)
         return calls
 
@@ -142,7 +142,7 @@ class Engine:
 
     def _budgeted(self, call: Call, admit: bool) -> Call:
         try:
-            if (planned := call.planned) is not None:
+            if self._has_budgets and (planned := call.planned) is not None:
                 bounds = partial(bounds_of, planned)
                 call.budget_hold = self.services.budgeting.hold_for(planned.parsed, bounds)
         except Exception as error:

@@ -8,13 +8,13 @@ from keepwarm.accounting.record import Flag
 from keepwarm.cache.layout import Layout, Marker, Marking
 from keepwarm.engine import edits, retries, rollout, signed, stable_prefix
 from keepwarm.engine.editing import apply, first_turns, laid_out, marking_in, offer
-from keepwarm.engine.edits import AddNote, AskDiagnosis, AskUsage, Cut, Mark, Route, Unmark
+from keepwarm.engine.edits import AddNote, AskDiagnosis, AskUsage, Cut, Mark, Planned, Route, Unmark
 from keepwarm.engine.keepalive.requests import can_ping
 from keepwarm.engine.memory import Memory
 from keepwarm.engine.retries import FirstTry
 from keepwarm.engine.services import Services
 from keepwarm.engine.stabilize import rearranging, splitting
-from keepwarm.engine.values import Parsed, Planned
+from keepwarm.engine.values import Parsed
 from keepwarm.formats.base import MARKED, REQUEST_MARKER_PATH
 from keepwarm.formats.reader import HEAD_BYTES, Keyed
 from keepwarm.planning import search
@@ -90,6 +90,8 @@ def _untouched(parsed: Parsed) -> Planned:
 def _staked(memory: Memory, planned: Planned) -> Planned:
     if planned.decision is not None:
         memory.planner.stake(planned.decision, planned.layout, planned.marking)
+    if planned.ours not in (None, planned.parsed.layout.theirs):
+        memory.marked.put(planned.layout.prompt, planned.marking)
     return planned
 
 
@@ -245,7 +247,7 @@ def _decide(
         layout = layout.counted(layout.counts, layout.scale, apart)
     question = Question(
         at=parsed.at,
-        sender=memory.sender_of(layout, parsed.account),
+        caller=memory.caller_of(layout, parsed.account),
         conversation="" if parsed.hints.cache is False else parsed.conversation.id,
         own=own if own.scale == layout.scale else own.counted(own.counts, layout.scale),
         layout=layout,
@@ -270,6 +272,8 @@ def _given(services: Services, planned: Planned) -> Marking | None:
         return replace(theirs, explicit=theirs.explicit or is_open)
     if not layout.blocks or edits.REQUEST_MARKER in planned.paused:
         return theirs
+    if theirs.markers and services.memory.marked.get(layout.prompt) == theirs:
+        return theirs  # it is keepwarm's own result, being prepared again
     if not parsed.stateful:
         return None
     lifetimes = _lifetimes(planned)

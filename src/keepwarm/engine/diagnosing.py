@@ -11,12 +11,12 @@ from msgspec.structs import replace
 from keepwarm.accounting.miss import Cause, Miss
 from keepwarm.accounting.record import Flag, Record
 from keepwarm.cache.conversations import ends_of
-from keepwarm.cache.fingerprints import Fingerprint, Sent, bytes_in, section_names
+from keepwarm.cache.fingerprints import Fingerprint, Sections, Sent, bytes_in, section_names
 from keepwarm.cache.layout import Layout
 from keepwarm.cache.tree import World
+from keepwarm.engine.edits import Planned
 from keepwarm.engine.memory import Memory
 from keepwarm.engine.services import Services
-from keepwarm.engine.values import Answered, Compared, Planned
 from keepwarm.formats.base import MARKED
 from keepwarm.formats.blocks import IMAGES, Kind, Section, format_path
 from keepwarm.formats.reply import Reply, Usage
@@ -44,6 +44,17 @@ _OPENING_BLOCKS, _OPENING = 3, 400  # and characters of each, in which a summary
 # What a call leaves for later ones to be compared with
 
 
+class Compared(Struct, frozen=True):
+    """What was true when a successful reply began."""
+
+    sent: Sent  # this request, as later ones will be compared with it
+    sections: Sections  # its tools and system text, if they are new
+    clues: list[int]  # by which later ones will find it
+    sibling: Sent | None  # on a first turn, the application's last request
+    in_session: Sent | None  # and its last in the session that the caller named
+    raced: int  # the deepest entry that another call wrote while this one waited, or -1
+
+
 def accept(services: Services, planned: Planned) -> Compared:
     """Call this when the reply begins, before the call's own entries are believed in."""
     parsed, memory, decision = planned.parsed, services.memory, planned.decision
@@ -67,7 +78,7 @@ def accept(services: Services, planned: Planned) -> Compared:
     sections = memory.conversations.prints.study(sent)
     if not sent.fingerprint.tail:
         return Compared(sent, sections, [], None, None, max(raced, default=-1))
-    application, session = decision.question.sender.application, parsed.hints.session
+    application, session = decision.question.caller.application, parsed.hints.session
     alike = [application, *_other_names(memory, own, sent)]
     named = [keyed(parsed.owner, application, session)] if session else []
     sibling, in_session = (
@@ -108,8 +119,15 @@ def with_reply(
 # What a call lost
 
 
-def miss_of(services: Services, answered: Answered, record: Record, usage: Usage) -> Miss | None:
-    planned, compared, reply = answered.planned, answered.compared, answered.reply
+def miss_of(
+    services: Services,
+    planned: Planned,
+    compared: Compared,
+    reply: Reply | None,
+    record: Record,
+    usage: Usage,
+) -> Miss | None:
+
     parsed, decision, layout = planned.parsed, planned.decision, planned.layout
     is_judged = parsed.hints.cache is not False and Flag.SERVER_TOOLS not in record.flags
     if not (compared and reply and decision and is_judged):

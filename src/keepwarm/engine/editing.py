@@ -5,15 +5,15 @@ from msgspec.structs import replace
 from keepwarm.cache.bill import Entry
 from keepwarm.cache.layout import Layout, Marker, Marking
 from keepwarm.cache.tree import World
-from keepwarm.engine.edits import Applied, Edit, marker_on
+from keepwarm.engine.edits import Applied, Edit, Planned, marker_on
 from keepwarm.engine.memory import Memory
 from keepwarm.engine.trust import EditKinds
-from keepwarm.engine.values import Parsed, Planned
+from keepwarm.engine.values import Parsed
 from keepwarm.formats import moving
 from keepwarm.formats.base import Dialect
 from keepwarm.formats.blocks import Block, Kind, Request
 from keepwarm.formats.document import Document
-from keepwarm.planning.places import Sender
+from keepwarm.planning.places import Caller
 from keepwarm.providers.rules import Control, Rules
 
 _MOST_MARKERS = 32  # far more than any provider takes, and each one is weighed
@@ -79,8 +79,8 @@ def lay_out(
         theirs=marking_in(dialect, request, rules),
         apart=round(dialect.uncached_bytes(document, rules) / rules.tokens.prose),
     )
-    sender = Sender.of(layout, parsed.account, memory.keyed)
-    return memory.planner.measure(layout, sender, is_whole=not parsed.stateful)
+    caller = Caller.of(layout, parsed.account, memory.keyed)
+    return memory.planner.measure(layout, caller, is_whole=not parsed.stateful)
 
 
 def marking_in(dialect: Dialect, request: Request, rules: Rules) -> Marking:

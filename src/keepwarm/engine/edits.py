@@ -1,4 +1,4 @@
-"""Every edit that keepwarm can make to a request. A plan is a list of them.
+"""Every edit that keepwarm can make to a request. A plan, `Planned`, is a list of them.
 
 `deciding` chooses the list, and `editing.apply` makes the edits in order. A fallback is a shorter
 list, a retry replays a stored list, and a signed form is the part of one that the model can see.
@@ -8,8 +8,9 @@ To add an edit, subclass `Edit` and choose it in `deciding`. Add it to `Stored` 
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from itertools import pairwise
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -18,16 +19,18 @@ from keepwarm.accounting.record import Flag
 from keepwarm.bounded import Bounded
 from keepwarm.cache.layout import Layout, Marking
 from keepwarm.cache.tree import Lesson
+from keepwarm.engine.stabilize.drift import Watched
+from keepwarm.engine.stabilize.outlines import Outlined
+from keepwarm.engine.trust import EditKinds
+from keepwarm.engine.values import Parsed
 from keepwarm.formats import binding, moving, unmarking
 from keepwarm.formats.base import MARKED, REQUEST_MARKER_PATH, NotePlace
 from keepwarm.formats.blocks import Block, Kind, Request, Section, format_path
 from keepwarm.formats.document import Document
 from keepwarm.formats.reader import Reader
 from keepwarm.formats.tool_order import sort_tools
+from keepwarm.planning.decisions import Decision
 from keepwarm.providers.rules import Control, Routing, Rules
-
-if TYPE_CHECKING:
-    from keepwarm.engine.values import Planned
 
 # The kinds of edit, which `Trust` switches off one by one. These names are logged and stored.
 SPLIT = "split of the system text"
@@ -523,3 +526,95 @@ class PastEdits:
         self.tries.put_all(saved.tries.items())
         self.forms.put_all(saved.forms.items())
         self.first_forms.put_all(saved.first_forms.items())
+
+
+class Planned(Struct, frozen=True, kw_only=True):
+    """The request to send, and the list of edits that made it from the caller's."""
+
+    parsed: Parsed
+    applied: tuple[Applied, ...] = ()
+    document: Document | None
+    headers: Mapping[str, str] = {}  # to add
+    prompt: Layout | None  # as edited, less markers of ours and the note; None if unread
+    note: Note | None = None  # the lines that `stabilize` moved to the end
+    stable: int | None = None  # the block in which the `stable_prefix` hint ends
+    flags: tuple[Flag, ...] = ()
+
+    decision: Decision | None = None  # what it should read and write, in every world
+    ours: Marking | None = None  # None where the marking is left to the caller
+
+    paused: EditKinds = frozenset()  # those that are switched off
+    rejected: EditKinds = frozenset()  # on a second try: those that the first had
+    form: Form | None = None  # what its thinking is signed over
+    projected_form: Form | None = None  # in shadow: the form that it would have had
+    tried: frozenset[int] = frozenset()  # the forms that were rejected before this try
+
+    # What `stabilize` learns, once the provider has accepted the request.
+    watched: Watched | None = None
+    outlined: Outlined | None = None
+
+    @property
+    def layout(self) -> Layout:
+        """The prompt, for the steps that only a request which was read goes through."""
+        assert self.prompt is not None
+        return self.prompt
+
+    @property
+    def json(self) -> Document:
+        """The document, for those same steps."""
+        assert self.document is not None
+        return self.document
+
+    @property
+    def marking(self) -> Marking:
+        return self.ours or self.layout.theirs
+
+    def text(self, index: int) -> str:
+        """Of one block of the prompt. Empty, if that is not text."""
+        value = self.parsed.dialect.part(self.layout.request, index).value
+        return value if isinstance(value, str) else ""
+
+    # What follows from the list
+
+    @property
+    def edits(self) -> list[Edit]:
+        return [each.edit for each in self.applied]
+
+    def is_fixed(self, edit: Edit) -> bool:
+        """Whether the edit can be neither taken back nor switched off."""
+        return edit.is_visible if self.form else edit.is_permanent(self.parsed.rules)
+
+    @property
+    def kinds(self) -> EditKinds:
+        """Of the edits that can be taken back."""
+        optional = (each for each in self.applied if each.kinds and not self.is_fixed(each.edit))
+        return frozenset(kind for each in optional for kind in each.kinds)
+
+    @property
+    def repairs(self) -> tuple[Repair, ...]:
+        return tuple(repair for each in self.applied for repair in each.repairs)
+
+    @property
+    def repeated(self) -> tuple[Stored, ...]:
+        """What a retry has to repeat. A signed form is left out, as the retry finds that itself."""
+        edits = (edit for edit in self.edits if not (self.form and edit.is_visible))
+        return tuple(edit for edit in edits if isinstance(edit, Stored))
+
+    @property
+    def key(self) -> str | None:
+        """The routing key that keepwarm added."""
+        added = (each.edit for each in self.applied if each.kinds)
+        return next((edit.key for edit in added if isinstance(edit, Route)), None)
+
+    @property
+    def replaced(self) -> Marking | None:
+        """The caller's marking, if it was taken out."""
+        return next((e.before.theirs for e in self.applied if isinstance(e.edit, Unmark)), None)
+
+    @property
+    def shared_end(self) -> int | None:
+        """The block that ends the text which is known to be shared."""
+        system, has_moved = self.layout.system, any(OPENING in e.kinds for e in self.applied)
+        if self.stable is None and has_moved and self.parsed.rules.control in MARKED:
+            return system[-2] if len(system) > 1 else None
+        return self.stable

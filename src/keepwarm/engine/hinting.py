@@ -20,8 +20,6 @@ from urllib.parse import quote, unquote
 from msgspec import Struct
 from msgspec.structs import asdict, astuple, force_setattr, replace
 
-from keepwarm.engine.accounts import signed_headers
-
 HEADER_PREFIX = "x-keepwarm-"
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -322,3 +320,7 @@ def hints_for(lowered_headers: Mapping[str, str], defaults: Hints) -> Hints:
         None if cache is None else cache.strip().lower() not in ("0", "false", "no", "off"),
         given.get("label"),
     ).over(_in_force().over(defaults))
+
+
+def signed_headers(headers: Mapping[str, str]) -> list[str]:
+    return headers.get("authorization", "").partition("SignedHeaders=")[2].split(",")[0].split(";")

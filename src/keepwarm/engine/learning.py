@@ -5,15 +5,15 @@ from keepwarm.cache.conversations import Conversation, Followed
 from keepwarm.cache.fingerprints import Fingerprint
 from keepwarm.cache.tree import World
 from keepwarm.engine import rollout, signed
-from keepwarm.engine.diagnosing import with_reply
-from keepwarm.engine.edits import Edited
-from keepwarm.engine.keepalive.pinging import daily_cap
+from keepwarm.engine.answering import Answered
+from keepwarm.engine.diagnosing import Compared, with_reply
+from keepwarm.engine.edits import Edited, Planned
 from keepwarm.engine.memory import Memory
 from keepwarm.engine.services import Services
 from keepwarm.engine.stabilize.drift import Drifted
-from keepwarm.engine.values import Answered, Compared, Parsed, Planned
+from keepwarm.engine.values import Parsed
 from keepwarm.formats.reply import Reply
-from keepwarm.planning import lessons
+from keepwarm.planning import decisions
 from keepwarm.planning.decisions import Decision
 from keepwarm.providers.rules import Control
 
@@ -32,11 +32,12 @@ def learn_from_request(services: Services, planned: Planned, compared: Compared 
     if compared is None:  # a ping or a warming request says nothing about the traffic
         worlds = {World.REAL, World.PROJECTED} & {*decision.options}
         entries = {world: decision.options[world].entries(parsed.at) for world in worlds}
-        memory.tell(lessons.Accepted(parsed.at, decision.question.sender, entries))
+        memory.tell(decisions.Accepted(parsed.at, decision.question.caller, entries))
         return
-    sender, projected = decision.question.sender, decision.options.get(World.PROJECTED)
-    cap = daily_cap(services, parsed) if projected and projected.pings else 0
-    memory.tell(lessons.accepted(decision, memory.planner.application(sender).reliability, cap))
+    caller, projected = decision.question.caller, decision.options.get(World.PROJECTED)
+    price = services.budgeting.token_price(parsed) if projected and projected.pings else 0
+    cap = float(services.settings.keep_alive_daily_usd) / price if price else 0
+    memory.tell(decisions.accepted(decision, memory.planner.application(caller).reliability, cap))
     _follow(memory, planned, compared)
     if planned.watched and (found := memory.drift.compare(planned.watched, parsed.conversation.id)):
         memory.tell(Drifted(parsed.at, found))
@@ -67,7 +68,7 @@ def _follow(memory: Memory, planned: Planned, compared: Compared) -> None:
 
 
 def learn_from_reply(
-    memory: Memory, answered: Answered, record: Record, billed: lessons.Billed | None
+    memory: Memory, answered: Answered, record: Record, billed: decisions.Billed | None
 ) -> None:
     planned, reply, compared = answered.planned, answered.reply, answered.compared
     if billed is not None:

@@ -14,8 +14,7 @@ from msgspec import DecodeError, Struct, field, msgpack
 from keepwarm.accounting.record import Record
 from keepwarm.bounded import Bounded
 from keepwarm.cache.conversations import Conversations, Followed, SavedConversations
-from keepwarm.cache.layout import Layout
-from keepwarm.cache.tree import Lesson
+from keepwarm.cache.layout import Layout, Marking
 from keepwarm.engine.batch_starts import BatchNamed, BatchStart, BatchStarts, Pruned
 from keepwarm.engine.edits import Edited, PastEdits, SavedEdits
 from keepwarm.engine.faults import Notices
@@ -25,19 +24,13 @@ from keepwarm.engine.trust import Rejected, Rejection, Trust
 from keepwarm.errors import KeepwarmError
 from keepwarm.formats.document import Slicer
 from keepwarm.formats.reader import Keyed, Reader
-from keepwarm.planning.lessons import Accepted, Billed
-from keepwarm.planning.places import Sender
+from keepwarm.planning.decisions import Accepted, Billed, PerModel
+from keepwarm.planning.places import Caller
 from keepwarm.planning.planner import Planner, Saved
 
 FORMAT = 2  # the first byte of each lesson and snapshot
 # What damaged bytes can raise as they are decoded or migrated.
 _DAMAGE = (DecodeError, ValueError, LookupError, TypeError, AttributeError)
-
-
-class PerModel(Lesson, frozen=True):
-    """Release 0.1.0 named an application by its model. Only a request can tell today's name."""
-
-    opening: int
 
 
 AnyLesson = (
@@ -88,6 +81,7 @@ class Memory:
         # A real call under any settings ends the pings that it has overtaken.
         self.pinging: WeakSet[_Pinging] = WeakSet()
         self.latest: WeakValueDictionary[str, _Call] = WeakValueDictionary()  # by conversation
+        self.marked: Bounded[int, Marking] = Bounded(1024)  # how each recent prompt was marked
         self.begun: Bounded[str, Record] = Bounded(10_000)  # background calls, by row: never saved
         # A snapshot adds to these three, since to lose any of them could fail a call or its bill.
         self.trust, self.past_edits, self.batches = Trust(), PastEdits(), BatchStarts(self.keyed)
@@ -132,13 +126,13 @@ class Memory:
             case _:
                 assert_never(lesson)
 
-    def sender_of(self, layout: Layout, account: int) -> Sender:
-        sender = Sender.of(layout, account, self.keyed)
-        old = Sender.of(layout, layout.cache, self.keyed) if self._per_model else sender
+    def caller_of(self, layout: Layout, account: int) -> Caller:
+        caller = Caller.of(layout, account, self.keyed)
+        old = Caller.of(layout, layout.cache, self.keyed) if self._per_model else caller
         if old.opening in self._per_model:
             self._per_model.remove(old.opening)
-            self.planner.rename(old, sender)
-        return sender
+            self.planner.rename(old, caller)
+        return caller
 
     def has_moved_on(self, conversation: str) -> bool:
         """Whether its next request is on its way."""

@@ -20,14 +20,13 @@ from keepwarm.cache.tree import Lesson, Node, World, keep
 from keepwarm.engine import edits
 from keepwarm.engine.batch_starts import BatchNamed, Pruned
 from keepwarm.engine.edits import Edited, Form, SavedEdits, Stored
-from keepwarm.engine.memory import PerModel, State
 from keepwarm.engine.stabilize.drift import Drifted
 from keepwarm.engine.stabilize.outlines import Outlined
 from keepwarm.engine.trust import Rejected
 from keepwarm.formats.base import NotePlace
+from keepwarm.planning.decisions import Accepted, Billed, PerModel
 from keepwarm.planning.estimator import AGES, COUNTS_KEPT, Cell
-from keepwarm.planning.lessons import Accepted, Billed
-from keepwarm.planning.places import KINDS, Kind, Sender, Visit, usual_contexts
+from keepwarm.planning.places import KINDS, Caller, Kind, Visit, usual_contexts
 from keepwarm.planning.planner import Lifetimes, Saved
 
 _Old = dict[str, Any]
@@ -68,17 +67,17 @@ def snapshot(data: bytes) -> bytes:
         {name: _form(recipe) for name, recipe in old.get("first_forms", {}).items()},
     )
     is_first_release = "batches" not in old
-    state = State(
-        planner=planner,
-        conversations=_conversations(old),
-        rejections=old.get("rejections", []),
-        past_edits=past_edits,
-        drift=old.get("drift", []),
-        outlines=old.get("partings"),
-        batches=old.get("batches", {}),
-        untold=old["untold"],
-        per_model={_sender(each).opening for each in applications if is_first_release},
-    )
+    state = {
+        "planner": planner,
+        "conversations": _conversations(old),
+        "rejections": old.get("rejections", []),
+        "past_edits": past_edits,
+        "drift": old.get("drift", []),
+        "outlines": old.get("partings"),
+        "batches": old.get("batches", {}),
+        "untold": old["untold"],
+        "per_model": {_caller(each).opening for each in applications if is_first_release},
+    }
     return msgpack.encode(state)
 
 
@@ -171,11 +170,11 @@ def _form(recipe: list[Any]) -> Form:
 
 def _for_planner(old: _Old) -> Iterator[Lesson]:
     at, get = old["at"], old.get
-    sender = _sender(get("any_model") or get("app", 0))
+    caller = _caller(get("any_model") or get("app", 0))
     visits = {prefix: Visit(prefix, False) for prefix in (*get("passed", ()), *get("fresh", ()))}
     for prefix, group, *_ in get("trials", ()):
         if kind := _kind(group):
-            contexts = usual_contexts(sender, kind)
+            contexts = usual_contexts(caller, kind)
             visits[prefix] = Visit(prefix, False, contexts, is_end=_family(group) == _LAST_BLOCK)
     entries: dict[World, list[tuple[int, Entry]]] = {}
     for suffix, worlds in _WORLDS.items():
@@ -183,12 +182,12 @@ def _for_planner(old: _Old) -> Iterator[Lesson]:
         for (prefix, seconds), world in product(held, worlds):
             entries.setdefault(world, []).append((prefix, Entry(at, seconds, is_free)))
     if "trials" in old and "any_model" not in old:
-        yield PerModel(at, sender.opening)
+        yield PerModel(at, caller.opening)
     if visits or entries:
-        yield Accepted(at, sender, entries, old["conversation"], list(visits.values()))
+        yield Accepted(at, caller, entries, old["conversation"], list(visits.values()))
     if "shortened" in old:
         shortened = [(prefix, Entry(at, seconds)) for prefix, seconds in old["shortened"]]
-        yield Billed(at, Sender(old["short_billed"], 0, 0), shortened=shortened)
+        yield Billed(at, Caller(old["short_billed"], 0, 0), shortened=shortened)
 
 
 def _nodes(old: _Old, sent: dict[int, list[Any]]) -> dict[int, Node]:
@@ -216,7 +215,7 @@ def _rows(
         alike = (other for other in KINDS if other.in_head == kind.in_head)
         found = counts[application, kind] or [n for k in alike for n in counts[application, k]]
         timed = gaps.get(application | (not kind.in_head) << _FAMILY_SHIFT)
-        for context in usual_contexts(_sender(application), kind) if found else ():
+        for context in usual_contexts(_caller(application), kind) if found else ():
             returns, waits = map(sum, zip(*found, strict=True))
             _add(rows[context], returns, waits, timed[2] if timed else [])
     return dict(rows)
@@ -233,9 +232,9 @@ def _add(row: list[Cell], returns: float, waits: float, gaps: list[float]) -> No
         waiting -= by_age[age]
 
 
-def _sender(application: int) -> Sender:
+def _caller(application: int) -> Caller:
     """Its cache was not stored."""
-    return Sender.named(0, tools=application, words=application)
+    return Caller.named(0, tools=application, words=application)
 
 
 def _family(group: int) -> int:

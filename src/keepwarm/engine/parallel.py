@@ -42,7 +42,7 @@ class Gates:
             if entries := self._cold_entries(decision):
                 closed.append(self._close(entries, now, at_end))
             if decision.risk:
-                closed.append(self._close([decision.question.sender.application], now, True))
+                closed.append(self._close([decision.question.caller.application], now, True))
             return closed
 
     def _cold_entries(self, decision: Decision) -> list[int]:
@@ -75,5 +75,5 @@ def _awaited(decision: Decision) -> list[int]:
     wanted = decision.wanted
     names = wanted.layout.ids[max(wanted.bill.read, 0) :][::-1] if wanted.bill.kept else []
     if decision.stood_down is StandDown.RISK and wanted.cost < decision.real.cost:
-        names.append(decision.question.sender.application)  # its next bill will make room
+        names.append(decision.question.caller.application)  # its next bill will make room
     return names

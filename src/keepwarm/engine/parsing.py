@@ -1,7 +1,10 @@
 """The first value: where a request goes, whose it is, its prompt, and the conversation it is in."""
 
+import json
+from base64 import urlsafe_b64decode
+from collections.abc import Mapping
 from os import urandom
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 from msgspec import DecodeError
 from msgspec.structs import replace
@@ -10,7 +13,6 @@ from keepwarm.access import TOKEN_HEADER
 from keepwarm.accounting.record import Flag
 from keepwarm.cache.conversations import Conversation, Thread
 from keepwarm.cache.layout import Layout
-from keepwarm.engine import accounts
 from keepwarm.engine.editing import lay_out
 from keepwarm.engine.hinting import for_upstream, hints_for
 from keepwarm.engine.memory import Memory
@@ -20,6 +22,13 @@ from keepwarm.formats import dialect_for
 from keepwarm.formats.base import Dialect
 from keepwarm.formats.document import Document
 
+_KEY_HEADERS = ("x-api-key", "api-key", "x-goog-api-key", "authorization")
+_TENANCY_HEADERS = ("openai-organization", "chatgpt-account-id", "anthropic-workspace-id")
+_BODY_SEALS = ("x-amz-content-sha256", "content-digest", "content-md5", "digest", "signature")
+# Opaque tokens that are replaced every hour or so, and say nothing of their owner.
+_ROTATING = ("sk-ant-oat", "ya29.", "ASIA", "bedrock-api-key-")
+_SUBSCRIPTION_HOSTS = ("chatgpt.com", "githubcopilot.com", "cloudcode-pa.googleapis.com")
+_OWNER_CLAIMS = ("iss", "tid", "oid", "sub")
 _SHARE_HEADER = "x-keepwarm-rollout"  # so that a client in shadow is not edited by its proxy
 
 
@@ -72,9 +81,9 @@ def addressed(
     if relayed and endpoint.edits and endpoint.rollout < 1:
         outgoing[_SHARE_HEADER] = str(endpoint.rollout)
     model = catalog.model(dialect.model_in(path) or (document and document.model()) or "")
-    credential = incoming.account or accounts.credential_in(headers, url.query)
-    account = keyed(endpoint.origin, endpoint.scope or accounts.owner_of(credential, headers))
-    signed = accounts.is_signed(headers, url.query)
+    credential = incoming.account or credential_in(headers, url.query)
+    account = keyed(endpoint.origin, endpoint.scope or owner_of(credential, headers))
+    signed = is_signed(headers, url.query)
     flags: tuple[Flag, ...] = (Flag.SIGNED,) if signed else ()
     if relayed:  # what the proxy learns from the same call is kept apart
         account, flags = keyed(account, relayed.side), (*flags, Flag.RELAYED)
@@ -97,7 +106,7 @@ def addressed(
         account=account,
         owner=keyed(account, ascii(hints.tenant)) if hints.tenant else account,
         subscription=services.settings.keep_alive
-        and accounts.is_subscription(incoming.url, headers, incoming.account),
+        and is_subscription(incoming.url, headers, incoming.account),
         hints=hints,
         trace=services.trace_context(headers),
         conversation=Conversation.new(),
@@ -157,3 +166,62 @@ def _follow_stored(memory: Memory, parsed: Parsed, document: Document, previous:
     if parsed.in_thread and before is not None and before.fingerprint.reply != stored:
         before = None  # a fork, from a turn of which nothing is kept
     return replace(parsed, stored=stored, conversation=conversation, before=before, thread=thread)
+
+
+# Whose call it is, and whether its bytes are sealed by a signature
+
+
+def credential_in(headers: Mapping[str, str], query: str) -> str:
+    value = next((headers[name] for name in _KEY_HEADERS if headers.get(name)), "")
+    if value.startswith("AWS4-"):
+        return value.partition("Credential=")[2].partition("/")[0]
+    if not value and query:
+        return parse_qs(query).get("key", [""])[0]
+    return value.rpartition(" ")[2]
+
+
+def owner_of(credential: str, headers: Mapping[str, str]) -> tuple[str | None, ...]:
+    """What stays the same about a credential when it rotates. Hash it before keeping it."""
+    rotating = next((kind for kind in _ROTATING if credential.startswith(kind)), None)
+    owner = rotating or _token_owner(credential) or credential
+    return (owner, *map(headers.get, _TENANCY_HEADERS))
+
+
+def is_subscription(url: str, headers: Mapping[str, str], credential: str | None = None) -> bool:
+    """Whether a person's plan pays for this, not an API account. `headers` are in lower case."""
+    token = credential or credential_in(headers, "")
+    return (
+        token.startswith("sk-ant-oat")
+        or "sk-ant-oat" in headers.get("authorization", "")
+        or "oauth-" in headers.get("anthropic-beta", "")
+        or "chatgpt-account-id" in headers
+        or (urlsplit(url).hostname or "").endswith(_SUBSCRIPTION_HOSTS)
+        or b"chatgpt_account_id" in _claims(token)
+    )
+
+
+def is_signed(headers: Mapping[str, str], query: str) -> bool:
+    return (
+        headers.get("authorization", "").startswith("AWS4-")
+        or "x-amz-signature=" in query.lower()
+        or any(name in headers for name in _BODY_SEALS)
+    )
+
+
+def _token_owner(token: str) -> str | None:
+    """The subject of a JSON Web Token. It only keeps statistics apart, so it is not verified."""
+    if not token.startswith("eyJ") or token.count(".") != 2:
+        return None
+    try:
+        claims = json.loads(_claims(token))
+        owner = [claims.get(name) for name in _OWNER_CLAIMS]
+    except (ValueError, AttributeError):
+        return None
+    return repr(owner) if any(owner[1:]) else None
+
+
+def _claims(token: str) -> bytes:
+    try:
+        return urlsafe_b64decode(token.split(".")[1] + "==")
+    except (IndexError, ValueError):
+        return b""

@@ -8,14 +8,15 @@ from msgspec.structs import replace
 
 from keepwarm.accounting.record import Flag, Record
 from keepwarm.engine import background
-from keepwarm.engine.answering import record_of
+from keepwarm.engine.answering import Answered, record_of
 from keepwarm.engine.budgeting import bounds_by_size
 from keepwarm.engine.call import Call
+from keepwarm.engine.edits import Planned
 from keepwarm.engine.meter import Meter
 from keepwarm.engine.once import row_id
 from keepwarm.engine.parsing import addressed
 from keepwarm.engine.services import Services
-from keepwarm.engine.values import Answered, Incoming, Parsed, Planned
+from keepwarm.engine.values import Incoming, Parsed
 from keepwarm.formats import stored_at
 from keepwarm.formats.other import OTHER
 from keepwarm.formats.reply import Reply

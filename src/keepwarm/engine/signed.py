@@ -31,12 +31,13 @@ from keepwarm.engine.edits import (
     KeepNotes,
     MoveLines,
     Note,
+    Planned,
     Stored,
 )
 from keepwarm.engine.memory import Memory
 from keepwarm.engine.services import Services
 from keepwarm.engine.stabilize import rearranging, splitting
-from keepwarm.engine.values import Parsed, Planned
+from keepwarm.engine.values import Parsed
 from keepwarm.formats import binding, moving
 from keepwarm.formats.blocks import Kind
 from keepwarm.providers.names import identify

@@ -3,9 +3,8 @@
 from msgspec.structs import replace
 
 from keepwarm.engine.editing import offer
-from keepwarm.engine.edits import Cut
+from keepwarm.engine.edits import Cut, Planned
 from keepwarm.engine.memory import Memory
-from keepwarm.engine.values import Planned
 from keepwarm.formats.base import MARKED
 from keepwarm.formats.blocks import Kind
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from keepwarm.bounded import Bounded
-from keepwarm.planning.places import Sender
+from keepwarm.planning.places import Caller
 
 # What may be lost: so many prompts of the usual length, and this share of the caller's own cost.
 # The promise is ten prompts and 2%, which leaves room for lengths that were estimated too low.
@@ -54,33 +54,33 @@ class Balances:
         self.by_name = Bounded(capacity, saved)
 
     def room(
-        self, sender: Sender, tokens: int, now: float, risks: list[tuple[Sender, float]]
+        self, caller: Caller, tokens: int, now: float, risks: list[tuple[Caller, float]]
     ) -> float:
         """An application may spend what it has saved, and as much of a stake as can be lent."""
-        mine, shared = self._of(sender)
-        saved = mine.credit(now) - sum(risk for other, risk in risks if other == sender)
-        lent = shared.credit(now) - sum(n for other, n in risks if other.cache == sender.cache)
+        mine, shared = self._of(caller)
+        saved = mine.credit(now) - sum(risk for other, risk in risks if other == caller)
+        lent = shared.credit(now) - sum(n for other, n in risks if other.cache == caller.cache)
         return max(saved, min(saved + mine.stake(tokens), lent + shared.stake(tokens)))
 
-    def has_lost(self, sender: Sender) -> bool:
-        return any(each.saved < -each.stake(0) / 2 for each in self._of(sender))
+    def has_lost(self, caller: Caller) -> bool:
+        return any(each.saved < -each.stake(0) / 2 for each in self._of(caller))
 
-    def book(self, sender: Sender, at: float, own: float, paid: float, tokens: int) -> None:
-        for balance in self._of(sender):
+    def book(self, caller: Caller, at: float, own: float, paid: float, tokens: int) -> None:
+        for balance in self._of(caller):
             balance.saved = balance.faded(at) + own * (1 + ALLOWANCE) - paid
             balance.at = max(balance.at, at)
             if tokens:
                 balance.tokens = balance.tokens * LENGTHS_KEPT + tokens
                 balance.calls = balance.calls * LENGTHS_KEPT + 1
 
-    def forgo(self, sender: Sender, at: float, losses: list[tuple[int, float]]) -> None:
-        for balance in self._of(sender):
+    def forgo(self, caller: Caller, at: float, losses: list[tuple[int, float]]) -> None:
+        for balance in self._of(caller):
             forgone = {when: n for when, n in balance.forgone.items() if when * _MINUTE > at}
             for seconds, cost in losses:
                 minute = int((at + seconds) // _MINUTE) + 1
                 forgone[minute] = forgone.get(minute, 0) + cost
             balance.forgone = forgone
 
-    def _of(self, sender: Sender) -> list[Balance]:
-        names = sender.application, sender.cache
+    def _of(self, caller: Caller) -> list[Balance]:
+        names = caller.application, caller.cache
         return [self.by_name.put(name, self.by_name.get(name) or Balance()) for name in names]

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct
 
-from keepwarm.planning.places import Sender
+from keepwarm.planning.places import Caller
 
 # A ping is sent ahead of expiry by this share of the lifetime, to allow for a slow network.
 LEAD_SHARE = 1 / 30
@@ -23,7 +23,7 @@ def ping_interval(seconds: int) -> float:
 class Series(Struct, array_like=True, eq=False):
     """The pings that follow one call."""
 
-    sender: Sender
+    caller: Caller
     conversation: str
     prefixes: list[int]  # the entries that each ping renews. It is sent for the last
     seconds: int  # that entry's lifetime
@@ -39,7 +39,7 @@ class Series(Struct, array_like=True, eq=False):
     def names(self) -> tuple[int | str, ...]:
         """A later call that has any of these ends it."""
         own = self.prefixes[-1], self.conversation
-        return (*own, self.sender.application) if self.is_alone else own
+        return (*own, self.caller.application) if self.is_alone else own
 
 
 S = TypeVar("S", bound=Series)

@@ -27,7 +27,7 @@ OWN_RECORD = 3  # visits, from which a prefix is a context of its own
 OFTEN = 8  # visits, from which all prefixes count as equally popular
 
 
-class Sender(Struct, frozen=True, array_like=True, gc=False):
+class Caller(Struct, frozen=True, array_like=True, gc=False):
     """Who sent a request. The last two names are the same for all of an account's models."""
 
     cache: int
@@ -35,13 +35,13 @@ class Sender(Struct, frozen=True, array_like=True, gc=False):
     opening: int  # those, and the first words of the system text less any with digits
 
     @classmethod
-    def of(cls, layout: Layout, account: int, keyed: Keyed) -> "Sender":
+    def of(cls, layout: Layout, account: int, keyed: Keyed) -> "Caller":
         blocks, system = layout.blocks, layout.system
         tools = keyed(account, sum(block.gist for block in blocks[: layout.tools.stop]))
         return cls.named(layout.cache, tools, keyed(blocks[system.start].gist if system else None))
 
     @classmethod
-    def named(cls, cache: int, tools: int, words: int) -> "Sender":
+    def named(cls, cache: int, tools: int, words: int) -> "Caller":
         """From two hashes. Learned state holds these bits of them."""
         return cls(cache, tools >> 32, tools >> 32 << 21 | (words >> 10) % 2**21)
 
@@ -63,7 +63,7 @@ class Visit(Struct, frozen=True, array_like=True, gc=False, omit_defaults=True):
 def survey(
     layout: Layout,
     branch: Branch,
-    sender: Sender,
+    caller: Caller,
     now: float,
     horizon: float,
     hinted: Iterable[int],
@@ -92,11 +92,11 @@ def survey(
 
     def if_new(index: int) -> Contexts:
         after = 0 if extends else min(index - shared, FIRST_NEW + 1)
-        return contexts_of(sender, Kind(False, index <= head, extends), (position(index), after))
+        return contexts_of(caller, Kind(False, index <= head, extends), (position(index), after))
 
     def if_known(index: int, visits: int, was_end: bool, inside: int = -1) -> Contexts:
         often = min(visits, OWN_RECORD + 1) if visits < OFTEN else OFTEN
-        named = contexts_of(sender, Kind(True, index <= head, was_end), (often, inside))
+        named = contexts_of(caller, Kind(True, index <= head, was_end), (often, inside))
         return (*named, layout.ids[index]) if visits >= OWN_RECORD else named
 
     contexts, later = {}, {}
@@ -133,18 +133,18 @@ class Kind(NamedTuple):
 KINDS = list(starmap(Kind, product((False, True), repeat=3)))
 
 
-def contexts_of(sender: Sender, kind: Kind, detail: tuple[int, int]) -> Contexts:
+def contexts_of(caller: Caller, kind: Kind, detail: tuple[int, int]) -> Contexts:
     """Applications with the same tools share all but the last."""
     broad, narrow = _name(kind), _name((kind, detail))
-    return sender.tools ^ broad, sender.tools ^ narrow, sender.opening ^ narrow
+    return caller.tools ^ broad, caller.tools ^ narrow, caller.opening ^ narrow
 
 
-def usual_contexts(sender: Sender, kind: Kind) -> Contexts:
+def usual_contexts(caller: Caller, kind: Kind) -> Contexts:
     """For evidence that a release stored, which says no more of a prefix than its kind."""
     often, after = (*range(1, OWN_RECORD + 2), OFTEN), range(FIRST_NEW + 2)
     details = product(often, [-1]) if kind.is_known else product([0], after)
     return tuple(
-        dict.fromkeys(name for each in details for name in contexts_of(sender, kind, each))
+        dict.fromkeys(name for each in details for name in contexts_of(caller, kind, each))
     )
 
 

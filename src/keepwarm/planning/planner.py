@@ -5,6 +5,7 @@ caller's own request, each in its own world, and the one that has lately been ch
 the leader wants is sent only if the balance can bear it.
 """
 
+from collections import defaultdict
 from functools import partial
 from weakref import WeakSet
 
@@ -18,6 +19,8 @@ from keepwarm.cache.tree import Node, Tree, World, entries_of, keep, live
 from keepwarm.planning import search
 from keepwarm.planning.balance import Balance, Balances
 from keepwarm.planning.decisions import (
+    Accepted,
+    Billed,
     Decision,
     Option,
     Question,
@@ -27,9 +30,8 @@ from keepwarm.planning.decisions import (
     risk_of,
 )
 from keepwarm.planning.estimator import Cell, Contexts, LifeTable
-from keepwarm.planning.lessons import Accepted, Billed
 from keepwarm.planning.pings import Schedule, Series
-from keepwarm.planning.places import KINDS, Sender, Visit, survey, usual_contexts
+from keepwarm.planning.places import KINDS, Caller, Visit, survey, usual_contexts
 from keepwarm.planning.search import Prospect
 
 SCORES_KEPT = 0.99  # at each call, so that "lately" is about the last hundred
@@ -90,7 +92,7 @@ class Planner:
         }
         self.in_flight: WeakSet[Decision] = WeakSet()  # this worker's, that have a risk
         # The pings of worlds in which none is really sent.
-        self._imagined = {world: Schedule[Series]() for world in (World.LEARNED, World.PROJECTED)}
+        self._imagined: defaultdict[World, Schedule[Series]] = defaultdict(Schedule)
         self._cap_used: Bounded[int, float] = Bounded(2)  # by projected pings, on each day
         # By cache: what this worker's projected pings have cost, for its next record to carry.
         self.unrecorded_pings: Bounded[int, float] = Bounded(MAX_APPLICATIONS)
@@ -101,8 +103,8 @@ class Planner:
         tables = dict(self.tree.nodes), dict(self._table.rows), dict(self._applications)
         return Saved(*tables, balances, dict(self._lifetimes))
 
-    def rename(self, old: Sender, new: Sender) -> None:
-        """Give one sender's stored evidence to another."""
+    def rename(self, old: Caller, new: Caller) -> None:
+        """Give one caller's stored evidence to another."""
         rows = self._table.rows
         for kind in KINDS:
             for was, now in zip(usual_contexts(old, kind), usual_contexts(new, kind), strict=True):
@@ -111,11 +113,11 @@ class Planner:
 
     # Deciding
 
-    def measure(self, layout: Layout, sender: Sender, *, is_whole: bool = True) -> Layout:
+    def measure(self, layout: Layout, caller: Caller, *, is_whole: bool = True) -> Layout:
         """The layout with what bills have shown of its lengths, and of its cache's lifetime."""
         branch = self.tree.branch(layout) if is_whole else {}
         counts = {index: node.tokens for index, node in branch.items() if node.tokens}
-        layout = layout.counted(counts, self.application(sender).scale or 1)
+        layout = layout.counted(counts, self.application(caller).scale or 1)
         usual, *others = layout.rules.lifetimes
         if (lasts := self.lifetimes(layout.cache).lasts) > usual.seconds:
             longer = (each for each in others if each.seconds > lasts or each.write > 1)
@@ -129,17 +131,17 @@ class Planner:
     def decide(self, question: Question) -> Decision:
         """Follow it with `stake`, for the request that really goes."""
         self.advance(now := question.at)
-        layout, limits, sender = question.layout, question.limits, question.sender
+        layout, limits, caller = question.layout, question.limits, question.caller
         if self.lifetimes(layout.cache).short_until > now:
             limits = replace(limits, lifetimes=limits.lifetimes[:1])
         visits = dict(enumerate(Visit(each, False) for each in question.unseen or ()))
         later: dict[int, Contexts] = {}
         if question.unseen is None:
             horizon, branch = search.horizon_of(layout, limits), self.tree.branch(layout)
-            visits, later = survey(layout, branch, sender, now, horizon, limits.hinted)
+            visits, later = survey(layout, branch, caller, now, horizon, limits.hinted)
         own = self._option(question, World.OWN, question.own, question.own.theirs)
         decision = Decision(question, list(visits.values()), {World.OWN: own}, own)
-        decision.is_alone = self.application(sender).resumes < RARELY
+        decision.is_alone = self.application(caller).resumes < RARELY
         ours = World.PROJECTED if question.projects else World.REAL
         if question.given is None:
             refusal = self._choose(decision, ours, limits, visits, later)
@@ -165,7 +167,7 @@ class Planner:
     ) -> StandDown | None:
         """Plan each rival in its own world, and have the leader's plan be the wanted one."""
         question, options = decision.question, decision.options
-        layout, now, application = question.layout, question.at, self.application(question.sender)
+        layout, now, application = question.layout, question.at, self.application(question.caller)
         odds = partial(self._table.odds, now=now, known={})
         prospects = {
             at: Prospect(
@@ -212,14 +214,14 @@ class Planner:
         options, world = decision.options, World.PROJECTED
         options[world] = self._again(decision.question, world, options[world])
 
-    def room(self, sender: Sender, tokens: int, now: float, world: World = World.REAL) -> float:
+    def room(self, caller: Caller, tokens: int, now: float, world: World = World.REAL) -> float:
         """How much more may be put at risk."""
         staked = self.in_flight if world is World.REAL else ()
-        risks = [(each.question.sender, each.risk) for each in staked]
-        return self.balances[world].room(sender, tokens, now, risks)
+        risks = [(each.question.caller, each.risk) for each in staked]
+        return self.balances[world].room(caller, tokens, now, risks)
 
-    def application(self, sender: Sender) -> Application:
-        return self._applications.get(sender.application) or Application()
+    def application(self, caller: Caller) -> Application:
+        return self._applications.get(caller.application) or Application()
 
     def lifetimes(self, cache: int) -> Lifetimes:
         return self._lifetimes.get(cache) or Lifetimes()
@@ -241,8 +243,8 @@ class Planner:
 
     def _refusal(self, decision: Decision, world: World, ours: Option) -> StandDown | None:
         question, own = decision.question, decision.options[World.OWN]
-        sender, tokens = question.sender, own.layout.total
-        application = self.application(sender)
+        caller, tokens = question.caller, own.layout.total
+        application = self.application(caller)
         if question.is_bet:
             return None
         is_unread = application.reliability < 1 / 2
@@ -255,19 +257,19 @@ class Planner:
         # A write is of no use unless the balance can also bear the calls that are to read it.
         need = risk_of(ours, own) + 2 * max(0, ours.cost - own.cost)
         need += sum(cost for _, cost in forgone(ours, own))
-        if not need or need <= self.room(sender, tokens, question.at, world):
+        if not need or need <= self.room(caller, tokens, question.at, world):
             return None
         if is_unread:
             return StandDown.UNREAD
-        return StandDown.LOSSES if self.balances[world].has_lost(sender) else StandDown.RISK
+        return StandDown.LOSSES if self.balances[world].has_lost(caller) else StandDown.RISK
 
     # Learning
 
     def learn_accepted(self, lesson: Accepted, *, is_mine: bool) -> None:
         self.advance(at := lesson.at)
-        name = lesson.sender.application
+        name = lesson.caller.application
         if lesson.visits:
-            self._follow(self._applications.put(name, self.application(lesson.sender)), lesson)
+            self._follow(self._applications.put(name, self.application(lesson.caller)), lesson)
         for visit in lesson.visits:
             node = self.tree.touch(visit.prefix, name, at)
             node.visits = 1 if visit.is_afresh else node.visits + 1
@@ -279,11 +281,11 @@ class Planner:
         for node in self.tree.evict():
             self._table.forget(node, at)
         for world, losses in lesson.forgone.items():
-            self.balances[world].forgo(lesson.sender, at, losses)
-        for world, schedule in self._imagined.items() if lesson.conversation else ():
+            self.balances[world].forgo(lesson.caller, at, losses)
+        for schedule in self._imagined.values() if lesson.conversation else ():
             schedule.overtake(at, lesson.names)
-            if world in lesson.pings:
-                schedule.add(replace(lesson.pings[world], is_mine=is_mine))
+        for world, series in lesson.pings.items() if lesson.conversation else ():
+            self._imagined[world].add(replace(series, is_mine=is_mine))
 
     def _follow(self, application: Application, lesson: Accepted) -> None:
         seen = (self.tree.nodes.get(each.prefix) for each in lesson.visits if not each.is_afresh)
@@ -297,10 +299,10 @@ class Planner:
             application.scores[world] = application.scores.get(world, 0) * SCORES_KEPT + cost
 
     def learn_billed(self, lesson: Billed) -> None:
-        sender, nodes = lesson.sender, self.tree.nodes
-        application = self._applications.put(sender.application, self.application(sender))
+        caller, nodes = lesson.caller, self.tree.nodes
+        application = self._applications.put(caller.application, self.application(caller))
         for world, (own, paid) in lesson.costs.items():
-            self.balances[world].book(sender, lesson.at, own, paid, lesson.tokens)
+            self.balances[world].book(caller, lesson.at, own, paid, lesson.tokens)
         for prefix, tokens in lesson.counts:
             if prefix in nodes:
                 nodes[prefix].tokens = tokens
@@ -311,11 +313,11 @@ class Planner:
         application.reads_expected = application.reads_expected * READS_KEPT + expected
         application.reads_found = application.reads_found * READS_KEPT + found
         if lesson.lasts or lesson.shortened:
-            lifetimes = self._lifetimes.put(sender.cache, self.lifetimes(sender.cache))
+            lifetimes = self._lifetimes.put(caller.cache, self.lifetimes(caller.cache))
             lifetimes.lasts = lesson.lasts or lifetimes.lasts
             for prefix, entry in lesson.shortened:
                 lifetimes.short_until = lesson.at + SHORT_BILLED_FOR
-                keep(self.tree.touch(prefix, sender.application, lesson.at), World.REAL, entry)
+                keep(self.tree.touch(prefix, caller.application, lesson.at), World.REAL, entry)
 
     def advance(self, now: float) -> None:
         """Nothing keeps time here, so each event catches up on waits and imagined pings."""
@@ -329,20 +331,20 @@ class Planner:
 
     def _imagine_ping(self, world: World, series: Series) -> bool:
         """False if the daily cap or the balance would have stopped it."""
-        sender, at, day = series.sender, series.due, int(series.due // 86_400)
+        caller, at, day = series.caller, series.due, int(series.due // 86_400)
         if world is World.LEARNED:
-            scores = self.application(sender).scores
+            scores = self.application(caller).scores
             scores[world] = scores.get(world, 0) + series.cost
         else:
             used = self._cap_used.get(day, 0) + series.share_of_cap
-            if used > 1 or series.cost > self.room(sender, 0, at, world):
+            if used > 1 or series.cost > self.room(caller, 0, at, world):
                 return False
             self._cap_used.put(day, used)
-            self.balances[world].book(sender, at, 0, series.cost, 0)
+            self.balances[world].book(caller, at, 0, series.cost, 0)
             if series.is_mine:
                 self.projected_pings += 1
-                unrecorded = self.unrecorded_pings.get(sender.cache, 0)
-                self.unrecorded_pings.put(sender.cache, unrecorded + series.cost)
+                unrecorded = self.unrecorded_pings.get(caller.cache, 0)
+                self.unrecorded_pings.put(caller.cache, unrecorded + series.cost)
         for node in filter(None, map(self.tree.nodes.get, series.prefixes)):
             if node.entries and world in node.entries:
                 keep(node, world, replace(node.entries[world], used_at=at))

@@ -73,7 +73,7 @@ class Prospect:
         return self.hit(seconds) * (self._missed - found)
 
     def pings(self, interval: float, count: int, reach: float) -> tuple[float, float]:
-        """How many are sent in the coming pause, and in all later ones, if each may have `count`."""
+        """How many go in the coming pause, and in all later ones, if each may have `count`."""
         if (found := self._pings.get((interval, count))) is None:
             times = [number * interval for number in range(1, count + 1)]
             in_each = sum(1 - min(self._later.within(at), MOST_LIKELY) for at in times)

@@ -19,7 +19,8 @@ from keepwarm.clients.everywhere.handing import Delegate, hand_out, is_httpx
 from keepwarm.clients.over_aiohttp import AiohttpDelegate
 from keepwarm.clients.over_httpx import SIGV4_HEADERS
 from keepwarm.clients.private import need
-from keepwarm.engine.accounts import credential_in, signed_headers
+from keepwarm.engine.hinting import signed_headers
+from keepwarm.engine.parsing import credential_in
 
 # LiteLLM signs for AWS before it sends. Who made each recent signature can sign the edited body.
 _signers: Bounded[str, Any] = Bounded(1024)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from os import urandom
-from typing import TYPE_CHECKING
 
 from msgspec.structs import astuple, replace
 
@@ -11,19 +10,16 @@ from keepwarm.accounting.budgets import PING_CAP
 from keepwarm.accounting.record import Flag, Record
 from keepwarm.cache.bill import cost_of
 from keepwarm.engine.budgeting import Budgeting, Hold, bounds_of
+from keepwarm.engine.edits import Planned
 from keepwarm.engine.faults import Listeners
 from keepwarm.engine.keepalive.requests import ping_for
 from keepwarm.engine.memory import Memory
 from keepwarm.engine.parallel import Wake
-from keepwarm.engine.values import Parsed, Planned
 from keepwarm.errors import BudgetExceeded
 from keepwarm.formats.reply import Usage
-from keepwarm.planning.lessons import Accepted
+from keepwarm.planning.decisions import Accepted
 from keepwarm.planning.pings import Schedule, Series
 from keepwarm.providers.rules import Rules
-
-if TYPE_CHECKING:
-    from keepwarm.engine.services import Services
 
 MAX_BYTES = 64 * 2**20  # of the requests that are kept
 _ACCOUNT_ERRORS = (401, 402, 403, 429)
@@ -35,7 +31,7 @@ class RealSeries(Series, kw_only=True):
 
     ping: Planned
     usage: Usage  # of a ping that finds its entry
-    transport: object  # the `sender` that was given to `prepare`
+    sender: object  # given to `prepare`
     expires_at: float  # when the entry is lost, unless the next ping arrives
     deadline: float = math.inf  # by which the ping that was last given out has to be sent
     service_tier: str | None = None
@@ -62,9 +58,7 @@ class KeepAlive:
     def overtake(self, lesson: Accepted) -> None:
         self._schedule.overtake(lesson.at, lesson.names)
 
-    def start(
-        self, planned: Planned, headers: dict[str, str], transport: object
-    ) -> RealSeries | None:
+    def start(self, planned: Planned, headers: dict[str, str], sender: object) -> RealSeries | None:
         """Schedule the pings of a call that was accepted, if the planner wants any."""
         decision = planned.decision
         if decision is None or (wanted := decision.series(decision.real)) is None:
@@ -73,7 +67,7 @@ class KeepAlive:
             return None
         (ping, usage), expiry = found, wanted.began + wanted.seconds
         series = RealSeries(
-            *astuple(wanted), ping=ping, usage=usage, transport=transport, expires_at=expiry
+            *astuple(wanted), ping=ping, usage=usage, sender=sender, expires_at=expiry
         )
         with self._memory.lock:
             self._schedule.add(series)
@@ -139,7 +133,7 @@ class KeepAlive:
                 is_lost = now >= series.expires_at or series.is_unanswered
                 if is_lost or memory.has_moved_on(series.conversation):
                     self._schedule.drop(series)
-                elif risk <= planner.room(series.sender, 0, now):
+                elif risk <= planner.room(series.caller, 0, now):
                     self._schedule.put_off(series, math.inf)
                     question = replace(decision.question, at=now)
                     planner.in_flight.add(staked := replace(decision, question=question, risk=risk))
@@ -197,14 +191,3 @@ class KeepAlive:
 def _went_as_planned(usage: Usage, planned: Usage, rules: Rules) -> bool:
     is_read = usage.cache_read >= planned.cache_read / 2
     return is_read and cost_of(usage, rules) < 2 * cost_of(planned, rules)
-
-
-def token_price(services: "Services", parsed: Parsed) -> float:
-    """Dollars for a token of plain input, or 0 if the model has no price."""
-    return float(services.budgeting.price(parsed, Usage(uncached=1000)) or 0) / 1000
-
-
-def daily_cap(services: "Services", parsed: Parsed) -> float:
-    """`keep_alive_daily_usd`, in tokens of plain input."""
-    price = token_price(services, parsed)
-    return float(services.settings.keep_alive_daily_usd) / price if price else 0

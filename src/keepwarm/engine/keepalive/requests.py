@@ -7,8 +7,8 @@ from msgspec.structs import replace
 from keepwarm.accounting.record import Flag
 from keepwarm.cache.bill import Entry
 from keepwarm.cache.tree import World
-from keepwarm.engine.edits import CACHE_KEY, AskUsage, Mark
-from keepwarm.engine.values import Parsed, Planned
+from keepwarm.engine.edits import CACHE_KEY, AskUsage, Mark, Planned
+from keepwarm.engine.values import Parsed
 from keepwarm.errors import KeepwarmError
 from keepwarm.formats import replay
 from keepwarm.formats.base import FEW_TOKENS

@@ -7,11 +7,10 @@ from msgspec.structs import replace
 
 from keepwarm.engine import edits
 from keepwarm.engine.editing import apply, held, offer
-from keepwarm.engine.edits import Decline, MoveLines, SortTools, Spans, Stored
+from keepwarm.engine.edits import Decline, MoveLines, Planned, SortTools, Spans, Stored
 from keepwarm.engine.memory import Memory
 from keepwarm.engine.stabilize.drift import BY_USER, Watched
 from keepwarm.engine.stabilize.lines import Line, Opening, loose_lines, opening_lines
-from keepwarm.engine.values import Planned
 from keepwarm.formats import moving
 from keepwarm.formats.blocks import Kind
 from keepwarm.providers.rules import Control

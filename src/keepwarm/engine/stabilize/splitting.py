@@ -7,10 +7,9 @@ from msgspec.structs import replace
 
 from keepwarm.cache.layout import Layout, Marking
 from keepwarm.engine import editing
-from keepwarm.engine.edits import Cut, Cuts, marker_on, split_of
+from keepwarm.engine.edits import Cut, Cuts, Planned, marker_on, split_of
 from keepwarm.engine.memory import Memory
 from keepwarm.engine.stabilize.outlines import SHORTEST, Choice, Outlined, Prefixes, choose_cuts
-from keepwarm.engine.values import Planned
 from keepwarm.formats.base import MARKED
 
 _FIRST_TEXTS = 3  # of those that are not cached, these and the last are outlined

@@ -12,8 +12,7 @@ from msgspec.structs import replace
 from keepwarm.cache.bill import Entry, bill
 from keepwarm.cache.layout import Layout, Marker, Marking
 from keepwarm.cache.tree import World
-from keepwarm.planning.decisions import Option, Question
-from keepwarm.planning.lessons import Accepted, Billed, accepted
+from keepwarm.planning.decisions import Accepted, Billed, Option, Question, accepted
 from keepwarm.planning.planner import Planner
 from keepwarm.planning.search import Limits
 from keepwarm.providers.rules import Control, Lifetime, Rules
