@@ -65,7 +65,7 @@ class OwnMarkers(Struct, frozen=True, omit_defaults=True):
     # Where a few blocks end: the prefix's keyed name, its tokens, the block's role, and how many
     # look-back positions of messages it has. Equal names show what two calls shared.
     prefixes: tuple[tuple[int, int, str, int], ...] = ()
-    sender: tuple[int, int] | None = None  # keyed names of its tools, and of its application
+    caller: tuple[int, int] | None = None  # keyed names of its tools, and of its application
     # By each marker's place: what it saved on this call, less its premium, in plain input tokens.
     gains: dict[str, int] = {}
 

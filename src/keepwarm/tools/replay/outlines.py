@@ -19,7 +19,7 @@ from keepwarm.cache.layout import Layout, Marker, Marking
 from keepwarm.formats.base import MARKED
 from keepwarm.formats.blocks import Block, Kind
 from keepwarm.formats.reader import Keyed
-from keepwarm.planning.places import Sender
+from keepwarm.planning.places import Caller
 from keepwarm.providers.rules import Control, Rules
 from keepwarm.tools.replay.rows import Row
 
@@ -65,7 +65,7 @@ class Call(Struct, frozen=True):
     at: float
     layout: Layout  # with the caller's own marking
     sent: Marking = Marking()  # as it really went
-    sender: Sender = Sender(0, 0, 0)
+    caller: Caller = Caller(0, 0, 0)
     conversation: str = ""
     read: int = -1  # the block that ended what it really read
     found: Entry | None = None  # at that block, if something outside the traffic had left it
@@ -283,12 +283,12 @@ class _Tree:
             lifetime = rules.lifetime(asked.lifetime) if asked.lifetime else None
             return Marking(markers, lifetime, asked.explicit)
 
-        layout.theirs, names = marking(branch.own, branch.asked), branch.asked.sender
+        layout.theirs, names = marking(branch.own, branch.asked), branch.asked.caller
         return Call(
             at=row.at,
             layout=layout,
             sent=marking(branch.sent, branch.asked.sent or branch.asked),
-            sender=Sender(cache, *names) if names else Sender.of(layout, cache, _KEYED),
+            caller=Caller(cache, *names) if names else Caller.of(layout, cache, _KEYED),
             conversation=f"{row.account} {row.conversation}",
             read=index(branch.read) if branch.read else -1,
             upkeep=row.kind != "call",

@@ -96,15 +96,15 @@ def planned(
     planner, outcome = Planner(), Outcome()
     for call in calls:
         question = _question(call, settings, lifetime, hinted)
-        at, sender = call.at, call.sender
+        at, caller = call.at, call.caller
         if call.found:
             left = call.layout.ids[call.read], _lasting(call.found, question.limits.lifetimes[0])
-            planner.learn_accepted(Accepted(at, sender, {w: [left] for w in World}), is_mine=True)
+            planner.learn_accepted(Accepted(at, caller, {w: [left] for w in World}), is_mine=True)
         decision = planner.decide(question)
         own, ours = decision.options[World.OWN], decision.options[World.PROJECTED]
         planner.learn_accepted(accepted(decision, reliability=1, cap=cap), is_mine=True)
         costs = {} if hinted else {World.PROJECTED: (own.cost, ours.cost)}
-        planner.learn_billed(Billed(at, sender, own.layout.total, costs))
+        planner.learn_billed(Billed(at, caller, own.layout.total, costs))
         _add(outcome, ours)
     if settings.keep_alive:  # the pings after the last turn are wasted, and paid for
         planner.advance(inf)
@@ -128,7 +128,7 @@ def _question(call: Call, settings: Settings, lifetime: str, hinted: bool) -> Qu
     )
     return Question(
         at=call.at,
-        sender=call.sender,
+        caller=call.caller,
         conversation=call.conversation,
         own=call.layout,
         layout=layout,
