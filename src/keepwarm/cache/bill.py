@@ -68,7 +68,7 @@ def bill(layout: Layout, entries: dict[int, Entry], marking: Marking) -> Bill:
             return True
         return any(reaches(layout, marker.index, index) for marker in markers)
 
-    read = next((at for at in reversed(entries) if is_found(at) and layout.is_cacheable(at)), -1)
+    read = next(filter(layout.is_cacheable, filter(is_found, reversed(entries))), -1)
     # A read extends nothing, and an entry is not counted on to outlast the one that it rests on.
     longest = entries[read].seconds if read >= 0 and not is_free else rules.lifetimes[-1].seconds
     kept, writes = {read: entries[read].seconds} if read >= 0 else {}, []
@@ -92,9 +92,10 @@ def reaches(layout: Layout, marker: int, entry: int) -> bool:
 
 def cost_of(usage: Usage, rules: Rules, is_free: bool = False) -> float:
     """Of the input, in tokens at the plain price. Every cost in the planner has this unit."""
-    prices, usual = {each.name: each.write for each in rules.lifetimes}, rules.lifetimes[0].write
-    written = sum(n * prices.get(name, usual) for name, n in usage.cache_write_by_ttl.items())
-    return usage.uncached + usage.cache_read * read_price(rules, is_free) + written
+    cost = usage.uncached + usage.cache_read * read_price(rules, is_free)
+    for name, tokens in usage.cache_write_by_ttl.items():
+        cost += tokens * rules.lifetime(name).write
+    return cost
 
 
 def read_price(rules: Rules, is_free: bool) -> float:

@@ -2,7 +2,6 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping
-from copy import copy
 
 from msgspec import Struct
 
@@ -79,7 +78,8 @@ class Layout:
         self, counts: Mapping[int, int], scale: float, apart: int | None = None
     ) -> "Layout":
         """A copy that knows the provider's own count of some prefixes, by block."""
-        layout = copy(self)
+        layout = object.__new__(type(self))  # as `copy` would, in a fifth of the time
+        layout.__dict__.update(self.__dict__)
         layout.scale, layout._counted, layout._tokens = scale, [], {-1: 0}
         layout.apart, most = self.apart if apart is None else apart, None
         for index in sorted(counts, reverse=True):
@@ -151,7 +151,7 @@ class Layout:
 
     def markable_before(self, stop: int, start: int = 0) -> int | None:
         """The last block of `range(start, stop)` that can take a marker."""
-        return next((at for at in range(stop - 1, start - 1, -1) if self.markable(at)), None)
+        return next(filter(self.markable, range(stop - 1, start - 1, -1)), None)
 
     @lazy
     def previous_turn(self) -> int | None:

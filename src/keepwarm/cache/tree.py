@@ -98,8 +98,11 @@ class Tree:
 
 def entries_of(branch: Branch, world: World) -> dict[int, Entry]:
     """Live or not."""
-    held = ((index, node.entries) for index, node in branch.items() if node.entries)
-    return {index: entries[world] for index, entries in held if world in entries}
+    return {
+        index: entries[world]
+        for index, node in branch.items()
+        if (entries := node.entries) and world in entries
+    }
 
 
 def live(entries: Mapping[int, Entry], now: float) -> dict[int, Entry]:

@@ -177,6 +177,8 @@ def weigh(part: Part) -> tuple[int, int]:
     if part.kind in _WEIGHED_AS_JSON:
         return len(json.encode(part.value)), 0
     size, media = 0, _HIDDEN_BYTES * (part.kind is _THINKING)
+    if type(part.value) is str and part.value.isascii():  # as most parts are
+        return len(part.value), media
     values = [part.value]
     for value in values:  # it grows by what each one holds
         if type(value) is str:

@@ -9,6 +9,7 @@ from keepwarm.cache.bill import Bill, Entry, bill, cost_of
 from keepwarm.cache.layout import Layout, Marking
 from keepwarm.cache.tree import Lesson, World, live
 from keepwarm.formats.reply import Usage
+from keepwarm.lazy import lazy
 from keepwarm.planning.pings import Series, ping_interval
 from keepwarm.planning.places import Caller, Visit
 from keepwarm.planning.search import Limits, Pings
@@ -39,7 +40,7 @@ class Question(Struct, frozen=True, kw_only=True):
     unseen: tuple[int, ...] | None = None
 
 
-class Option(Struct, frozen=True):
+class Option(Struct, dict=True):
     """One way to send a request, in one world."""
 
     layout: Layout
@@ -63,7 +64,7 @@ class Option(Struct, frozen=True):
         pings = pings if pings and pings.index in billed.kept else None
         return cls(layout, marking, written, held, billed, billed.cost(layout), pings)
 
-    @property
+    @lazy
     def cold_cost(self) -> float:
         """Should the cache have lost everything."""
         if self.bill.read < 0:
@@ -115,7 +116,9 @@ class Decision(Struct, eq=False, weakref=True):
 
 def is_alike(one: Option, other: Option) -> bool:
     """Whether the two should be billed the same, whatever the cache has kept or lost."""
-    return abs(one.cost - other.cost) < 1 and abs(one.cold_cost - other.cold_cost) < 1
+    return one is other or (
+        abs(one.cost - other.cost) < 1 and abs(one.cold_cost - other.cold_cost) < 1
+    )
 
 
 def risk_of(ours: Option, own: Option) -> float:

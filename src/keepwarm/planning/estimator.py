@@ -7,8 +7,9 @@ waiting is no failure. Returns are seen whether or not anything was cached, so l
 
 from bisect import bisect_left
 from collections.abc import Mapping
+from functools import lru_cache
 from heapq import heapify, heappop, heappush
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, zip_longest
 from operator import mul
 
 from msgspec import Struct
@@ -43,8 +44,7 @@ class Odds:
         self._away = list(accumulate((1 - rate for rate in rates), mul, initial=1.0))
 
     def within(self, seconds: float) -> float:
-        age = min(bisect_left(_EDGES, seconds), len(_EDGES) - 1)
-        spent = 1 - max(0, _EDGES[age] - seconds) / _WIDTHS[age]
+        age, spent = _age_at(seconds)
         return 1 - self._away[age] * (1 - self.rates[age] * spent)
 
 
@@ -104,6 +104,8 @@ class LifeTable:
             heappush(self._due, (_due(node), prefix))
 
     def _count(self, node: Node, at: float, change: int, returns: int = 0) -> None:
+        if not node.contexts:
+            return
         age, kept = node.age, COUNTS_KEPT if change < 0 else 1
         # A wait that ends in a return counts in full, as in an actuary's table.
         unspent = returns * min(max(_due(node) - at, 0) / _WIDTHS[age], 1)
@@ -121,18 +123,25 @@ class LifeTable:
 _PRIOR = Odds(list(AGES.values()))
 
 
+@lru_cache(maxsize=1024)
+def _age_at(seconds: float) -> tuple[int, float]:
+    """The age, and the share of it that has passed."""
+    age = min(bisect_left(_EDGES, seconds), len(_EDGES) - 1)
+    return age, 1 - max(0, _EDGES[age] - seconds) / _WIDTHS[age]
+
+
 def _due(node: Node) -> float:
     return node.at + _EDGES[node.age]
 
 
 def _refined(parent: list[float], row: list[Cell], now: float) -> list[float]:
     rates, seen, expected = [], 1.0, 1.0
-    for age, rate in enumerate(parent):
-        assumed = rate * seen / expected if seen < expected and _EDGES[age] <= EARLY else rate
-        if age < len(row):
-            cell = row[age]
-            waited = max(0.0, cell.waited + cell.waiting * (now - cell.since) / _WIDTHS[age])
+    for rate, cell, width, edge in zip_longest(parent, row, _WIDTHS, _EDGES):
+        assumed = rate * seen / expected if seen < expected and edge <= EARLY else rate
+        if cell is not None:
+            waited = cell.waited + cell.waiting * (now - cell.since) / width
+            waited = waited if waited > cell.returns else cell.returns  # clocks differ a little
             seen, expected = seen + cell.returns, expected + waited * rate
             assumed = (cell.returns + PARENT_WEIGHT * assumed) / (waited + PARENT_WEIGHT)
-        rates.append(min(assumed, 1))
+        rates.append(assumed)
     return rates

@@ -197,10 +197,10 @@ class Planner:
     def stake(self, decision: Decision, layout: Layout, marking: Marking) -> None:
         """Note what really goes. Its risk is held against the balance until it is billed."""
         question, wanted = decision.question, decision.wanted
-        is_wanted = question.is_on and layout is wanted.layout and marking == wanted.marking
-        real = self._option(
-            question, World.REAL, layout, marking, wanted.pings if is_wanted else None
-        )
+        if not (question.is_on and layout is wanted.layout and marking == wanted.marking):
+            real = self._option(question, World.REAL, layout, marking)
+        else:
+            real = self._again(question, World.REAL, wanted) if question.projects else wanted
         decision.options[World.REAL] = real
         decision.risk = 0 if question.is_bet else risk_of(real, decision.options[World.OWN])
         if decision.risk:
@@ -234,12 +234,19 @@ class Planner:
         marking: Marking,
         pings: search.Pings | None = None,
     ) -> Option:
-        branch = self.tree.branch(layout) if question.unseen is None else {}
-        return Option.of(layout, marking, entries_of(branch, world), question.at, pings)
+        return Option.of(
+            layout, marking, self._entries(question, world, layout), question.at, pings
+        )
 
     def _again(self, question: Question, world: World, option: Option) -> Option:
         """The same request in another world."""
-        return self._option(question, world, option.layout, option.marking, option.pings)
+        written = self._entries(question, world, option.layout)
+        if written == option.written:
+            return option
+        return Option.of(option.layout, option.marking, written, question.at, option.pings)
+
+    def _entries(self, question: Question, world: World, layout: Layout) -> dict[int, Entry]:
+        return entries_of(self.tree.branch(layout), world) if question.unseen is None else {}
 
     def _refusal(self, decision: Decision, world: World, ours: Option) -> StandDown | None:
         question, own = decision.question, decision.options[World.OWN]

@@ -7,6 +7,7 @@ given the entries that it leaves. The cheapest of a few markings wins.
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from math import ceil
+from operator import sub
 
 from msgspec import Struct
 
@@ -95,24 +96,29 @@ def cheapest(
     layout: Layout, entries: dict[int, Entry], limits: Limits, prospects: dict[int, Prospect]
 ) -> tuple[Marking, Pings | None]:
     """`prospects` are by block and in order."""
-    places, spare = list(prospects), _by_worth(layout, limits, prospects)
-    stops = [
-        at
-        for at, following in pairwise(places)
-        if any(
-            prospects[at].hit(each.seconds) > prospects[following].hit(each.seconds) + SAME_ODDS
-            for each in limits.lifetimes
-        )
-    ]
-    stops = [at for at in {*stops, *places[-1:], *list(entries)[-1:]} if layout.markable(at)]
-    tail = layout.markable_before(layout.last + 1)
-    stops = sorted({*stops, *(() if tail is None else (tail,))})
+    spare, ends = _by_worth(layout, limits, prospects), _ends(layout, limits, prospects)
+    lifetimes = limits.lifetimes[1:]
+    read = next(reversed(entries), -1)
+    if read >= 0 and not entries[read].is_free and layout.markable(read):
+        # To stop short of a live entry gains nothing, and no new entry would outlast it.
+        ends = [read, *(at for at in ends if at > read)]
+        lifetimes = tuple(each for each in lifetimes if each.seconds <= entries[read].seconds)
+    elif not limits.is_whole:
+        ends = [-1, *ends]
     best: tuple[Marking, Pings | None] = layout.theirs, None
     least = float("inf")
-    for marking in dict.fromkeys(_markings(layout, entries, limits, stops, spare)):
+    # The simplest come first, since the first of equals wins.
+    stops = ends[-1:] if limits.is_whole else ends
+    shapes = [(end, limits.lifetimes[0], -1) for end in stops]
+    shapes += (
+        (end, each, at) for each in lifetimes for end in stops for at in ends if 0 <= at <= end
+    )
+    for marking in dict.fromkeys(arrange(layout, entries, limits, *each, spare) for each in shapes):
         billed = bill(layout, entries, marking)
         cost = billed.cost(layout) - _saved_later(layout, billed, prospects)
-        pings, gain = best_pings(layout, billed, limits, prospects)
+        pings, gain = (
+            best_pings(layout, billed, limits, prospects) if limits.ping_for else (None, 0)
+        )
         if cost - gain < least - 1e-6:
             best, least = (marking, pings), cost - gain
     return best
@@ -146,16 +152,15 @@ def thread_turn(layout: Layout, held: Sequence[Marker], lifetime: Lifetime) -> M
     return Marking(tuple(sorted(markers, key=lambda marker: marker.index)))
 
 
-def _markings(
-    layout: Layout, entries: dict[int, Entry], limits: Limits, stops: list[int], spare: list[int]
-) -> Iterator[Marking]:
-    """The simplest first, since the first of equals wins."""
-    for end in [layout.last] if limits.is_whole else [-1, *stops, layout.last]:
-        yield arrange(layout, entries, limits, end, limits.lifetimes[0], -1, spare)
-    for lifetime in limits.lifetimes[1:]:
-        for end in [layout.last] if limits.is_whole else [*stops, layout.last]:
-            for long_end in (at for at in (*stops, layout.last) if at <= end):
-                yield arrange(layout, entries, limits, end, lifetime, long_end, spare)
+def _ends(layout: Layout, limits: Limits, prospects: dict[int, Prospect]) -> list[int]:
+    """The blocks at which writing may stop: where the odds fall, and at the end."""
+    hits = {
+        at: [each.hit(life.seconds) for life in limits.lifetimes] for at, each in prospects.items()
+    }
+    falls = (at for at, then in pairwise(hits) if max(map(sub, hits[at], hits[then])) > SAME_ODDS)
+    return sorted(
+        {*filter(layout.markable, falls), _place_at(layout, layout.last), layout.last} - {-1}
+    )
 
 
 def arrange(
@@ -189,13 +194,14 @@ def arrange(
         whole = theirs.lifetime or rules.lifetimes[0]  # their breakpoints would inherit another
     taken = {marker.index for marker in theirs.markers}
     slots = rules.max_markers - len(theirs.markers) - (is_implicit and last not in taken)
-    end, long_end = (_place_at(layout, at) for at in (end, long_end))
+    end, long_end = _place_at(layout, end), _place_at(layout, long_end)
     # An entry is asked for again with the lifetime that it has, in case it has been lost.
     for at, entry in entries.items() if long_end < 0 else ():
         if at <= end and entry.seconds == limits.lifetimes[-1].seconds > short.seconds:
             long, long_end = limits.lifetimes[-1], at
     wanted = [end, long_end, *_anchor(layout, entries, [end, *taken])]
-    wanted += (at for at in spare if at < max(end, *taken, last if is_implicit else -1))
+    written = max(end, *taken, last if is_implicit else -1)
+    wanted += [at for at in spare if at < written]
     if is_implicit and (long if long_end == last else short).seconds <= whole.seconds:
         taken.add(last)
     ours = [at for at in dict.fromkeys(wanted) if layout.is_cacheable(at) and at not in taken]
@@ -224,8 +230,9 @@ def legal_beside(theirs: Sequence[Marker], index: int, wanted: Lifetime) -> Life
 
 
 def _place_at(layout: Layout, index: int) -> int:
-    place = layout.markable_before(index + 1)
-    return -1 if place is None else place
+    while index >= 0 and not layout.markable(index):
+        index -= 1
+    return index
 
 
 def _anchor(layout: Layout, entries: dict[int, Entry], marked: list[int]) -> list[int]:
@@ -280,7 +287,7 @@ def best_pings(
     prompt adds to its cost and nothing to its gain.
     """
     best, most, read = None, 0.0, read_price(layout.rules, billed.is_free)
-    stretches = list(_stretches(layout, billed, prospects)) if limits.ping_for else []
+    stretches = list(_stretches(layout, billed, prospects))
     for number, (index, _, prospect, seconds) in enumerate(stretches, 1):
         after = layout.total - layout.tokens(index) if index in layout.messages else 0
         extra, interval = after + PING_OVERHEAD, ping_interval(seconds)

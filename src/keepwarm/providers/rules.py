@@ -82,8 +82,10 @@ class Rules(Struct, frozen=True, kw_only=True):
 
     def lifetime(self, name: str | None) -> Lifetime:
         """What a request gets by asking for `name`, or else what the provider gives unasked."""
-        offered = filter(None, (*self.lifetimes, self.retention))
-        return next((each for each in offered if each.name == name), self.lifetimes[0])
+        for each in (*self.lifetimes, self.retention):
+            if each and each.name == name:
+                return each
+        return self.lifetimes[0]
 
 
 class Endpoint(Struct, frozen=True, kw_only=True):
