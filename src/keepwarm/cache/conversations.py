@@ -244,15 +244,16 @@ def closest(
     answered = list(filterfalse(is_common, names))
     present, best, found = set(answered), 0, None
     for sent in candidates:
-        whole = [block.digest ^ owner for block in sent.section(Section.MESSAGES)]
-        earlier = whole or sent.fingerprint.sketch
-        end = next(filterfalse(is_common, reversed(earlier[-_ENDS:])), None)
+        blocks, sketch = sent.section(Section.MESSAGES), sent.fingerprint.sketch
+        ends = [block.digest ^ owner for block in blocks[-_ENDS:]] or sketch[-_ENDS:]
+        end = next(filterfalse(is_common, reversed(ends)), None)
         is_edited = end not in present and _has_edited_end(sent, layout, dialect, turn)
-        ends_alike = end in present or is_edited
-        earlier = list(filterfalse(is_common, earlier))
+        if not ((ends_alike := end in present or is_edited) or any_end):
+            continue
+        earlier = list(filterfalse(is_common, [each.digest ^ owner for each in blocks] or sketch))
         kept = sum(name in present for name in earlier) + is_edited
         is_enough = kept > 0 and kept >= least_share * min(len(earlier), len(answered))
-        if is_enough and (any_end or ends_alike) and kept + ends_alike > best:
+        if is_enough and kept + ends_alike > best:
             best, found = kept + ends_alike, sent
     return found
 
