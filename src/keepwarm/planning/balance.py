@@ -15,7 +15,7 @@ from keepwarm.planning.places import Caller
 # What may be lost: so many prompts of the usual length, and this share of the caller's own cost.
 # The promise is ten prompts and 2%, which leaves room for lengths that were estimated too low.
 STAKE = 9
-ALLOWANCE = 0.01
+ALLOWANCE = 0.015
 CREDIT_HALF_LIFE = 7 * 86_400  # seconds: old savings say little about today's provider
 LENGTHS_KEPT = 0.99  # the usual length is a mean over about a hundred prompts
 _MINUTE = 60
@@ -61,6 +61,9 @@ class Balances:
         saved = mine.credit(now) - sum(risk for other, risk in risks if other == caller)
         lent = shared.credit(now) - sum(n for other, n in risks if other.cache == caller.cache)
         return max(saved, min(saved + mine.stake(tokens), lent + shared.stake(tokens)))
+
+    def stake(self, caller: Caller, tokens: int) -> float:
+        return self._of(caller)[0].stake(tokens)
 
     def has_lost(self, caller: Caller) -> bool:
         return any(each.saved < -each.stake(0) / 2 for each in self._of(caller))

@@ -29,7 +29,7 @@ from keepwarm.planning.decisions import (
     is_alike,
     risk_of,
 )
-from keepwarm.planning.estimator import Cell, Contexts, LifeTable
+from keepwarm.planning.estimator import EARLY, Cell, Contexts, LifeTable
 from keepwarm.planning.pings import Schedule, Series
 from keepwarm.planning.places import KINDS, Caller, Visit, survey, usual_contexts
 from keepwarm.planning.search import Prospect
@@ -50,6 +50,7 @@ class Application(Struct, array_like=True):
     scale: float = 0  # real tokens for each estimated one, once a bill has shown it
     reads_expected: float = 0
     reads_found: float = 0
+    began: float = 0  # with its first call
     at: float = 0  # of its last call
     resumes: float = 0  # when it leaves one prompt, how often that is for an earlier one
 
@@ -186,8 +187,9 @@ class Planner:
             options[world] = self._option(question, world, layout, marking, pings)
         decision.wanted = self._again(question, ours, options[leader])
         if (refusal := self._refusal(decision, ours, decision.wanted)) and leader is World.LEARNED:
-            # The shortest lifetime puts less at risk, and may still read what is cached.
-            limits = replace(limits, lifetimes=limits.lifetimes[:1], ping_for=0)
+            # This puts less at risk: the shortest lifetime, and the provider's own breakpoint.
+            explicit = bool(limits.explicit)
+            limits = replace(limits, lifetimes=limits.lifetimes[:1], explicit=explicit, ping_for=0)
             marking, _ = search.cheapest(layout, self.held(layout, ours, now), limits, prospects)
             cautious = self._option(question, ours, layout, marking)
             if marking != layout.theirs and not self._refusal(decision, ours, cautious):
@@ -263,7 +265,10 @@ class Planner:
             return StandDown.UNREAD if is_unread and not own.bill.kept else None
         # A write is of no use unless the balance can also bear the calls that are to read it.
         need = risk_of(ours, own) + 2 * max(0, ours.cost - own.cost)
-        need += sum(cost for _, cost in forgone(ours, own))
+        need += (lost := sum(cost for _, cost in forgone(ours, own)))
+        # Until some waits have run their course, only savings pay for taking an entry away.
+        if lost and question.at - (application.began or question.at) < EARLY:
+            need += self.balances[world].stake(caller, tokens)
         if not need or need <= self.room(caller, tokens, question.at, world):
             return None
         if is_unread:
@@ -300,6 +305,7 @@ class Planner:
         resumes = shared is not None and shared.at < application.at
         if resumes or not (shared and shared.is_end):
             application.resumes += (resumes - application.resumes) * MEAN_STEP
+        application.began = application.began or lesson.at
         application.at, usual = lesson.at, application.prompt or lesson.tokens
         application.prompt = usual + (lesson.tokens - usual) * MEAN_STEP
         for world, cost in lesson.costs.items():
