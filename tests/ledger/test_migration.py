@@ -1,4 +1,4 @@
-"""A ledger at schema 1, on both databases, and the fields that schema 2 adds."""
+"""A ledger at schema 1, on both databases, and the fields that later schemas add."""
 
 import gzip
 import json
@@ -70,6 +70,16 @@ def test_writers_that_meet_an_old_ledger_together_lose_nothing_and_keep_the_sums
     assert_exact(old)
     change(old, delete(schema.calls))
     assert not Ledger.at(old).fetch(select(schema.sums))
+
+
+def test_old_rows_have_no_site_and_new_ones_are_summed_by_theirs(old):
+    known = {name: RELEASED[0][name] for name in ("at", "session", "tenant", "model")}
+    insert(old, [record(site="a.py:1", framework="DSPy", **known) for _ in range(2)])
+    rows = list(views.each_call(old, Selection()))
+    assert {(r.site, r.framework) for r in rows} == {(None, None), ("a.py:1", "DSPy")}
+    assert dict(summarize([old], Selection(), by="site").groups)["a.py:1"].calls == 2
+    assert views.count_rows(old, Selection()) == len(RELEASED) + 2
+    assert_exact(old)
 
 
 def test_a_row_has_its_projection_and_the_models_check(tmp_path, capsys):

@@ -41,6 +41,7 @@ def mixed(count, seed=0, **fixed):
             "conversation": [f"c{number}" for number in range(count // 4)],
             "tenant": [None, "", "acme"],
             "label": [None, "search"],
+            "site": [None, "shop/search.py:41"],
             "projected": [None, Usage(cache_read=5000)],
             "modelled": [None, Usage(cache_read=4000)],
             "model": ["claude-sonnet-4-6", "gpt-5", "unpriced"],

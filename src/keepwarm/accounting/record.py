@@ -95,6 +95,8 @@ class Record(Struct, kw_only=True, dict=True):
     session: str = ""  # the user's name for it, else `conversation`
     tenant: str | None = None
     label: str | None = None  # the user's name for a feature or a release
+    site: str | None = None  # where the program made the call, as "shop/search.py:41"
+    framework: str | None = None  # the one that it went through from there
     status: int | None = None  # None when no reply began
     streamed: bool = False
     partial: bool = False  # the reply was cut short, so its usage may be too low

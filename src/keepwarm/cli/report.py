@@ -26,6 +26,7 @@ class Grouping(StrEnum):
     tenant = "tenant"
     session = "session"
     label = "label"
+    site = "site"
 
 
 def report(
@@ -33,7 +34,7 @@ def report(
         Grouping | None,
         typer.Option(
             metavar="WHAT",
-            help="A row for each day (the default), model, tenant, session or label.",
+            help="A row for each day (the default), model, tenant, session, label or call site.",
             case_sensitive=False,
         ),
     ] = None,

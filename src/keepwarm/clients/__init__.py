@@ -1,6 +1,7 @@
 """`wrap`: the way in for programs that use a provider's own SDK."""
 
 import logging
+import sys
 from importlib import import_module
 from types import ModuleType
 from typing import TypeVar, cast
@@ -9,6 +10,7 @@ from keepwarm.clients.ambient import with_layer
 from keepwarm.clients.attempt import EVERYWHERE, Hook
 from keepwarm.clients.everywhere import keep_hints_off_websockets
 from keepwarm.clients.private import OutOfReach
+from keepwarm.clients.sites import claim
 from keepwarm.engine.hinting import Hints
 from keepwarm.runtime import runtime_for
 from keepwarm.runtime.pinger import keep_time_for
@@ -47,6 +49,7 @@ def wrap(
     """
     adapter = adapter_for(client)
     hints = Hints(session, tenant, stable_prefix, cache, label)
+    claim(sys._getframe(1))
     keep_hints_off_websockets()
     try:
         earlier = adapter.hook_of(client) or EVERYWHERE

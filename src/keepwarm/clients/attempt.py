@@ -8,8 +8,11 @@ from inspect import isawaitable
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, cast
 from urllib.parse import urlsplit
 
+from msgspec.structs import replace
+
 from keepwarm.access import TOKEN_HEADER
 from keepwarm.clients import ambient, finishing
+from keepwarm.clients.sites import current_site
 from keepwarm.engine.call import Call
 from keepwarm.engine.faults import never_left
 from keepwarm.engine.hinting import HEADER_PREFIX, NO_HINTS, Hints
@@ -71,11 +74,13 @@ class Hook(NamedTuple):
             return Attempt(request, None)
         hints = self.hints.over(under.hints) if under else self.hints
         parts, loop = (request.url, headers, request.body), running_loop() if is_async else None
-        options: dict[str, Any] = {"hints": hints, "account": account, "admit": loop is None}
+        options: dict[str, Any] = {"account": account, "admit": loop is None}
         calls = warmed.get()
         if calls is not None and not dialect_for(urlsplit(request.url).path):
             calls = None
         try:
+            site, framework = current_site()
+            options["hints"] = replace(hints, site=site, framework=framework)
             engine = (under.runtime_under(self.layers) if under else self.runtime).engine
             options["relayed"] = relayed(request.url, headers, engine.settings)
             if calls is None:

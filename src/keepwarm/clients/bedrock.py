@@ -25,7 +25,7 @@ from keepwarm.clients.attempt import (
     run_now,
 )
 from keepwarm.clients.pinging import Sender
-from keepwarm.clients.standin import StandIn
+from keepwarm.clients.private import StandIn
 from keepwarm.forks import ForkLock
 
 # The name of our entry in a copy of a client, in the original's `meta` and in a request's context.

@@ -18,8 +18,7 @@ from keepwarm.clients.attempt import Hook, drop_hints, running_loop
 from keepwarm.clients.over_aiohttp import AiohttpDelegate
 from keepwarm.clients.over_httpx import HttpxDelegate, hook_on
 from keepwarm.clients.pinging import TokenSource
-from keepwarm.clients.private import need, warn_unmetered_once
-from keepwarm.clients.standin import StandIn, bare
+from keepwarm.clients.private import StandIn, bare, need, warn_unmetered_once
 
 
 def hook_of(client: Any) -> Hook | None:

@@ -6,7 +6,7 @@ from typing import Any
 from keepwarm.clients import private
 from keepwarm.clients.attempt import Attempt, Hook, Message, exchange, lowered, without_hints
 from keepwarm.clients.pinging import Sender, TokenSource
-from keepwarm.clients.standin import StandIn, bare
+from keepwarm.clients.private import StandIn, bare
 from keepwarm.formats import is_watched
 
 

@@ -24,7 +24,7 @@ from keepwarm.clients.attempt import (
     settled,
 )
 from keepwarm.clients.pinging import Sender, TokenSource
-from keepwarm.clients.standin import StandIn, bare
+from keepwarm.clients.private import StandIn, bare
 from keepwarm.formats import is_watched
 
 SIGV4_HEADERS = ("authorization", "x-amz-date", "x-amz-security-token", "x-amz-content-sha256")

@@ -1,4 +1,7 @@
-"""Every private name of an SDK that keepwarm relies on. No other file spells one."""
+"""How keepwarm reaches into an SDK: by private names, and with objects that pass for the SDK's.
+
+No other file spells one of those names.
+"""
 
 import logging
 from functools import cache, partial, reduce
@@ -49,6 +52,9 @@ AIOHTTP_RESPONSE = "_response"
 # a botocore client
 ENDPOINT = "_endpoint"
 MAKE_API_CALL = "_make_api_call"
+
+# the standard library's thread pool
+POOL_JOB = "_WorkItem"
 
 # botocore's signer
 SERVICE_NAME = "_service_name"
@@ -119,3 +125,34 @@ def passing_for(original: Any, replacement: Any) -> Any:
         if hasattr(original, name):
             setattr(disguised, name, getattr(original, name))
     return disguised
+
+
+class StandIn:
+    """Passes for `inner`, in `isinstance` too, except in what a subclass defines.
+
+    SDKs check the class of their HTTP client and of its streams, and those classes come from
+    httpx, httpx2 or the user. A subclass lists its own attributes in `__slots__`.
+    """
+
+    __slots__ = ("__weakref__", "inner")
+    inner: Any
+
+    def __init__(self, inner: Any) -> None:
+        self.inner = inner
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self.inner.__class__
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "inner"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(type(self), name):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.inner, name, value)
+
+
+def bare(thing: Any) -> Any:
+    return thing.inner if isinstance(thing, StandIn) else thing

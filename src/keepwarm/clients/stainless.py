@@ -10,8 +10,7 @@ from typing import Any
 from keepwarm.clients import private
 from keepwarm.clients.attempt import Hook
 from keepwarm.clients.over_httpx import HttpxDelegate, hook_on
-from keepwarm.clients.private import OutOfReach, need, warn_unmetered
-from keepwarm.clients.standin import bare
+from keepwarm.clients.private import OutOfReach, bare, need, warn_unmetered
 
 PAST_THE_HTTP_CLIENT = "calls, as X.509 workload identity sends them past the HTTP client"
 

@@ -71,6 +71,8 @@ def record_of(services: Services, answered: Answered) -> tuple[Record, Billed | 
         session=parsed.hints.session or parsed.conversation.id,
         tenant=parsed.hints.tenant,
         label=parsed.hints.label,
+        site=parsed.hints.site,
+        framework=parsed.hints.framework,
         status=answered.status,
         simulated="x-keepwarm-simulated" in answered.headers,
         flags=(*parsed.flags, *planned.flags, *repairs),

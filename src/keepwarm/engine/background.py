@@ -13,7 +13,7 @@ from keepwarm.formats.reply import Reply
 # What only the call that began it knows.
 _FROM_THE_START = (
     *("at", "model", "account", "conversation", "session", "tenant", "label", "streamed"),
-    *("markers", "estimated_input", "estimated_read", "shared_tokens"),
+    *("site", "framework", "markers", "estimated_input", "estimated_read", "shared_tokens"),
 )
 _FROM_ANY_REQUEST = ("id", "provider", "profile", "dialect", "status", "simulated", "prices")
 

@@ -84,6 +84,8 @@ class BatchStart(Struct, frozen=True, array_like=True):
     is_on: bool  # keepwarm was: it was neither off nor in shadow
     ours_alone: bool  # it had markers of keepwarm's, and none of the caller's
     stake: Stake | None = None
+    site: str | None = None
+    framework: str | None = None
 
 
 class BatchNamed(Lesson, frozen=True):

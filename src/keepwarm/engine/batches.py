@@ -192,6 +192,8 @@ class _Look(_Reading):
             is_on=self._is_on,
             ours_alone=self._ours_alone,
             stake=self._stake,
+            site=hints.site,
+            framework=hints.framework,
         )
         if self._stake is not None:
             memory.batches.in_flight.discard(self._stake)
@@ -225,6 +227,7 @@ class _Download(_Reading):
         )
         if start is not None:
             hints = Hints(session=start.session, tenant=start.tenant, label=start.label)
+            hints = replace(hints, site=start.site, framework=start.framework)
             self._payer = replace(
                 self._payer, at=start.at, account=start.account, hints=hints.over(parsed.hints)
             )

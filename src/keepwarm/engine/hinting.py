@@ -36,6 +36,9 @@ class Hints(Struct, frozen=True):
     stable_prefix: str | None = None
     cache: bool | None = None
     label: str | None = None
+    # A wrapped client finds these two itself, and tells them to a keepwarm proxy like the rest.
+    site: str | None = None
+    framework: str | None = None
 
     def __post_init__(self) -> None:
         # Ids often come as UUIDs or integers, which no ledger or budget key would take.
@@ -319,6 +322,8 @@ def hints_for(lowered_headers: Mapping[str, str], defaults: Hints) -> Hints:
         given.get("stable-prefix"),
         None if cache is None else cache.strip().lower() not in ("0", "false", "no", "off"),
         given.get("label"),
+        given.get("site"),
+        given.get("framework"),
     ).over(_in_force().over(defaults))
 
 

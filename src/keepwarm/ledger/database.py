@@ -39,13 +39,14 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("keepwarm")
 
-_BEGINNING = ("at", "model", "account", "conversation", "session", "tenant", "label")
+_HINTED = ("session", "tenant", "label", "site")
+_BEGINNING = ("at", "model", "account", "conversation", *_HINTED, "framework")
 _FIRST_HALF = (*_BEGINNING, "day", "hour", "markers")
 _IS_PENDING = calls.c.traits.bitwise_and(int(Trait.PENDING)) != 0
 
 _LIFETIME = re.compile(r"([0-9]{1,4})([smh])")
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
-_SHARED = ("at", "model", "session", "tenant", "label", "simulated")  # by a call and its writes
+_SHARED = ("at", "model", *_HINTED, "simulated")  # by a call and its writes
 
 
 class _Sqlite:

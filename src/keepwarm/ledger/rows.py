@@ -21,6 +21,7 @@ COPIED = (
     *("service_tier", "account", "conversation", "session", "tenant", "status", "streamed"),
     *("partial", "simulated", "seconds", "flags", "markers", "raw_usage"),
     *("estimated_input", "estimated_read", "shared_tokens", "wrote", "reused", "label"),
+    *("site", "framework"),
 )
 TOKENS = ("uncached", "cache_read", "cache_write", "output")
 _COSTS = ("cost", "uncached_cost", "baseline_cost", "output_cost", "projected_cost")
@@ -44,7 +45,7 @@ MAX_TOKENS = 10**11
 MAX_DOLLARS = 10**6
 MAX_NAME = 256
 IMPLAUSIBLE = "implausible"
-_BUDGETED = "keepwarm_budgeted"  # in `raw_usage`, so that older releases can share the ledger
+_BUDGETED = "keepwarm_budgeted"  # in `raw_usage`
 
 Row = dict[str, Any]
 

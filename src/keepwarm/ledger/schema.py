@@ -21,7 +21,7 @@ from keepwarm.accounting.budgets import DAY
 from keepwarm.accounting.record import Flag
 from keepwarm.ledger.rows import MISS_TEXT, MONEY, NOTED, TOKENS, Row, to_json
 
-VERSION = 2
+VERSION = 3
 HOUR = 3600
 
 # An amount is whole microdollars, and a remainder in femtodollars (1e-15). One column fine enough
@@ -29,7 +29,7 @@ HOUR = 3600
 FEMTO_PER_MICRO = 10**9
 MONEY_PARTS = ("micro", "femto")
 SUMMED = (*TOKENS, *(f"{name}_{part}" for name in MONEY for part in MONEY_PARTS))
-SUM_KEYS = ("session", "hour", "day", "model", "tenant", "label", "traits")
+SUM_KEYS = ("session", "hour", "day", "model", "tenant", "label", "site", "traits")
 _MAX_SECONDS = 6e10
 _JSON = ("flags", "markers", "raw_usage", "cache_write_by_ttl", "own_markers", "miss_spans")
 PROBLEM = ("miss_cause", "miss_place", "miss_kind", "model", "simulated")
@@ -92,6 +92,7 @@ calls = Table(
     *(Column(name, Text) for name in ("kind", "provider", "profile", "dialect", "model")),
     *(Column(name, Text) for name in ("served_model", "served_by", "service_tier", "account")),
     *(Column(name, Text) for name in ("conversation", "session", "tenant", "label")),
+    *(Column(name, Text) for name in ("site", "framework")),
     Column("status", Integer),
     *(Column(name, Boolean) for name in ("streamed", "partial", "simulated")),
     Column("seconds", Double),
@@ -115,7 +116,7 @@ sums = Table(
     metadata,
     Column("session", Text, nullable=False),
     *(Column(name, Integer, nullable=False) for name in ("hour", "day")),
-    *(Column(name, Text) for name in ("model", "tenant", "label")),
+    *(Column(name, Text) for name in ("model", "tenant", "label", "site")),
     Column("traits", Integer, nullable=False),
     *(Column(name, BigInteger, nullable=False) for name in ("size", *SUMMED)),
     Index("keepwarm_sums_by_session", "session", "hour", "traits"),
@@ -128,7 +129,7 @@ writes = Table(
     Column("call", Text, primary_key=True),
     Column("at", Double, nullable=False),
     Column("expires_at", Double, nullable=False),
-    *(Column(name, Text) for name in ("model", "session", "tenant", "label")),
+    *(Column(name, Text) for name in ("model", "session", "tenant", "label", "site")),
     Column("simulated", Boolean),
     Column("tokens", BigInteger, nullable=False),
     Column("premium_nano", BigInteger),  # its share of the call's premium, by estimated tokens

@@ -7,6 +7,8 @@ from sqlalchemy import ColumnElement, Subquery, Table, func, literal_column, sel
 from keepwarm.ledger.rows import storable
 from keepwarm.ledger.schema import HOUR, SUM_KEYS, SUMMED, calls, sums
 
+_NAMED = ("session", "model", "tenant", "label", "site")
+
 
 class Selection(Struct, frozen=True, kw_only=True):
     since: float | None = None
@@ -15,12 +17,13 @@ class Selection(Struct, frozen=True, kw_only=True):
     model: str | None = None
     tenant: str | None = None
     label: str | None = None
+    site: str | None = None
     among: tuple[str, tuple[str, ...]] | None = None  # a column, and stored names; "" is no name
 
     @property
     def names(self) -> dict[str, str]:
         """The names that were asked for, by column."""
-        given = {name: getattr(self, name) for name in ("session", "model", "tenant", "label")}
+        given = {name: getattr(self, name) for name in _NAMED}
         return {name: text for name, text in given.items() if text is not None}
 
 

@@ -19,7 +19,7 @@ from keepwarm.ledger.selection import Selection as Selection
 from keepwarm.ledger.selection import hourly, within
 from keepwarm.ledger.verdict import Evidence, Verdict, judge
 
-By = Literal["hour", "day", "model", "tenant", "session", "label"]
+By = Literal["hour", "day", "model", "tenant", "session", "label", "site"]
 _STEPS = {"hour": (HOUR, "%Y-%m-%dT%H:00Z"), "day": (DAY, "%Y-%m-%d")}
 # For one model and combination of traits: the traits, the number of rows, SUMMED with 0 for NULL,
 # and the model.

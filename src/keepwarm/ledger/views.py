@@ -61,6 +61,8 @@ class Call(Struct, frozen=True, kw_only=True):
 
     floor: bool  # a fee or a higher rate has no price, so `cost` has only a part
     flags: str  # as JSON
+    site: str | None
+    framework: str | None
 
 
 _PLAIN = [name for name in Call.__struct_fields__ if name not in (*_AMOUNTS, "shadow", "floor")]

@@ -15,7 +15,9 @@ from keepwarm.settings import Budgets, Settings
 
 MB = 2**20
 LARGE = 2 * MB  # reading a larger body keeps the engine busy for many milliseconds
-_NEEDS_THE_BODY = re.compile(r"(?i)x-keepwarm-(?!(token|session|tenant|label|cache)$)")
+_NEEDS_THE_BODY = re.compile(
+    r"(?i)x-keepwarm-(?!(token|session|tenant|label|site|framework|cache)$)"
+)
 _NO_BUDGETS = Budgets()
 STAND_IN = b"?"  # for a body that the engine should only meter
 _MOST_COMMAS = 1_000_000  # more than any model's context holds

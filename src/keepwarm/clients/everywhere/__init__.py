@@ -6,6 +6,7 @@ and its HTTP library, so neither is in the way when the other is removed.
 """
 
 import logging
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
@@ -14,6 +15,7 @@ from types import ModuleType
 
 from keepwarm.clients import ambient, private
 from keepwarm.clients.everywhere.importing import Watcher
+from keepwarm.clients.sites import claim
 from keepwarm.engine.hinting import Hints
 from keepwarm.forks import ForkLock
 from keepwarm.runtime import runtime_for
@@ -37,6 +39,7 @@ def instrument(
     replaces the settings and hints that are given, and keeps the rest, as `wrap` does.
     """
     hints = Hints(session, tenant, stable_prefix, cache, label)
+    claim(sys._getframe(1))
     with _lock:
         earlier = ambient.current
         runtime = runtime_for(settings, earlier.runtime if earlier else None)
@@ -87,6 +90,9 @@ _COVERS: dict[str, Callable[[ModuleType], None]] = {
     private.LITELLM_HTTPX_MODULE: partial(_cover, "litellm", "cover_httpx"),
     private.LITELLM_AIOHTTP_MODULE: partial(_cover, "litellm", "cover_aiohttp"),
     private.LITELLM_ROUTES_MODULE: partial(_cover, "litellm", "warn_of_native_calls"),
+    "threading": partial(_cover, "work", "cover_threads"),
+    "concurrent.futures.thread": partial(_cover, "work", "cover_pools"),
+    **dict.fromkeys(("asyncio", "uvloop"), partial(_cover, "work", "cover_tasks")),
 }
 _lock = ForkLock()
 _watcher = Watcher(_COVERS)

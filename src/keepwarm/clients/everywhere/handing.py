@@ -13,8 +13,7 @@ from keepwarm.clients import ambient
 from keepwarm.clients.attempt import EVERYWHERE, Attempt, settled
 from keepwarm.clients.over_httpx import HttpxDelegate
 from keepwarm.clients.pinging import TokenSource
-from keepwarm.clients.private import OutOfReach, warn_unmetered_once
-from keepwarm.clients.standin import StandIn
+from keepwarm.clients.private import OutOfReach, StandIn, warn_unmetered_once
 
 Offer = Callable[[Any, Any], Any]  # from the owner and what it stores, to what is handed out
 

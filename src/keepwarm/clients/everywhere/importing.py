@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from keepwarm.clients.standin import StandIn
+from keepwarm.clients.private import StandIn
 
 Action = Callable[[ModuleType], None]
 

@@ -8,10 +8,10 @@ from alembic.operations import Operations
 from alembic.runtime.migration import MigrationContext
 from sqlalchemy import Connection
 
-from keepwarm.ledger.migrations import v1_calls, v2_projection
+from keepwarm.ledger.migrations import v1_calls, v2_projection, v3_sites
 from keepwarm.ledger.schema import version
 
-STEPS = (v1_calls.upgrade, v2_projection.upgrade)
+STEPS = (v1_calls.upgrade, v2_projection.upgrade, v3_sites.upgrade)
 
 
 def upgrade(connection: Connection, current: int) -> None:

@@ -16,12 +16,8 @@ log = logging.getLogger("keepwarm")
 
 _AMOUNTS = ("cost", "uncached_cost", "baseline_cost", "output_cost", "miss_cost", "write_premium")
 _LACKING = (
-    "label",
-    "projected_cost",
-    "model_error",
-    "checked_caching",
-    "own_markers",
-    "miss_spans",
+    *("label", "site", "framework", "own_markers", "miss_spans"),
+    *("projected_cost", "model_error", "checked_caching"),
 )
 
 

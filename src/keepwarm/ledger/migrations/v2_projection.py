@@ -13,6 +13,7 @@ _AMOUNTS = (
     *("projected_cost_micro", "projected_cost_femto", "model_error_micro", "model_error_femto"),
     *("checked_caching_micro", "checked_caching_femto"),
 )
+SUMMED = (*v1_calls.SUMMED, *_AMOUNTS)
 _IMPORTED = 1 << 18
 
 
@@ -25,7 +26,7 @@ def upgrade(op: Operations) -> None:
     for name in _AMOUNTS:
         op.add_column("keepwarm_calls", Column(name, BigInteger))
         op.add_column("keepwarm_sums", Column(name, BigInteger, nullable=False, server_default="0"))
-    triggers.install(op, ("model", "tenant", "label"), (*v1_calls.SUMMED, *_AMOUNTS))
+    triggers.install(op, ("model", "tenant", "label"), SUMMED)
     op.execute(
         f"UPDATE keepwarm_calls SET traits = traits | {_IMPORTED} WHERE flags LIKE '%\"imported\"%'"
     )

@@ -1,0 +1,63 @@
+"""Has each task, thread and job of a thread pool keep the site at which it was started.
+
+Each function takes the module that starts such work. The work itself is left as it is.
+"""
+
+from contextlib import suppress
+from functools import wraps
+from threading import current_thread
+from types import ModuleType
+from typing import Any
+
+from keepwarm.clients import ambient, private
+from keepwarm.clients.private import need
+from keepwarm.clients.sites import NOWHERE, STARTED_AT, current_site
+
+
+def cover_threads(module: ModuleType) -> None:
+    _note_before(need(module, "Thread"), "start")
+
+
+def cover_pools(module: ModuleType) -> None:
+    """A pool's thread takes the site of each job in turn."""
+    kind = need(module, private.POOL_JOB)
+    run = need(kind, "run")
+
+    @wraps(run)
+    def run_from_site(job: Any, *args: Any, **kwargs: Any) -> Any:
+        setattr(current_thread(), STARTED_AT, getattr(job, STARTED_AT, NOWHERE))
+        return run(job, *args, **kwargs)
+
+    _note_before(kind, "__init__")
+    kind.run = run_from_site
+
+
+def cover_tasks(module: ModuleType) -> None:
+    """Takes asyncio or uvloop."""
+    kind = getattr(module, "BaseEventLoop", None) or need(module, "Loop")
+    create = need(kind, "create_task")
+
+    @wraps(create)
+    def create_task(*args: Any, **kwargs: Any) -> Any:
+        task = create(*args, **kwargs)
+        _note(task)
+        return task
+
+    kind.create_task = create_task
+
+
+def _note_before(kind: type, name: str) -> None:
+    method = need(kind, name)
+
+    @wraps(method)
+    def note_and_call(work: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _note(work)
+        return method(work, *args, **kwargs)
+
+    setattr(kind, name, note_and_call)
+
+
+def _note(work: object) -> None:
+    with suppress(Exception):  # the program's work must start, with or without a site
+        if ambient.current is not None:
+            setattr(work, STARTED_AT, current_site())
