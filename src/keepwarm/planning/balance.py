@@ -69,7 +69,7 @@ class Balances:
         return any(each.saved < -each.stake(0) / 2 for each in self._of(caller))
 
     def book(self, caller: Caller, at: float, own: float, paid: float, tokens: int) -> None:
-        for balance in self._of(caller):
+        for balance in self._kept(caller):
             balance.saved = balance.faded(at) + own * (1 + ALLOWANCE) - paid
             balance.at = max(balance.at, at)
             if tokens:
@@ -77,7 +77,7 @@ class Balances:
                 balance.calls = balance.calls * LENGTHS_KEPT + 1
 
     def forgo(self, caller: Caller, at: float, losses: list[tuple[int, float]]) -> None:
-        for balance in self._of(caller):
+        for balance in self._kept(caller):
             forgone = {when: n for when, n in balance.forgone.items() if when * _MINUTE > at}
             for seconds, cost in losses:
                 minute = int((at + seconds) // _MINUTE) + 1
@@ -85,5 +85,9 @@ class Balances:
             balance.forgone = forgone
 
     def _of(self, caller: Caller) -> list[Balance]:
+        return [self.by_name.get(name) or Balance() for name in (caller.application, caller.cache)]
+
+    def _kept(self, caller: Caller) -> list[Balance]:
+        """Only a lesson may store a balance, or workers would come to hold different ones."""
         names = caller.application, caller.cache
-        return [self.by_name.put(name, self.by_name.get(name) or Balance()) for name in names]
+        return list(map(self.by_name.put, names, self._of(caller)))
