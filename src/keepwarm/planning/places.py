@@ -80,7 +80,7 @@ def survey(
     ends = (layout.tools.stop - 1, head, shared, last)
     found = {*hinted, *forks, *ends, *new[:FIRST_NEW], *new[-LAST_NEW:]}
     found.update(marker.index for marker in layout.theirs.markers)
-    found.update(filter(None, (layout.markable_before(end + 1) for end in ends)))
+    found.update(at for end in ends if (at := layout.markable_before(end + 1)) is not None)
     places = [
         at
         for at in sorted(found)

@@ -126,8 +126,8 @@ def cheapest(
 
 def fixed(layout: Layout, entries: dict[int, Entry], limits: Limits) -> Marking:
     """The end of the request, of the system text and of the tools, as most tools mark them."""
-    ends = layout.messages.start, layout.tools.stop
-    spare = [*limits.hinted, *(_place_at(layout, end - 1) for end in ends)]
+    ends = *limits.hinted, layout.messages.start - 1, layout.tools.stop - 1
+    spare = [_place_at(layout, end) for end in ends]
     return arrange(layout, entries, limits, layout.last, limits.lifetimes[0], -1, spare)
 
 
@@ -238,7 +238,8 @@ def _place_at(layout: Layout, index: int) -> int:
 def _anchor(layout: Layout, entries: dict[int, Entry], marked: list[int]) -> list[int]:
     """The entry to read, if it lies too far back to be found without a marker of its own."""
     entry = next((at for at in reversed(entries) if at <= max(marked)), -1)
-    if entry < layout.messages.start and (turn := layout.previous_turn) and turn <= max(marked):
+    turn = layout.previous_turn
+    if entry < layout.messages.start and turn is not None and turn <= max(marked):
         entry = turn  # another machine may have served the last turn, and written where it ended
     if entry < 0 or any(reaches(layout, at, entry) for at in marked):
         return []
