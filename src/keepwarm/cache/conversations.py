@@ -267,5 +267,7 @@ def _has_edited_end(sent: Sent, layout: Layout, dialect: Dialect, turn: int) -> 
         return True  # it has lost its last block
     if min(len(old), len(new)) > 2 and old[-2].digest == new[-2].digest:
         return True  # the reply before it is the same, and was given only once
+    if old[-1].digest == new[-1].digest:
+        return False  # it is the same text, which was passed over as one that many share
     was = sent.content(len(sent.blocks) - 1)
     return was is not None and are_alike(str(was), str(dialect.part(layout.request, turn).value))

@@ -39,8 +39,8 @@ class World(IntEnum):
 
 
 class Node(Struct, array_like=True, gc=False):
-    application: int  # that sent it last
-    at: float  # and when
+    application: int  # that sent it first
+    at: float  # of its last visit
     visits: int = 0
     is_end: bool = False  # that request ended with it
     is_fork: bool = False  # requests have parted after it
