@@ -198,7 +198,7 @@ def arrange(
     # An entry is asked for again with the lifetime that it has, in case it has been lost.
     for at, entry in entries.items() if long_end < 0 else ():
         if at <= end and entry.seconds == limits.lifetimes[-1].seconds > short.seconds:
-            long, long_end = limits.lifetimes[-1], at
+            long, long_end = limits.lifetimes[-1], _place_at(layout, at)
     wanted = [end, long_end, *_anchor(layout, entries, [end, *taken])]
     written = max(end, *taken, last if is_implicit else -1)
     wanted += [at for at in spare if at < written]
