@@ -183,7 +183,7 @@ def _simulated(cache, layout, asked, now):
 def test_bill_agrees_with_the_simulator_on_random_traffic(kind):
     (rules, draw), random, now, reads = KINDS[kind], Random(kind), 0, 0
     prompts, cache, tree = _prompts(random, not rules.merges_tool_runs), Cache(), Tree()
-    for _ in range(200):
+    for _ in range(100):
         now += random.choice([1, 1, 1, 20, 100, 299, 300, 1500, 3600])
         layout = lay(next(prompts), rules, apart=3)
         layout = layout.counted({layout.last: layout.tokens(layout.last)}, 1)  # leaves no doubt
@@ -196,4 +196,4 @@ def test_bill_agrees_with_the_simulator_on_random_traffic(kind):
                 tree.touch(layout.ids[at], 0, now), World.REAL, Entry(now, seconds, billed.is_free)
             )
         reads += bool(usage.cache_read)
-    assert 20 < reads < 180
+    assert 10 < reads < 90

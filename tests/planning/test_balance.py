@@ -14,12 +14,12 @@ def test_a_new_application_may_stake_nine_prompts_less_what_is_in_flight():
     assert balances.room(ONE, 0, 0, []) == 0
 
 
-def test_savings_and_a_hundredth_of_the_spend_add_to_the_room():
+def test_savings_and_a_small_share_of_the_spend_add_to_the_room():
     balances = Balances(9, {})
     balances.book(ONE, 0, own=1000, paid=400, tokens=1000)
     balances.book(ONE, 0, own=0, paid=10, tokens=0)  # a ping, which is no prompt
-    assert balances.room(ONE, 0, 0, []) == 600 + 9 * 1000
-    assert balances.room(ONE, 3000, 0, []) == 600 + 9 * 2000
+    assert balances.room(ONE, 0, 0, []) == 605 + 9 * 1000
+    assert balances.room(ONE, 3000, 0, []) == 605 + 9 * 2000
 
 
 def test_the_usual_length_leans_to_recent_prompts():

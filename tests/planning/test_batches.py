@@ -40,7 +40,7 @@ def test_a_small_group_is_left_out_beside_one_that_pays():
 
 
 def test_the_lifetime_that_saves_most_is_taken():
-    assert planned(["system:1000"] * 9, {SHORT: 0.9, LONG: 1}).lifetime == SHORT
+    assert planned(["system:1000"] * 9, {SHORT: 1, LONG: 1}).lifetime == SHORT
     plan = planned(["system:1000"] * 9, {SHORT: 0.3, LONG: 1})
     assert (plan.lifetime, added(plan)[0], plan.risk) == (LONG, marking(long=[0]), 9000)
 

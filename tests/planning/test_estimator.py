@@ -58,7 +58,7 @@ def test_each_context_refines_the_one_before():
     table = LifeTable({}, {1: [Cell(2, 2)], 2: [Cell(0, 6)], 3: [Cell(9, 0)]})
     assert rates(table, 0, (1,))[0] == approx(2.28 / 4)
     assert rates(table, 0, (1, 9, 2))[0] == approx(2 * 0.57 / 8)
-    assert rates(table, 0, (3,))[0] == 1
+    assert rates(table, 0, (3,))[0] == approx(9.28 / 11)  # each return was a wait
 
 
 def test_a_wait_ends_after_the_last_age_even_across_a_restart():

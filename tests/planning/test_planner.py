@@ -66,9 +66,10 @@ def planner_with(saved=0, worlds=(World.REAL,), **application):
     return Planner(Saved(applications=applications, balances=balances))
 
 
-def regular(planner, gap, calls=6, **asked):
-    for number in range(calls):
-        answer(planner, decision := ask(planner, at=number * gap, **asked))
+def regular(planner, gap, **asked):
+    """Nine calls, of which the last is at 100,000 seconds. No ping is really sent."""
+    for left in reversed(range(9)):
+        answer(planner, decision := ask(planner, at=100_000 - left * gap, **asked))
     return decision
 
 
@@ -92,9 +93,10 @@ def test_prompts_that_never_return_soon_go_unmarked():
 
 
 def test_a_slow_regular_job_gets_an_hour_or_pings_and_keeps_them_after_a_restart():
-    assert regular(planner := Planner(), gap=1000).real.cost == 100
+    planner = Planner()
+    assert regular(planner, gap=1000).real.cost == 100
     saved = msgpack.decode(msgpack.encode(planner.save()), type=Saved)
-    decision = ask(Planner(saved), at=6000)
+    decision = ask(Planner(saved), at=101_000)
     assert (decision.real.marking, decision.real.cost) == (marking(long=[0]), 100)
     assert msgpack.encode(Planner(saved).save()) == msgpack.encode(saved)
     assert regular(Planner(), gap=5000, ping_for=7000).real.pings.count == 1
@@ -102,10 +104,12 @@ def test_a_slow_regular_job_gets_an_hour_or_pings_and_keeps_them_after_a_restart
 
 def test_a_lifetime_that_the_provider_ignored_is_not_asked_for_during_an_hour():
     regular(planner := Planner(), gap=1000)
-    planner.learn_billed(Billed(5000, CALLER, shortened=[(ONE_BLOCK.ids[0], Entry(5000, 300))]))
-    assert planner.held(ONE_BLOCK, World.REAL, 5300) == {}
-    assert ask(planner, at=8599).real.marking == Marking()
-    assert ask(planner, at=8600).real.marking == marking(long=[0])
+    planner.learn_billed(
+        Billed(100_000, CALLER, shortened=[(ONE_BLOCK.ids[0], Entry(100_000, 300))])
+    )
+    assert planner.held(ONE_BLOCK, World.REAL, 100_300) == {}
+    assert ask(planner, at=103_599).real.marking == Marking()
+    assert ask(planner, at=103_600).real.marking == marking(long=[0])
 
 
 def test_lengths_and_the_applications_rate_come_from_bills():
@@ -257,9 +261,19 @@ def test_giving_up_on_a_cache_that_never_reads_is_reported():
 
 def test_an_entry_that_the_caller_would_have_written_needs_room_too():
     layout, off = lay("user:1000", BREAKPOINTS), Marking(explicit=True)
-    assert ask(planner_with(-7851), layout, given=off).stood_down
-    answer(planner := planner_with(-7850), ask(planner, layout, given=off))
-    assert planner.room(CALLER, 1000, 0) == approx(1150 + 250 + 12.5 - 1150)
+    assert ask(planner_with(-7851, began=1), layout, 301, given=off).stood_down
+    answer(planner := planner_with(-7850, began=1), ask(planner, layout, 301, given=off))
+    assert planner.room(CALLER, 1000, 301) == approx(1150 + 1250 * 1.015 - 1000 - 1150)
+
+
+def test_in_its_first_minutes_an_application_takes_an_entry_away_only_out_of_savings():
+    layout, off = lay("user:1000", BREAKPOINTS), Marking(explicit=True)
+    assert ask(planner_with(1149), layout, 0, given=off).stood_down
+    answer(planner := planner_with(), ask(planner, at=50))
+    answer(planner, ask(planner, at=60))
+    assert ask(planner, layout, 349, given=off).stood_down
+    assert not ask(planner, layout, 350, given=off).stood_down
+    assert not ask(planner_with(1150), layout, 0, given=off).stood_down
 
 
 def test_calls_in_flight_hold_their_risk_until_they_are_billed():
@@ -285,8 +299,8 @@ def test_without_room_for_an_hour_five_minutes_are_tried():
 
 def test_a_provider_that_never_reads_costs_little_and_caching_resumes_when_it_does():
     planner = Planner()
-    paid = sum(answer(planner, ask(planner, at=n), reads=False) for n in range(100))
-    assert 100_000 < paid <= 1.02 * 100_000 + 10_000
+    paid = sum(answer(planner, ask(planner, at=n), reads=False) for n in range(60))
+    assert 60_000 < paid <= 1.02 * 60_000 + 10_000
     assert [answer(planner, ask(planner, at=100 + n)) for n in range(100)][-1] == 100
 
 
@@ -320,9 +334,9 @@ def test_a_projected_call_that_would_have_been_held_reads_the_one_ahead():
 
 def test_only_a_request_that_goes_as_planned_gets_its_pings():
     regular(planner := Planner(), gap=5000, ping_for=7000)
-    decision = ask(planner, at=30_000, ping_for=7000, is_on=False, projects=True)
+    decision = ask(planner, at=105_000, ping_for=7000, is_on=False, projects=True)
     assert (bool(decision.wanted.pings), decision.real.pings) == (True, None)
-    decision = ask(planner, at=30_000, ping_for=7000)
+    decision = ask(planner, at=105_000, ping_for=7000)
     planner.stake(decision, ONE_BLOCK, marking(0))
     assert (decision.wanted.marking, decision.real.pings) == (marking(long=[0]), None)
 

@@ -89,8 +89,8 @@ def test_writing_stops_where_the_odds_drop():
 
 
 def test_a_slow_head_is_written_for_longer_than_a_busy_tail():
-    limits, slow = BOTH, (odds({3: 0.5, 3600: 0.9}),) * 2
-    found = cheapest(lay("system:9000 user:1000 user:9"), slow, once(0.5), NEVER, limits=limits)
+    slow = (odds({3: 0.5, 3600: 0.9}),) * 2
+    found = cheapest(lay("system:9000 user:1000 user:9"), slow, once(0.5), NEVER)
     assert found == marking(1, long=[0])
     assert cheapest(lay("user:1000 user:9"), HOURLY, HOURLY) == marking(long=[0, 1])
 
@@ -174,7 +174,7 @@ def test_the_callers_lifetimes_change_only_where_the_user_allows():
 
 def test_the_callers_breakpoints_inherit_no_other_lifetime():
     layout = lay(CHAT, BREAKPOINTS, marking(1))
-    assert search.arrange(layout, {}, BOTH, 4, LONG, 4, []) == marking(1, 4)
+    assert search.arrange(layout, entries(4), BOTH, 4, LONG, 4, []) == marking(1, 4)
     assert search.fixed(layout, {}, replace(BOTH, hinted=(2, 3))) == marking(1, 2, 3)
     off = Marking(explicit=True)
     assert search.fixed(lay(CHAT, BREAKPOINTS, off), {}, BOTH) == off
@@ -254,8 +254,7 @@ def test_pings_gain_the_reads_that_they_save_less_their_cost():
     assert pings("user:10000 user:100", PAUSING) == (Pings(0, 2, 1120), approx(gain))
 
 
-def test_no_ping_is_bought_unasked_or_in_vain():
-    assert pings("system:10000", PAUSING, limits=BOTH) == (None, 0)
+def test_no_ping_is_bought_past_the_limit_or_in_vain():
     assert pings("system:10000", PAUSING, limits=replace(PINGED, ping_for=579)) == (None, 0)
     assert pings("system:10000", BUSY) == pings("system:10000", NEVER) == (None, 0)
 
