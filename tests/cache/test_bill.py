@@ -40,6 +40,7 @@ def test_each_stretch_is_billed_at_the_lifetime_of_the_marker_that_ends_it():
 def test_a_long_marker_on_a_short_entry_is_a_read_and_extends_nothing():
     billed = bill(lay(CHAT), entries(2), marking(long=[2, 4]))
     assert billed == Bill(2, (Marker(4, LONG),), {2: 300, 4: 300})
+    assert bill(lay(CHAT), entries(0), marking(long=[4])).kept == {0: 300, 4: 300}
 
 
 def test_markers_inside_what_is_read_are_free():
@@ -78,6 +79,12 @@ def test_an_automatic_cache_reads_in_steps_and_writes_for_free():
     billed = bill(layout, entries(2, is_free=True), Marking())
     assert billed == Bill(2, (), dict.fromkeys(range(5), 300), is_free=True)
     assert billed.cost(layout) == 1500 * 0.5 + 600
+
+
+def test_an_automatic_cache_charges_for_a_longer_lifetime_beyond_what_it_reads():
+    layout = lay(CHAT, replace(AUTOMATIC, lifetimes=(FREE, LONG)))
+    billed = bill(layout, entries(3, is_free=True), Marking(lifetime=LONG))
+    assert billed.cost(layout) == 2000 * 0.5 + 100 * 2
 
 
 def test_a_free_entry_takes_the_lifetime_that_its_cache_is_now_known_to_have():

@@ -139,6 +139,7 @@ def test_the_closest_request_has_most_of_what_was_answered():
     [
         ("user.a:9", "user.a:12", True),
         ("user.a:9", "user.b:9", False),
+        ("user.a:9", "user.b:9 user.c:9", False),
         ("user.a:9 user.note:9", "user.a:9", True),
         ("user.a:9 user.note:9", "user.b:9", False),
         ("user.a:9 user.b:9", "user.a:9 user.c:9", False),

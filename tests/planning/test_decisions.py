@@ -83,7 +83,7 @@ def test_a_bill_shows_the_lengths_of_what_was_read_written_and_sent():
     assert recounted(real, billed, is_real=False).counts == {3: 8000}
     assert recounted(real, usage(8010), is_real=True).counts == {3: 8000}
     assert recounted(option(), usage(1, 2, 3), is_real=True).counts == {2: 6}
-    assert recounted(option(layout=lay("")), usage(50), is_real=True).total == 50
+    assert recounted(option(layout=lay("")), usage(50), is_real=True).apart == 50
 
 
 def test_tokens_after_a_written_end_are_in_no_block():

@@ -71,6 +71,12 @@ def test_a_wait_ends_after_the_last_age_even_across_a_restart():
     assert [(c.returns, c.waited, c.waiting) for c in table.rows[1]] == [(0, 0.998, 0)] * 12
 
 
+def test_restored_waits_age_in_order_of_time():
+    nodes = {1: Node(0, 50, contexts=(1,)), 2: Node(0, 0, contexts=(1,))}
+    LifeTable(nodes).advance(40)
+    assert (nodes[1].age, nodes[2].age) == (0, 3)
+
+
 def test_a_new_wait_is_not_aged_by_the_one_before():
     table, nodes = waiting()
     table.visit(0, nodes[0], 102, (1,))

@@ -118,6 +118,7 @@ def test_lengths_and_the_applications_rate_come_from_bills():
     planner.learn_accepted(
         Accepted(0, CALLER, {}, "c", [Visit(layout.ids[0], False)]), is_mine=True
     )
+    assert planner.measure(layout, CALLER).counts == {}
     for scale in 2, 0, 3:
         planner.learn_billed(Billed(0, CALLER, counts=[(layout.ids[0], 1500), (7, 1)], scale=scale))
     assert planner.measure(layout, CALLER).total == 1500 + 2200
@@ -346,6 +347,7 @@ def imagine(planner, world, at=0, share=0.0, is_mine=True):
     prefix = ONE_BLOCK.ids[0]
     series = Series(CALLER, "c", [7, prefix], SHORT.seconds, at, at + 290, 3, 100, False, share)
     kept = {each: [(prefix, Entry(at, 300))] for each in (world, World.REAL)}
+    kept[World.OWN] = [(7, Entry(at, 300))]
     lesson = Accepted(at, CALLER, kept, "c", pings={world: series})
     planner.learn_accepted(lesson, is_mine=is_mine)
     return planner

@@ -99,7 +99,17 @@ def test_a_live_entry_is_read_though_it_will_never_be_again():
     assert cheapest(lay("user:1000 user:9 user:900"), *[NEVER] * 3, held=entries(0)) == marking(0)
 
 
-def test_a_prompt_that_the_caller_vouches_for_is_cached_whole():
+def test_new_text_may_last_as_long_as_the_entry_that_it_rests_on_and_no_longer():
+    layout, slow = lay("user:1000 user:1000"), (odds({3: 0.5, 3600: 0.9}),) * 2
+    assert cheapest(layout, slow, slow, held=entries(long=[0])) == marking(long=[0, 1])
+    assert cheapest(layout, slow, slow, held=entries(0)) == marking(0, 1)
+
+
+def test_of_plans_that_cost_the_same_the_simplest_wins():
+    assert cheapest(lay("user:1000", REQUEST_MARKER), NEVER, limits=Limits(lifetimes=(FREE, replace(FREE, seconds=900)))).lifetime == FREE
+
+
+def test_a_prompt_that_the_caller_will_send_again_is_cached_whole():
     layout, limits = lay("user:1000 assistant:9000"), replace(BOTH, is_whole=True)
     assert cheapest(layout, NEVER, NEVER, limits=limits) == marking(0, 1)
     assert cheapest(layout, HOURLY, NEVER, limits=limits) == marking(1, long=[0])
@@ -154,6 +164,7 @@ def test_a_cache_without_markers_is_only_asked_for_a_lifetime():
 def test_fixed_markers_end_the_request_the_system_text_and_the_tools():
     assert search.fixed(lay(CHAT), {}, BOTH) == marking(0, 1, 4)
     assert search.fixed(lay(CHAT, unmarkable=[1, 4]), {}, BOTH) == marking(0, 3)
+    assert search.fixed(lay(CHAT, unmarkable=range(5)), {}, BOTH) == Marking()
     assert search.fixed(lay("system:100 user:1000"), {}, BOTH) == marking(1)
     assert search.fixed(lay(CHAT), {}, replace(BOTH, hinted=(2, 3))) == marking(1, 2, 3, 4)
 
@@ -176,6 +187,7 @@ def test_the_callers_breakpoints_inherit_no_other_lifetime():
     layout = lay(CHAT, BREAKPOINTS, marking(1))
     assert search.arrange(layout, entries(4), BOTH, 4, LONG, 4, []) == marking(1, 4)
     assert search.fixed(layout, {}, replace(BOTH, hinted=(2, 3))) == marking(1, 2, 3)
+    assert search.arrange(layout, entries(4), BOTH, 4, LONG, 0, []) == marking(1, long=[0])
     off = Marking(explicit=True)
     assert search.fixed(lay(CHAT, BREAKPOINTS, off), {}, BOTH) == off
     layout = lay(CHAT, BREAKPOINTS, marking(2, explicit=True))
