@@ -285,6 +285,12 @@ def test_calls_in_flight_hold_their_risk_until_they_are_billed():
     assert planner.room(CALLER, 1000, 0, World.PROJECTED) == 9000
 
 
+def test_calls_in_flight_hold_what_they_forgo_as_well():
+    planner, off = planner_with(began=1), Marking(explicit=True)
+    burst = [ask(planner, lay(f"user.q{n}:1000", BREAKPOINTS), 301, given=off) for n in range(9)]
+    assert [each.stood_down for each in burst] == [None] * 7 + [StandDown.RISK] * 2
+
+
 def test_without_room_for_an_hour_five_minutes_are_tried():
     def asked(room):
         planner = planner_with(room - 9000)

@@ -106,7 +106,14 @@ def test_new_text_may_last_as_long_as_the_entry_that_it_rests_on_and_no_longer()
 
 
 def test_of_plans_that_cost_the_same_the_simplest_wins():
-    assert cheapest(lay("user:1000", REQUEST_MARKER), NEVER, limits=Limits(lifetimes=(FREE, replace(FREE, seconds=900)))).lifetime == FREE
+    assert (
+        cheapest(
+            lay("user:1000", REQUEST_MARKER),
+            NEVER,
+            limits=Limits(lifetimes=(FREE, replace(FREE, seconds=900))),
+        ).lifetime
+        == FREE
+    )
 
 
 def test_a_prompt_that_the_caller_will_send_again_is_cached_whole():

@@ -204,7 +204,9 @@ class Planner:
         else:
             real = self._again(question, World.REAL, wanted) if question.projects else wanted
         decision.options[World.REAL] = real
-        decision.risk = 0 if question.is_bet else risk_of(real, decision.options[World.OWN])
+        own = decision.options[World.OWN]
+        at_risk = risk_of(real, own) + sum(cost for _, cost in forgone(real, own))
+        decision.risk = 0 if question.is_bet else at_risk
         if decision.risk:
             self.in_flight.add(decision)
         if question.unseen is None and (branch := self.tree.branch(layout)):
