@@ -102,7 +102,7 @@ def test_a_live_entry_is_read_though_it_will_never_be_again():
 def test_new_text_may_last_as_long_as_the_entry_that_it_rests_on_and_no_longer():
     layout, slow = lay("user:1000 user:1000"), (odds({3: 0.5, 3600: 0.9}),) * 2
     assert cheapest(layout, slow, slow, held=entries(long=[0])) == marking(long=[0, 1])
-    assert cheapest(layout, slow, slow, held=entries(0)) == marking(0, 1)
+    assert cheapest(layout, slow, slow, held=entries(0)) == marking(0)
 
 
 def test_of_plans_that_cost_the_same_the_simplest_wins():
