@@ -21,7 +21,8 @@ class Cause(StrEnum):
     BEYOND_LOOKBACK = "beyond_lookback"
     NOT_MARKED = "not_marked"
     CONCURRENT = "concurrent"
-    PROVIDER = "provider"  # our side is known to be unchanged
+    ROUTE_CHANGED = "route_changed"  # the conversation moved to another key or endpoint
+    PROVIDER = "provider"  # every field and header that keepwarm saw was unchanged
     UNEXPLAINED = "unexplained"  # too little is known to name a cause
     COMPACTION = "compaction"  # the history was replaced by a summary: a choice, and no fault
 

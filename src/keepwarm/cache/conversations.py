@@ -68,7 +68,7 @@ class Followed(Lesson, frozen=True):
     conversation: Conversation
     tails: list[int] = []  # where it now ends: a hash of its messages, or of a stored reply's id
     found_at: int | None = None  # the tail at which it ended before
-    clues: list[int] = []  # names that it may share with others: see `ends_of` and `latest`
+    clues: list[int] = []  # names that it may share with others: see `latest`
     sections: Sections = {}  # its tools and system text, if they are new
 
 
@@ -221,6 +221,13 @@ def ends_of(layout: Layout, owner: int, last: int, count: int = _ENDS) -> list[i
     """Names for so many blocks, back from `last`. The prompt's start counts as one."""
     places = range(last, max(last - count, -2), -1)
     return [(layout.blocks[at].digest if at >= 0 else 0) ^ owner for at in places]
+
+
+def trail_of(layout: Layout, tenant: int, last: int) -> int:
+    """A name for the messages up to `last`, which is the same for every key and endpoint."""
+    # A block that takes no marker may be a note that is gone on the next turn.
+    is_passing = last > layout.messages.start and not layout.blocks[last].markable
+    return layout.blocks[last - is_passing].chain ^ tenant
 
 
 def closest(

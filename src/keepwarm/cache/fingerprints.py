@@ -45,16 +45,23 @@ class Fingerprint(Struct, frozen=True, array_like=True):
     repaired: tuple[int, int] = (0, 0)  # `sections`, after the edits of `stabilize`
     key: int = 0  # that routed it
     seconds: int = 0  # the lifetime of its last entry
+    account: int = 0  # its key and endpoint; 0 if not known
+    options: dict[str, int] = {}  # see `Reader.options`; empty if not known
     # What its reply said.
     served_model: int = 0
     reply: int = 0  # names the provider's id for it
     tokens: int = 0  # that could be cached
     cached: int = 0  # those of them that it left in the cache
+    left_out: dict[str, int] = {}  # see `Reply.left_out`
+    harmless: tuple[str, ...] = ()  # options that have changed on the way here, and lost nothing
 
     def opens_as(self, other: "Fingerprint") -> bool:
         """Whether the two are the same in all but their messages."""
         opening = attrgetter("dialect", "model", "settings", "sections", "repaired")
         return bool(opening(self) == opening(other))
+
+    def went_elsewhere(self, later: "Fingerprint") -> bool:
+        return self.account not in (0, later.account)
 
     def is_extended_by(self, layout: Layout) -> bool:
         messages, count = layout.messages, self.messages
@@ -224,6 +231,13 @@ def shared_share(old: str, new: str) -> float:
     # Two fillings of a template often have some lines in common by chance.
     shared = max(ends, lines) if lines > 0.9 * len(new) else ends
     return min(1.0, shared / max(len(new), 1))
+
+
+def share_kept(old: str, new: str) -> float:
+    """How much of `new` was in `old` too, where it is known to be another version of it."""
+    was, now = (text.replace(". ", ".\n").splitlines(keepends=True) for text in (old, new))
+    sentences = sum(map(len, filter(set(was).__contains__, now)))
+    return max(sum(shared_ends(old, new)), sentences) / max(len(new), 1)
 
 
 def are_alike(one: str, other: str) -> bool:

@@ -28,6 +28,7 @@ CAUSES = {
     Cause.BEYOND_LOOKBACK: "The entry was too far back to be found",
     Cause.NOT_MARKED: "Repeated text had no marker",
     Cause.CONCURRENT: "Parallel calls raced",
+    Cause.ROUTE_CHANGED: "The key or endpoint changed",
     Cause.PROVIDER: "The provider missed",
     Cause.UNEXPLAINED: "Unexplained",
     Cause.COMPACTION: "The history was compacted",

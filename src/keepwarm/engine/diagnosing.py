@@ -1,24 +1,26 @@
 """Finds what a live call lost, and notes the signs from which `misses.causes` names the cause."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from itertools import islice
+from itertools import islice, takewhile
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from keepwarm.accounting.miss import Cause, Miss
 from keepwarm.accounting.record import Flag, Record
-from keepwarm.cache.conversations import ends_of
+from keepwarm.cache.conversations import ends_of, trail_of
 from keepwarm.cache.fingerprints import Fingerprint, Sections, Sent, bytes_in, section_names
 from keepwarm.cache.layout import Layout
 from keepwarm.cache.tree import World
 from keepwarm.engine.edits import Planned
 from keepwarm.engine.memory import Memory
 from keepwarm.engine.services import Services
+from keepwarm.engine.values import Parsed
 from keepwarm.formats.base import MARKED
-from keepwarm.formats.blocks import IMAGES, Kind, Section, format_path
+from keepwarm.formats.blocks import IMAGES, Block, Kind, Section, format_path
+from keepwarm.formats.reader import is_harmless
 from keepwarm.formats.reply import Reply, Usage
 from keepwarm.misses.causes import Sign, first_row, shown
 from keepwarm.misses.comparing import Comparison, Difference
@@ -34,6 +36,8 @@ _PATCHY = 0.05  # the share of an entry that a cache which reports no writes may
 _DOUBT = 0.2  # how far a length that the provider has not counted may be out
 _MOST_TOKENS = 2**40  # a garbled count must not be too large to save
 _MISCOUNTED = frozenset((Flag.CACHE_UNREPORTED, Flag.SERVER_TOOLS, Flag.CLAMPED, Flag.UNBILLED))
+_UNASKED = (Control.AUTOMATIC, Control.BREAKPOINTS)  # these cache with no marker too
+_LEFT_OUT = (Sign.EDITED_BY_SERVER, Sign.REASONING, Sign.COMPACTED_BY_SERVER)
 _END_OF_SYSTEM = 1000  # characters
 _MOST_LEFT = 0.6  # of a history, after a compaction
 _TURN = 2  # blocks: a reply, and what answers it
@@ -50,9 +54,10 @@ class Compared(Struct, frozen=True):
     sent: Sent  # this request, as later ones will be compared with it
     sections: Sections  # its tools and system text, if they are new
     clues: list[int]  # by which later ones will find it
-    sibling: Sent | None  # on a first turn, the application's last request
-    in_session: Sent | None  # and its last in the session that the caller named
     raced: int  # the deepest entry that another call wrote while this one waited, or -1
+    before: Sent | None  # the conversation's last request, on any key or endpoint
+    sibling: Sent | None = None  # on a first turn, the application's last request
+    in_session: Sent | None = None  # and its last in the session that the caller named
 
 
 def accept(services: Services, planned: Planned) -> Compared:
@@ -64,8 +69,10 @@ def accept(services: Services, planned: Planned) -> Compared:
         memory.planner.project_again(decision)
     layout, own, keyed, kept = planned.layout, parsed.layout, memory.keyed, decision.real.bill.kept
     new = (at for at in kept if at not in decision.real.held)
-    raced = [at for at in new if memory.planner.tree.holds(layout.ids[at], World.REAL, parsed.at)]
+    holds = memory.planner.tree.holds
+    raced = max((at for at in new if holds(layout.ids[at], World.REAL, parsed.at)), default=-1)
     model, usual = keyed(parsed.model), parsed.rules.lifetimes[0].seconds
+    url = parsed.dialect.unstreamed(parsed.url)
     sent = Sent.of(own, parsed.dialect, model, parsed.owner, is_whole=not parsed.stateful)
     sent.fingerprint = replace(
         sent.fingerprint,
@@ -74,18 +81,37 @@ def accept(services: Services, planned: Planned) -> Compared:
         repaired=section_names(layout),
         key=keyed(planned.key or parsed.dialect.cache_key(layout.request.document)),
         seconds=kept[max(kept)] if kept and not parsed.stateful else usual,
+        account=parsed.account,
+        options=memory.reader.options(own.request, url, parsed.headers),
     )
     sections = memory.conversations.prints.study(sent)
     if not sent.fingerprint.tail:
-        return Compared(sent, sections, [], None, None, max(raced, default=-1))
+        return Compared(sent, sections, [], raced, parsed.before)
+    # A client and its proxy both see a call, and must not take each other for another route.
+    tenant = keyed(parsed.hints.tenant, parsed.relayed and parsed.relayed.side)
+    before = _on_another_route(memory, parsed, tenant) or parsed.before
     application, session = decision.question.caller.application, parsed.hints.session
     alike = [application, *_other_names(memory, own, sent)]
     named = [keyed(parsed.owner, application, session)] if session else []
     sibling, in_session = (
-        None if parsed.before else memory.conversations.latest(names) for names in (alike, named)
+        None if before else memory.conversations.latest(names) for names in (alike, named)
     )
-    clues = [*ends_of(own, parsed.owner, own.last), *alike, *named]
-    return Compared(sent, sections, clues, sibling, in_session, max(raced, default=-1))
+    clues = [*ends_of(own, parsed.owner, own.last), trail_of(own, tenant, own.last), *alike, *named]
+    return Compared(sent, sections, clues, raced, before, sibling, in_session)
+
+
+def _on_another_route(memory: Memory, parsed: Parsed, tenant: int) -> Sent | None:
+    """The request that this one follows, if it went to another key or endpoint.
+
+    Each of those has its own conversations, cache and budgets. Only diagnosis joins them up.
+    """
+    layout, here = parsed.layout, parsed.before
+    if (turn := layout.previous_turn) is None:
+        return None
+    if here and here.fingerprint.tail == layout.blocks[turn].chain:
+        return None
+    found = memory.conversations.latest([trail_of(layout, tenant, turn)])
+    return found if found and found.fingerprint.account != parsed.account else None
 
 
 def _other_names(memory: Memory, layout: Layout, sent: Sent) -> Iterator[int]:
@@ -98,11 +124,16 @@ def _other_names(memory: Memory, layout: Layout, sent: Sent) -> Iterator[int]:
 
 
 def with_reply(
-    memory: Memory, planned: Planned, sent: Fingerprint, reply: Reply, record: Record
+    memory: Memory, planned: Planned, compared: Compared, reply: Reply, record: Record
 ) -> Fingerprint:
     parsed, keyed, usage, decision = planned.parsed, memory.keyed, record.usage, planned.decision
     name = keyed(parsed.account, reply.id) if reply.id else 0
-    sent = replace(sent, served_model=keyed(reply.model) if reply.model else 0, reply=name)
+    sent, served = compared.sent.fingerprint, keyed(reply.model) if reply.model else 0
+    sent = replace(sent, served_model=served, reply=name, left_out=reply.left_out)
+    if other := compared.before or compared.sibling:
+        was, is_hit = other.fingerprint, usage and usage.cache_read and not record.miss
+        tried = _changed(was.options, sent.options) if is_hit and was.options else ()
+        sent = replace(sent, harmless=tuple(sent.options.keys() & {*was.harmless, *tried}))
     is_miscounted = _MISCOUNTED.intersection(record.flags)
     if not (usage and decision) or is_miscounted or usage.total_input > _MOST_TOKENS:
         return sent
@@ -116,6 +147,10 @@ def with_reply(
     return replace(sent, tokens=tokens, cached=cached)
 
 
+def _changed(old: Mapping[str, int], new: Mapping[str, int]) -> list[str]:
+    return [] if old == new else sorted({name for name, _ in old.items() ^ new.items()})
+
+
 # What a call lost
 
 
@@ -127,7 +162,6 @@ def miss_of(
     record: Record,
     usage: Usage,
 ) -> Miss | None:
-
     parsed, decision, layout = planned.parsed, planned.decision, planned.layout
     is_judged = parsed.hints.cache is not False and Flag.SERVER_TOOLS not in record.flags
     if not (compared and reply and decision and is_judged):
@@ -170,14 +204,15 @@ class _Diagnosis:
         self._decision, self._real = planned.decision, planned.decision.real
         self._layout = recounted(self._real, usage, is_real=True)
         self._rules, self._now = self._layout.rules, compared.sent.fingerprint
-        parsed, before = self._parsed, self._parsed.before
+        parsed, before = self._parsed, compared.before
         if before and parsed.stateful and before.fingerprint.reply != parsed.stored:
             before = None  # it forks from an earlier turn
         self._last = last = before.fingerprint if before else None
         self._turn = self._layout.previous_turn if last else None
         self._other = other = before or compared.sibling  # the request to compare it with
         opens_alike = other is None or other.fingerprint.opens_as(self._now)
-        self._is_same = opens_alike and not parsed.rewritten
+        has_moved = last is not None and last.went_elsewhere(self._now)
+        self._is_same = opens_alike and not (parsed.rewritten or has_moved)
         extends = last and (parsed.stateful or last.is_extended_by(parsed.layout))
         self._extended = last if extends else None  # a branch has only part of that request
 
@@ -188,16 +223,23 @@ class _Diagnosis:
         loss = loss or self._by_the_bill() or self._to_a_summary()
         if loss is None:
             return None
-        sign = first_row(shown(loss.signs) | shown(self._doubts()))
+        named = self._named_doubts()
+        sign = first_row(shown(loss.signs) | shown(self._doubts()) | named.keys())
         if sign is Sign.KEY_MOVED and self._last is None:
             return None  # keepwarm spreads a hot prefix over several keys on purpose
         # The bill has the last word: what the previous call had cached is all accounted for.
         cached = self._extended.cached if self._extended and self._is_same else 0
-        is_key = sign in (Sign.KEY_MOVED, Sign.KEY_DIFFERS)
+        tokens = max(loss.tokens, cached)
+        if sign in _LEFT_OUT and self._turn is not None:  # so the total holds more that is new
+            layout = self._layout
+            new = (layout.estimate(layout.last) - layout.estimate(self._turn)) * layout.scale
+            tokens = min(tokens, self._usage.total_input - round(new))
+        if (lost := self._unread(tokens)) <= 0:
+            return None
         miss = Miss(
             cause=sign.cause,
-            path=self._parsed.dialect.key_field if is_key else sign.place or loss.path,
-            lost_tokens=self._unread(max(loss.tokens, cached)),
+            path=named.get(sign) or sign.place or loss.path,
+            lost_tokens=lost,
             fix=sign.fix or "",
             against=loss.against.record if loss.against else None,
             gap=None if loss.since is None else max(0.0, self._parsed.at - loss.since),
@@ -210,18 +252,60 @@ class _Diagnosis:
     def _doubts(self) -> dict[Sign, object]:
         """The provider is blamed only where none of these holds."""
         parsed, last, extended = self._parsed, self._last, self._extended
-        has_moved = self._other is not None and self._other.fingerprint.key != self._now.key
+        other = self._other.fingerprint if self._other else None
         served = self._reply.model and self._services.memory.keyed(self._reply.model)
         is_known = _is_known(self._services.catalog.resolve(parsed.model)[0])
         total = self._usage.total_input  # if more was sent and less counted, some was left out
         is_short = extended and total < extended.cached - _NEGLIGIBLE
+        is_uncached = self._has_markers() and total == self._usage.uncached
+        # Some gateways report no writes, so one such bill proves nothing where a read came before.
+        is_ignored = is_uncached and not (other and other.cached)
         return {
-            Sign.KEY_MOVED: has_moved and self._planned.key,
-            Sign.KEY_DIFFERS: has_moved,
+            Sign.MARKERS_IGNORED: is_ignored or self._has_given_up(),
+            Sign.REASONING: self._rules.drops_thinking and self._ends_thinking(),
             Sign.SERVED_BY_ANOTHER: last and served and last.served_model not in (0, served),
             Sign.COMPACTED_BY_SERVER: extended and total < extended.tokens * _MOST_LEFT,
-            Sign.TOO_LITTLE_KNOWN: is_short or not is_known,
+            Sign.TOO_LITTLE_KNOWN: is_short
+            or is_uncached
+            or not (is_known and other and other.options),
         }
+
+    def _named_doubts(self) -> dict[Sign, str | None]:
+        """More of those, each with the name of what differs from the request before."""
+        if self._other is None:
+            return {}
+        old, now, found = self._other.fingerprint, self._now, dict[Sign, str | None]()
+        if old.key != now.key:
+            sign = Sign.KEY_MOVED if self._planned.key else Sign.KEY_DIFFERS
+            found[sign] = self._parsed.dialect.key_field
+        if self._last and (edits := _changed(old.left_out, self._reply.left_out)):
+            found[Sign.EDITED_BY_SERVER] = edits[0]
+        # The provider's own reason is worth more than a guess among the options.
+        if old.options and not self._reply.miss_reason:
+            for name in _changed(old.options, now.options):
+                is_idle = name in old.harmless or is_harmless(name)
+                sign = Sign.HARMLESS_OPTION_DIFFERS if is_idle else Sign.OPTION_DIFFERS
+                found.setdefault(sign, name)
+        return found
+
+    def _has_markers(self) -> bool:
+        """Whether it asked for entries that the bill should show."""
+        billed, is_asked = self._real.bill, self._rules.control not in _UNASKED
+        return is_asked and bool(billed.kept) and not billed.is_free
+
+    def _has_given_up(self) -> bool:
+        """Whether it went bare because earlier markers were never read."""
+        is_bare = self._rules.control is Control.MARKERS and not self._real.bill.kept
+        return is_bare and Flag.STOOD_DOWN_UNREAD in self._planned.flags
+
+    def _ends_thinking(self) -> bool:
+        """Whether a person speaks again, after a turn whose thinking has been sent back."""
+        if self._turn is None:
+            return False
+        blocks = self._layout.blocks
+        earlier = takewhile(lambda block: not _is_spoken(block), blocks[self._turn :: -1])
+        has_thought = any(block.kind is Kind.THINKING for block in earlier)
+        return has_thought and any(map(_is_spoken, blocks[self._turn + 1 :]))
 
     # Something differs from the request before
 
@@ -239,12 +323,15 @@ class _Diagnosis:
         if not (found or is_ours):
             return None
         index = found[0].index if found else parsed.layout.system.start
-        tokens = self._repeated(other, index)
+        sign, gap = found[0].sign if found else Sign.STABILIZED, parsed.at - before.at
+        is_summary = sign is Sign.HISTORY_DIFFERS and self._is_summarized(other, index)
+        tokens = self._repeated(other, index, is_summary=is_summary)
         if tokens < rules.minimum or self._unread(tokens) <= 0:
             return None
-        sign, gap = found[0].sign if found else Sign.STABILIZED, parsed.at - before.at
+        if sign is Sign.ROUTE and not self._falls_short(tokens, _PATCHY * self._real.bill.is_free):
+            return None  # the two share a cache
         signs = {
-            Sign.COMPACTION: sign is Sign.HISTORY_DIFFERS and self._is_summarized(other, index),
+            Sign.COMPACTION: is_summary,
             Sign.COLD: gap > rules.lifetimes[-1].seconds and rules.control is not Control.AUTOMATIC,
             sign: True,
         }
@@ -275,8 +362,11 @@ class _Diagnosis:
         moved = (each.text for each in self._planned.repairs if each.kind is Flag.LINES_MOVED)
         return not (found.edit and any(map(found.edit.is_within, moved)))
 
-    def _repeated(self, other: Sent, index: int) -> int:
-        """The tokens that came again, if in a form that differs from block `index` on."""
+    def _repeated(self, other: Sent, index: int, *, is_summary: bool) -> int:
+        """The tokens that came again, if in a form that differs from block `index` on.
+
+        New text is left out, except for a summary, which is the price of a compaction.
+        """
         before, layout, own = other.fingerprint, self._layout, self._parsed.layout
         if self._parsed.stateful:
             return before.tokens if self._falls_short(before.tokens, _PATCHY) else 0
@@ -286,10 +376,13 @@ class _Diagnosis:
         if self._turn is not None and own.previous_turn is not None:
             if known >= self._turn:
                 return 0
+            new = 0 if is_summary else self._comparison(other).new_tokens(own.previous_turn)
+            tokens = layout.tokens(self._turn)
             kept = bytes_in(own, 0, own.previous_turn) / max(before.size, 1)
+            kept *= 1 - new / max(tokens, 1)
             if before.tokens and before.model == self._now.model and kept >= 1 - _PATCHY:
                 return round(before.tokens * min(1, kept))
-            return min(layout.tokens(self._turn), before.tokens or layout.total)
+            return min(tokens - new, before.tokens or layout.total)
         if index >= own.messages.start or known >= index + layout.last - own.last:
             return 0
         tokens = self._comparison(other).repeated_opening()
@@ -422,6 +515,10 @@ class _Diagnosis:
 
     def _path(self, layout: Layout, index: int) -> str:
         return format_path(self._parsed.dialect.path(layout.request, min(index, layout.last)))
+
+
+def _is_spoken(block: Block) -> bool:
+    return block.role == "user" and block.kind is not Kind.TOOL_RESULT
 
 
 def _is_markable(layout: Layout, shared: int) -> bool:

@@ -79,7 +79,7 @@ def learn_from_reply(
     if compared is None or reply is None:
         return
     compared.sent.reply = reply.id
-    last = with_reply(memory, planned, compared.sent.fingerprint, reply, record)
+    last = with_reply(memory, planned, compared, reply, record)
     _note_ways_back(memory, planned, reply)
     _follow_reply(memory, planned, decision, reply, last)
 

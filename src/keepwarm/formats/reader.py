@@ -2,7 +2,8 @@
 
 import re
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from hashlib import blake2b
 from itertools import filterfalse, islice
 from typing import Any
@@ -11,6 +12,7 @@ from msgspec import Struct
 from msgspec.json import decode, encode
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
+from keepwarm.bounded import Bounded
 from keepwarm.formats.base import Dialect
 from keepwarm.formats.blocks import (
     IMAGES,
@@ -23,7 +25,7 @@ from keepwarm.formats.blocks import (
     Separator,
     weigh,
 )
-from keepwarm.formats.document import Document, History, cut
+from keepwarm.formats.document import Document, History, closed, cut, opened
 from keepwarm.providers.rules import Rules
 
 HEAD_BYTES = 1024
@@ -38,6 +40,24 @@ _TOOLS, _IMAGE = Section.TOOLS, Kind.IMAGE
 _NO_BLOCK = Block(Kind.OTHER, "", 0, None, False, 0, 0, 0, 0, 0, 0, 0)  # before a run's first
 _pack_pair = struct.Struct(">QQ").pack
 _from_bytes = int.from_bytes
+
+# A request's options are its URL, its headers, and every field that is not part of the prompt.
+_MOST_OPTIONS, _LONGEST_NAME = 64, 80
+_GROUPS = ("onfig", "Fields", "_options")  # how the name of a field that holds options ends
+# These differ on every call by design, and are not compared.
+_PER_CALL_FIELDS = frozenset(("previous_response_id", "previous_interaction_id"))
+_PER_CALL_HEADER = re.compile(
+    r"x-(stainless|keepwarm|datadog|b3|amz-(date|content))|amz-sdk-|content-(length|md5|digest)"
+    r"|(date|digest|baggage|b3|signature(-input)?)$|.*(trace|idempotency|(request|correlation)-?id)"
+)
+# No host is known to keep a cache for each value of these.
+_HARMLESS = re.compile(
+    r"(.*\.)?(max\w*tokens|temperature|top_?[pk]|seed|n|candidate_?count|stop\w*|\w*penalty"
+    r"|\w*logprobs|logit_bias|stream|store|background|include\w*|thread|diagnostics"
+    r"|comparison_response_id)"
+    r"|(accept.*|connection|cookie|user-agent|authorization|.*(api-key|-token)) header",
+    re.IGNORECASE,
+)
 
 
 class Keyed:
@@ -96,6 +116,7 @@ class Reader:
         # requests, so even a conversation longer than `capacity` is never decoded twice.
         self._young: dict[int, _Item] = {}
         self._old: dict[int, _Item] = {}
+        self._options: Bounded[int, dict[str, int]] = Bounded(256)  # most requests repeat theirs
 
     def read(self, dialect: Dialect, document: Document, rules: Rules) -> Request:
         if len(self._young) > self._capacity:
@@ -115,6 +136,19 @@ class Reader:
         for separator in dialect.separators:
             self._separate(request, separator, rules, has_images)
         return request
+
+    def options(self, request: Request, url: str, headers: Mapping[str, str]) -> dict[str, int]:
+        """A short keyed hash of each, by name."""
+        found = [("URL", url), *_fields_beside(request)]
+        for header, value in headers.items():
+            # An AWS signature covers the body and the time, so it never repeats.
+            if (name := _option_name(header)) and not value.startswith("AWS4-"):
+                found.append((name, value))
+        if (hashes := self._options.get(key := hash(tuple(found)))) is None:
+            first = found[:_MOST_OPTIONS]
+            hashes = {name[:_LONGEST_NAME]: self._keyed(value) >> 32 for name, value in first}
+            self._options.put(key, hashes)
+        return hashes
 
     def _separate(self, request: Request, row: Separator, rules: Rules, has_images: bool) -> None:
         """Hash the field, and name it on the first run that its change would lose."""
@@ -206,6 +240,28 @@ class Reader:
             notes.marked.append(number)
         noted = notes and (notes.markers or notes.code_calls)
         return _Item(tuple(blocks), last, count, images, notes if noted else None)
+
+
+def _fields_beside(request: Request) -> Iterator[tuple[str, str | bytes]]:
+    """The fields that hold no part of the prompt, with dots in the names of inner ones."""
+    prompt = {run.path for run in request.runs}
+    pending = [((name,), node) for name, node in request.document.node().items()]
+    for path, node in pending:  # it grows by what each group holds
+        if path in prompt or path[-1] in _PER_CALL_FIELDS:
+            continue
+        if path[-1].endswith(_GROUPS) and isinstance(group := opened(node), dict):
+            pending += (((*path, name), inner) for name, inner in group.items())
+        else:
+            yield ".".join(path), bytes(closed(node))
+
+
+@lru_cache(maxsize=256)
+def _option_name(header: str) -> str | None:
+    return None if _PER_CALL_HEADER.match(header.lower()) else f"{header.lower()} header"
+
+
+def is_harmless(option: str) -> bool:
+    return _HARMLESS.fullmatch(option) is not None
 
 
 def _noted(part: Part, place: int, notes: _Notes, earlier: _Notes) -> _Notes:

@@ -78,6 +78,7 @@ class Reply(Struct):
     tokens: tuple[str, ...] = ()  # that a retry may redeem
     signature: str | None = None  # of its first thinking
     miss_reason: tuple[str, str, int] | None = None  # the provider's: cause, path and tokens
+    left_out: dict[str, int] = {}  # how much of the prompt, by the field that says so
     fees: dict[str, int] = {}  # uses that the reply shows outside its usage, by `Fee`
     cost: Decimal | None = None  # that a gateway states outside the usage, in US dollars
     has_output: bool = False  # from the model that had the last word

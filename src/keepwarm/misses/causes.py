@@ -29,6 +29,7 @@ class Sign(IntEnum):
     COLD = Cause.EXPIRED
 
     # Changes that lose the cache however long it lasts. Comparing two requests shows these.
+    ROUTE = Cause.ROUTE_CHANGED
     MODEL = Cause.MODEL_CHANGED, "model"
     SETTING_DIFFERS = Cause.SETTINGS_CHANGED
     TOOLS_DIFFER = Cause.TOOLS_CHANGED
@@ -55,11 +56,23 @@ class Sign(IntEnum):
     # The cache's own rules.
     CONCURRENT = Cause.CONCURRENT
     TOO_SHORT = Cause.BELOW_MINIMUM
+    MARKERS_IGNORED = (
+        Cause.NOT_MARKED,
+        None,
+        "Cache markers have been sent, and the bills do not show them working. A gateway may strip "
+        "them, or the host may ignore them. `keepwarm probe` tests the endpoint.",
+    )
     LAPSED = Cause.EXPIRED
     OUT_OF_REACH = Cause.BEYOND_LOOKBACK
     UNMARKED = Cause.NOT_MARKED
 
-    # Logged events that lose the messages from some point on.
+    # Events that lose the messages from some point on.
+    EDITED_BY_SERVER = (
+        Cause.HISTORY_CHANGED,
+        None,
+        "The provider says that it left out part of the history, which loses all that follows. "
+        "If you ask it to clear old content, have it clear more at once and less often.",
+    )
     REWIND = (
         Cause.HISTORY_CHANGED,
         "a rewind",
@@ -98,6 +111,12 @@ class Sign(IntEnum):
     )
     KEY_DIFFERS = Cause.SETTINGS_CHANGED
     SERVED_BY_ANOTHER = Cause.MODEL_CHANGED, "model"
+    OPTION_DIFFERS = (
+        Cause.SETTINGS_CHANGED,
+        None,
+        "The prompt was unchanged, but this differed from the request before. A host may keep a "
+        "cache for each of its values, so keep it the same on every turn.",
+    )
 
     # Only the counts are left to go by.
     EDITED = (
@@ -107,6 +126,12 @@ class Sign(IntEnum):
         "recurs, upgrade it, and check its hooks and any relay.",
     )
     COMPACTED_BY_SERVER = Cause.COMPACTION
+    HARMLESS_OPTION_DIFFERS = (
+        Cause.UNEXPLAINED,
+        None,
+        "The prompt was unchanged. This differed from the request before, though that should not "
+        "lose the cache. If the miss recurs, `keepwarm probe` tests the endpoint.",
+    )
     TOO_LITTLE_KNOWN = Cause.UNEXPLAINED
     UNCHANGED = Cause.PROVIDER
 

@@ -1,12 +1,13 @@
 """What differs between two requests: blocks by hash, and characters where text is at hand."""
 
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from keepwarm.accounting.miss import Change, Span
-from keepwarm.cache.fingerprints import BlockPrint, BlockPrints, Sent, shared_share
+from keepwarm.cache.fingerprints import BlockPrint, BlockPrints, Sent, share_kept, shared_share
 from keepwarm.cache.layout import Layout
 from keepwarm.formats import DIALECTS
 from keepwarm.formats.blocks import Block, Section, format_path
@@ -16,13 +17,14 @@ from keepwarm.misses.edits import Edit, differing, edits_in, first_difference
 Shape = Literal["edited", "moved", "removed", "inserted"]
 
 _SIGNS = (Sign.TOOLS_DIFFER, Sign.SYSTEM_DIFFERS, Sign.HISTORY_DIFFERS)  # by section
+_NEARLY_ALL = 0.9  # known by hashes alone, one changed character makes a whole piece look new
 
 
 class Difference(Struct, frozen=True):
     sign: Sign
     path: str
     index: int  # of the first block that cannot be read because of it
-    section: Section | None = None  # a model or a setting is in none
+    section: Section | None = None  # a route, a model or a setting is in none
     kind: Change | None = None
     offset: int | None = None
     shape: Shape = "edited"  # what became of the block that was there
@@ -43,6 +45,8 @@ class Comparison:
     def every(self, *, history: bool) -> Iterator[Difference]:
         """In the order that the model reads. `history`: the messages should be the same too."""
         old, new = self._before.fingerprint, self._now.fingerprint
+        if old.went_elsewhere(new):
+            yield Difference(Sign.ROUTE, "key or endpoint", 0)
         if old.model != new.model:
             yield Difference(Sign.MODEL, "model", 0)
         for section in Section if old.dialect == new.dialect else ():
@@ -53,13 +57,16 @@ class Comparison:
             if history or section is not Section.MESSAGES:
                 yield from self.within(section)
 
-    def within(self, section: Section) -> Iterator[Difference]:
-        before, span = self._before.fingerprint, self._now.spans[section]
+    def _is_unchanged(self, section: Section) -> bool:
+        before = self._before.fingerprint
         if section is Section.MESSAGES:
-            if not before.messages or before.is_extended_by(self._layout):
-                return
-        elif before.sections[section] == self._now.fingerprint.sections[section]:
+            return not before.messages or before.is_extended_by(self._layout)
+        return before.sections[section] == self._now.fingerprint.sections[section]
+
+    def within(self, section: Section) -> Iterator[Difference]:
+        if self._is_unchanged(section):
             return
+        span = self._now.spans[section]
         if (blocks := self._old_blocks(section)) is None:
             yield Difference(_SIGNS[section], self._path(section, -1), span.start, section)
             return
@@ -114,6 +121,33 @@ class Comparison:
         new = self._now.content(index)
         for edit in edits_in(old, new) if each else [first_difference(old, new)]:
             yield Difference(sign, path, index, section, edit.kind, edit.offset, edit=edit)
+
+    def new_tokens(self, last: int) -> int:
+        """Those up to block `last` that the conversation's earlier request did not have."""
+        layout, tokens = self._layout, 0.0
+        is_comparable = self._before.fingerprint.dialect == self._now.fingerprint.dialect
+        for section in Section if is_comparable else ():
+            if self._is_unchanged(section) or (blocks := self._old_blocks(section)) is None:
+                continue
+            old, span = [block.digest for block in blocks], self._now.spans[section]
+            new, known = [layout.blocks[at].digest for at in span if at <= last], set(old)
+            for was, now in differing(old, new):
+                for at, place in zip_longest(now, was[: len(now)]):
+                    if new[at] not in known:
+                        kept = 0 if place is None else self._kept(section, place, span[at])
+                        size = layout.tokens(span[at]) - layout.tokens(span[at] - 1)
+                        tokens += (1 - kept) * size
+        return round(tokens)
+
+    def _kept(self, section: Section, place: int, index: int) -> float:
+        """The share of block `index` that was in the old block which it replaces."""
+        if self._kind_by_hash(section, place, index) is Change.REORDERING:
+            return 1.0
+        new = self._now.content(index)
+        if (old := self._old_content(section, place)) is not None:
+            return share_kept(str(old), str(new))
+        share = self._share(place, new) if section is Section.SYSTEM else 0.0
+        return 1.0 if share > _NEARLY_ALL else share
 
     def repeated_opening(self) -> int:
         """The tokens of tools and system text that the earlier request had too, in any place."""

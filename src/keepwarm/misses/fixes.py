@@ -71,14 +71,18 @@ _BY_CAUSE = {
         "This setting is part of the cache's identity. Keep it the same on every turn."
     ),
     Cause.BEYOND_LOOKBACK: (
-        "No marker was near enough to the last entry. Marker where the last request ended, or leave"
-        " keepwarm a free slot."
+        "No marker was near enough to the last entry. Put one where the last request ended, or "
+        "leave keepwarm a free slot."
     ),
     Cause.CONCURRENT: (
         "A parallel call was still writing this prefix. Set hold_parallel = true, or warm it first."
     ),
+    Cause.ROUTE_CHANGED: (
+        "Each key and endpoint can have its own cache. Keep a conversation on one of them, and "
+        "spread the load by conversation. If these keys do share a cache, give them one `scope`."
+    ),
     Cause.PROVIDER: (
-        "The prefix was unchanged and in time. If this recurs behind a gateway, pin it to one "
+        "The request was unchanged and in time. If this recurs behind a gateway, pin it to one "
         "upstream; `keepwarm probe` tests it."
     ),
     Cause.UNEXPLAINED: (

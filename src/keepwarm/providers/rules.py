@@ -75,6 +75,7 @@ class Rules(Struct, frozen=True, kw_only=True):
     native_tools: bool = True
     vision: bool = True
     binds_thinking: bool = False  # thinking is rejected if the prefix before it changed
+    drops_thinking: bool = False  # earlier thinking is left out once a person speaks again
     system_messages: bool = False  # a system message may be appended in mid-conversation
     deferred_tools: bool = False
     appended_tools: bool = False  # Responses takes an `additional_tools` item

@@ -190,6 +190,7 @@ class Anthropic(Dialect):
         tier = "fast" if usage.get("speed") == "fast" else usage.get("service_tier")
         reply.describe(id=message.get("id"), model=message.get("model"), tier=tier)
         _observe_charges(reply, event)
+        observe_edits(reply, message)
         reason = dig(message, "diagnostics", "cache_miss_reason")
         if found := _MISS_REASONS.get(str(dig(reason, "type"))):
             reply.miss_reason = (*found, count(reason, "cache_missed_input_tokens") or 0)
@@ -224,6 +225,16 @@ class Anthropic(Dialect):
     ) -> Counts | None:
         counts = super().bill(reply, headers, request)
         return counts and _as_billed(counts, reply, request)
+
+
+def observe_edits(reply: Reply, message: Any) -> None:
+    """Note what the server says that it left out of the prompt."""
+    if edits := objects(dig(message, "context_management", "applied_edits")):
+        cleared = (count(edit, "cleared_input_tokens") or 1 for edit in edits)
+        reply.left_out["context_management"] = sum(cleared)
+    changes = objects(dig(message, "input_transformations"))
+    if dropped := sum(change.get("type") == "thinking_dropped" for change in changes):
+        reply.left_out["input_transformations"] = dropped
 
 
 def claude_note_place(request: Request, rules: Rules) -> NotePlace | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 from urllib.parse import unquote
 
-from keepwarm.formats.anthropic import claude_note_place
+from keepwarm.formats.anthropic import claude_note_place, observe_edits
 from keepwarm.formats.base import (
     Cheapest,
     Dialect,
@@ -129,6 +129,8 @@ class Converse(Dialect):
 
     def observe(self, reply: Reply, event: dict[str, Any]) -> None:
         reply.merge(event.get("usage"))
+        if passed_on := event.get("additionalModelResponseFields"):
+            observe_edits(reply, passed_on)
         reply.sign(dig(event, "delta", "reasoningContent", "signature"))
         for block in objects(dig(event, "output", "message", "content")):
             reply.sign(dig(block, *_SIGNATURE))

@@ -12,12 +12,8 @@ from keepwarm.formats import DIALECTS
 from keepwarm.formats.document import objects
 from keepwarm.formats.reply import Reply, dig
 from keepwarm.misses.causes import Sign
-from keepwarm.tools.importing.claude_code_signs import (
-    drops_thinking,
-    kinds_in,
-    settings_in,
-    signs_in,
-)
+from keepwarm.providers.catalog import rules_for
+from keepwarm.tools.importing.claude_code_signs import kinds_in, settings_in, signs_in
 from keepwarm.tools.importing.logged import SUMMARY, Logged, name_in, time_of
 from keepwarm.tools.request_files import Json
 
@@ -123,7 +119,7 @@ class ClaudeCodeLog:
             call.branch = follows
         if agent and agent.startswith(_SUMMARIZER):
             thread.signs.add(Sign.COMPACTION)
-        idle = {Sign.IMAGE: thread.has_image, Sign.REASONING: not drops_thinking(model)}
+        idle = {Sign.IMAGE: thread.has_image, Sign.REASONING: not rules_for(model).drops_thinking}
         call.signs = frozenset(sign for sign in thread.signs if not idle.get(sign))
         has_image = Sign.IMAGE in thread.signs or (
             thread.has_image and Sign.COMPACTION not in thread.signs

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from keepwarm.formats.document import objects
 from keepwarm.formats.reply import dig
 from keepwarm.misses.causes import Sign
-from keepwarm.providers.names import identify
 from keepwarm.tools.request_files import Json
 
 # By a line's subtype, its attachment's type, its hook, its command or a kind of block in it.
@@ -71,9 +70,3 @@ def _text_of(row: Json) -> str:
 def kinds_in(message: Json) -> list[object]:
     content = message.get("content")
     return [block.get("type") for block in content] if isinstance(content, list) else []
-
-
-def drops_thinking(name: str) -> bool:
-    """Whether the API leaves earlier thinking out once a person speaks again."""
-    model = identify(name)
-    return "haiku" in model.words or model.version < ((4, 5) if "opus" in model.words else (4, 6))
