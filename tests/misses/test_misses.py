@@ -159,6 +159,19 @@ def test_a_prefix_that_nobody_marks():
     assert miss.lost_usd == miss.lost_tokens * Decimal("2.70") / 10**6
 
 
+@pytest.mark.parametrize("stabilize", [False, "split", True])
+def test_shadow_finds_the_same_misses_as_off(stabilize):
+    tools = [{"name": name, "description": text(600, name), "input_schema": {}} for name in "ba"]
+    systems = (f"{text(3000)}\nUser: {n % 2} {text(40, str(n % 2))}" for n in range(8))
+    requests = [claude(user(f"Q{n}"), system=each, tools=tools) for n, each in enumerate(systems)]
+
+    def found(**settings):
+        later = misses(*requests, gap=100, **settings)[1:]
+        return [(miss.cause, miss.lost_tokens, miss.gap) for miss in later]
+
+    assert found(prompt_cache="shadow", stabilize=stabilize) == found(prompt_cache="off")
+
+
 def test_a_marked_prompt_under_the_minimum():
     system = [{"type": "text", "text": text(787), "cache_control": {"type": "ephemeral"}}]
     _, miss = misses(claude(user("a"), system=system), claude(user("b"), system=system))

@@ -1,5 +1,8 @@
 """A conversation that moves between keys or endpoints."""
 
+from functools import partial
+from itertools import pairwise
+
 import pytest
 
 from keepwarm import Engine, Settings
@@ -37,7 +40,7 @@ def go_round(pool, request=claude, *, one_cache=False, restarts=False, turns=6):
 def test_what_is_paid_for_again_is_lost_to_the_route(pool, ask, restarts):
     records = go_round(pool, ask, restarts=restarts)
     assert records[0].miss is None
-    for before, record in zip(records, records[1:], strict=False):
+    for before, record in pairwise(records):
         assert (record.miss.cause, record.miss.against) == ("route_changed", before.id)
         again = before.usage.total_input - record.usage.cache_read
         assert record.miss.lost_tokens == pytest.approx(again, abs=10)
@@ -48,7 +51,9 @@ def test_each_key_keeps_its_own_account_and_session():
     assert len({each.account for each in records}) == len({each.session for each in records}) == 3
 
 
-@pytest.mark.parametrize(("pool", "ask"), [(KEYS, claude), (GPT_KEYS, gpt)])
+@pytest.mark.parametrize(
+    ("pool", "ask"), [(KEYS, claude), (GPT_KEYS, partial(gpt, prompt_cache_key="shop"))]
+)
 def test_keys_that_share_a_cache_lose_nothing(pool, ask):
     assert not any(record.miss for record in go_round(pool, ask, one_cache=True))
 

@@ -48,6 +48,7 @@ class Node(Struct, array_like=True, gc=False):
     contexts: tuple[int, ...] = ()  # in which its wait for the next visit is counted
     age: int = 0  # how far that wait has come: see `LifeTable`
     entries: dict[World, Entry] | None = None
+    shadowed_at: float = 0  # when it last went in a request that was planned in another form
 
 
 Branch = dict[int, Node]  # the known prefixes of one request, by block and in order

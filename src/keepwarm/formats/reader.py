@@ -245,7 +245,8 @@ class Reader:
 def _fields_beside(request: Request) -> Iterator[tuple[str, str | bytes]]:
     """The fields that hold no part of the prompt, with dots in the names of inner ones."""
     prompt = {run.path for run in request.runs}
-    pending = [((name,), node) for name, node in request.document.node().items()]
+    fields = request.document.node().items()
+    pending: list[tuple[tuple[str, ...], Any]] = [((name,), node) for name, node in fields]
     for path, node in pending:  # it grows by what each group holds
         if path in prompt or path[-1] in _PER_CALL_FIELDS:
             continue

@@ -11,7 +11,7 @@ from keepwarm.cache.tree import Lesson, World, live
 from keepwarm.formats.reply import Usage
 from keepwarm.lazy import lazy
 from keepwarm.planning.pings import Series, ping_interval
-from keepwarm.planning.places import Caller, Visit
+from keepwarm.planning.places import REMEMBERED, Caller, Visit
 from keepwarm.planning.search import Limits, Pings
 
 WILDEST_COUNT = 4  # a count of text that is this many times off its estimate is not believed
@@ -184,6 +184,7 @@ class Accepted(Lesson, frozen=True):
     costs: dict[World, float] = {}  # of the leader's rivals
     forgone: dict[World, list[tuple[int, float]]] = {}  # see `decisions.forgone`
     pings: dict[World, Series] = {}
+    shadowed: list[int] = []  # prefixes that really went, where `visits` are of an edited prompt
 
     @property
     def names(self) -> set[int | str]:
@@ -228,9 +229,20 @@ def accepted(decision: Decision, reliability: float, cap: float) -> Accepted:
             pings[world] = replace(series, share_of_cap=series.cost / max(cap, 1))
     entries = {world: option.entries(at) for world, option in options.items()}
     conversation, tokens = question.conversation, own.layout.total
+    visits, shadowed = decision.visits, _shadowed(decision)
     return Accepted(
-        at, caller, entries, conversation, decision.visits, tokens, costs, losses, pings
+        at, caller, entries, conversation, visits, tokens, costs, losses, pings, shadowed
     )
+
+
+def _shadowed(decision: Decision) -> list[int]:
+    """Misses are judged by what really went, so shadow remembers as much of that as `off` does."""
+    question, layout = decision.question, decision.question.own
+    if question.is_on or layout.prompt == question.layout.prompt:
+        return []
+    new = range(decision.shared + 1, layout.last + 1)
+    ends = (decision.shared, layout.tools.stop - 1, layout.messages.start - 1)
+    return [layout.ids[at] for at in {*ends, *new[:REMEMBERED], *new[-REMEMBERED:]} - {-1}]
 
 
 def booked(decision: Decision, own: Usage, ours: dict[World, Usage]) -> Billed:

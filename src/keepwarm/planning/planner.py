@@ -211,7 +211,7 @@ class Planner:
             self.in_flight.add(decision)
         if question.unseen is None and (branch := self.tree.branch(layout)):
             decision.shared, node = next(reversed(branch.items()))
-            decision.shared_at, decision.extends = node.at, node.is_end
+            decision.shared_at, decision.extends = max(node.at, node.shadowed_at), node.is_end
 
     def project_again(self, decision: Decision) -> None:
         """Had it been held, it would have met the entries of the calls ahead of it."""
@@ -292,6 +292,8 @@ class Planner:
         for world, entries in lesson.entries.items():
             for prefix, entry in entries:
                 keep(self.tree.touch(prefix, name, at), world, entry)
+        for prefix in lesson.shadowed:
+            self.tree.touch(prefix, name, at).shadowed_at = at
         for node in self.tree.evict():
             self._table.forget(node, at)
         for world, losses in lesson.forgone.items():
