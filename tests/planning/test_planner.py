@@ -42,7 +42,7 @@ def ask(planner, layout=ONE_BLOCK, at=0, ping_for=0, **asked):
     )
     decision = planner.decide(question)
     goes = question.is_on and not decision.stood_down
-    planner.stake(decision, layout, decision.wanted.marking if goes else layout.theirs)
+    planner.commit(decision, layout, decision.wanted.marking if goes else layout.theirs)
     return decision
 
 
@@ -198,7 +198,7 @@ def test_scores_and_the_usual_length_are_running_figures():
         planner.learn_accepted(lesson, is_mine=True)
     planner.learn_accepted(Accepted(0, CALLER, {}), is_mine=True)  # a ping
     application = planner.application(CALLER)
-    assert (application.prompt, application.scores) == (1200, {World.OWN: 2990})
+    assert (application.length, application.scores) == (1200, {World.OWN: 2990})
 
 
 def test_a_rival_leads_only_when_it_is_over_six_prompts_cheaper():
@@ -344,7 +344,7 @@ def test_only_a_request_that_goes_as_planned_gets_its_pings():
     decision = ask(planner, at=105_000, ping_for=7000, is_on=False, projects=True)
     assert (bool(decision.wanted.pings), decision.real.pings) == (True, None)
     decision = ask(planner, at=105_000, ping_for=7000)
-    planner.stake(decision, ONE_BLOCK, marking(0))
+    planner.commit(decision, ONE_BLOCK, marking(0))
     assert (decision.wanted.marking, decision.real.pings) == (marking(long=[0]), None)
 
 

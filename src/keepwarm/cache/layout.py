@@ -135,8 +135,10 @@ class Layout:
         A marker under the minimum is ignored at no charge, but a missing one loses the cache. So
         doubt counts in its favour, until the provider has counted a longer prefix.
         """
-        if index < 0 or (tokens := self.tokens(index)) >= self.rules.minimum:
-            return index >= 0
+        if index < 0:
+            return False
+        if (tokens := self.tokens(index)) >= self.rules.minimum:
+            return True
         start = self._counted[-1]
         if index <= start:
             return False

@@ -98,7 +98,7 @@ class Tree:
 
 
 def entries_of(branch: Branch, world: World) -> dict[int, Entry]:
-    """Live or not."""
+    """By block, whether they are live or have expired."""
     return {
         index: entries[world]
         for index, node in branch.items()

@@ -89,7 +89,7 @@ def _untouched(parsed: Parsed) -> Planned:
 
 def _staked(memory: Memory, planned: Planned) -> Planned:
     if planned.decision is not None:
-        memory.planner.stake(planned.decision, planned.layout, planned.marking)
+        memory.planner.commit(planned.decision, planned.layout, planned.marking)
     if planned.ours not in (None, planned.parsed.layout.theirs):
         memory.marked.put(planned.layout.prompt, planned.marking)
     return planned

@@ -39,14 +39,14 @@ SWITCH_MARGIN = 6  # prompts by which a rival must be cheaper, as one unlucky ca
 READS_KEPT = 0.98  # likewise for expected reads, so that a cache that failed is tried again
 READS_ASSUMED = 3  # good ones, before any is seen: one eviction says little
 MEAN_STEP = 0.2  # how far one call moves each of an application's running means
-RARELY = 0.1  # an application that resumes less often than this has one conversation at a time
+RARELY = 0.1  # below this, `Application.resumes` means one conversation at a time
 SHORT_BILLED_FOR = 3600  # seconds before a longer lifetime that was ignored is asked for again
 MAX_APPLICATIONS = 4096
 
 
 class Application(Struct, array_like=True):
     scores: dict[World, float] = {}  # what each rival has lately cost
-    prompt: float = 0  # the length of its usual one
+    length: float = 0  # of its usual prompt
     scale: float = 0  # real tokens for each estimated one, once a bill has shown it
     reads_expected: float = 0
     reads_found: float = 0
@@ -58,7 +58,7 @@ class Application(Struct, array_like=True):
     def leader(self) -> World:
         best = min(self.scores, key=self.scores.__getitem__, default=World.LEARNED)
         lead = self.scores.get(World.LEARNED, 0) - self.scores.get(best, 0)
-        return best if lead > SWITCH_MARGIN * self.prompt else World.LEARNED
+        return best if lead > SWITCH_MARGIN * self.length else World.LEARNED
 
     @property
     def reliability(self) -> float:
@@ -120,7 +120,8 @@ class Planner:
         counts = {index: node.tokens for index, node in branch.items() if node.tokens}
         layout = layout.counted(counts, self.application(caller).scale or 1)
         usual, *others = layout.rules.lifetimes
-        if (lasts := self.lifetimes(layout.cache).lasts) > usual.seconds:
+        # Where markers are optional, this lifetime is the paid one, of which nothing was learned.
+        if usual.write == 1 and (lasts := self.lifetimes(layout.cache).lasts) > usual.seconds:
             longer = (each for each in others if each.seconds > lasts or each.write > 1)
             layout.rules = replace(layout.rules, lifetimes=(replace(usual, seconds=lasts), *longer))
         return layout
@@ -130,7 +131,7 @@ class Planner:
         return live(entries_of(self.tree.branch(layout), world), now)
 
     def decide(self, question: Question) -> Decision:
-        """Follow it with `stake`, for the request that really goes."""
+        """Follow it with `commit`, for the request that really goes."""
         self.advance(now := question.at)
         layout, limits, caller = question.layout, question.limits, question.caller
         if self.lifetimes(layout.cache).short_until > now:
@@ -196,7 +197,7 @@ class Planner:
                 decision.wanted, refusal = cautious, None
         return refusal
 
-    def stake(self, decision: Decision, layout: Layout, marking: Marking) -> None:
+    def commit(self, decision: Decision, layout: Layout, marking: Marking) -> None:
         """Note what really goes. Its risk is held against the balance until it is billed."""
         question, wanted = decision.question, decision.wanted
         if not (question.is_on and layout is wanted.layout and marking == wanted.marking):
@@ -310,8 +311,8 @@ class Planner:
         if resumes or not (shared and shared.is_end):
             application.resumes += (resumes - application.resumes) * MEAN_STEP
         application.began = application.began or lesson.at
-        application.at, usual = lesson.at, application.prompt or lesson.tokens
-        application.prompt = usual + (lesson.tokens - usual) * MEAN_STEP
+        application.at, usual = lesson.at, application.length or lesson.tokens
+        application.length = usual + (lesson.tokens - usual) * MEAN_STEP
         for world, cost in lesson.costs.items():
             application.scores[world] = application.scores.get(world, 0) * SCORES_KEPT + cost
 
