@@ -40,8 +40,9 @@ def explained(command, *args):
     return json.loads(out)
 
 
-def run(requests, **settings):
+def run(requests, start=0, **settings):
     clock = VirtualClock()
+    clock.set(max(start, clock()))
     providers = {"anthropic": {"base_url": "http://127.0.0.1:9"}}
     runtime, simulator = Runtime(Settings(providers=providers, **settings), clock), Simulator(clock)
     records = []
@@ -68,7 +69,7 @@ def test_a_log_names_the_clock_shows_it_and_recommends_stabilize(command, tmp_pa
     [problem] = result["problems"]
     assert (problem["cause"], problem["kind"], problem["calls"]) == ("system_changed", "clock", 7)
     assert problem["excerpt"]["offset"] == len("Now: 2026-12-31 09:0")
-    assert result["stabilize"]["share"] > 0.4
+    assert result["recommendation"]["settings"]["stabilize"] is True
     out = command("explain", log)[1]
     assert "Simulated" in out
     assert "- Now: 2026-12-31 09:06:00" in out
@@ -78,7 +79,8 @@ def test_a_log_names_the_clock_shows_it_and_recommends_stabilize(command, tmp_pa
 def test_a_chat_that_only_appends_has_no_problem(command, tmp_path):
     requests = [chat(turn, cache_control={"type": "ephemeral"}) for turn in range(5)]
     result = explained(command, save(tmp_path / "log.jsonl", *requests))
-    assert (result["problems"], result["findings"], result["stabilize"]) == ([], [], None)
+    assert (result["problems"], result["findings"]) == ([], [])
+    assert result["recommendation"]["settings"] == {}
 
 
 def test_two_short_bodies_show_their_difference_without_driving_the_terminal(command, tmp_path):
@@ -132,9 +134,7 @@ def test_the_ledger_is_explained_and_holds_no_prompt_text(command):
     [problem] = result["problems"]
     assert (problem["kind"], problem["calls"], problem["excerpt"]) == ("clock", 3, None)
     assert Decimal(problem["lost_usd"]) == sum(record.miss.lost_usd for record in records[1:])
-    assert result["stabilize"]["usd"] == problem["saves_usd"]
-    assert 0.8 < Decimal(problem["saves_usd"]) / Decimal(problem["lost_usd"]) < 1
-    assert problem["settings"] == {"stabilize": True}
+    assert result["recommendation"]["settings"] == {"stabilize": True}
     assert explained(command, "--session", "other")["problems"] == []
     assert "`keepwarm explain` says why" in command("report")[1]
     files = [path for path in home().rglob("*") if path.is_file()]

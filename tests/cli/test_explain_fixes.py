@@ -1,21 +1,20 @@
-"""A fix follows the dollars, saves what it says, and never raises the bill."""
+"""A fix by hand follows the dollars, and never raises the bill."""
 
 import json
 from decimal import Decimal
 
 import pytest
 
-from benchmarks import fixes, workloads
+from benchmarks import workloads
 from keepwarm import Settings
 from keepwarm.accounting.miss import Cause
 from keepwarm.ledger.database import Ledger
 from keepwarm.ledger.rows import to_row
 from keepwarm.misses.fixes import TOO_LONG, UNMARKABLE
 from keepwarm.misses.loss import input_cost
-from keepwarm.misses.savings import Part, dearest_fix, recovered
-from keepwarm.providers.catalog import rules_for
+from keepwarm.misses.problems import Part, dearest_fix
 from keepwarm.simulator.requests import home_url
-from keepwarm.tools.explain import agents, replayed
+from keepwarm.tools.explain import agents
 from keepwarm.tools.replay.play import play
 from keepwarm.tools.replay.traffic import TextRequest, Traffic
 from tests.cli.test_explain import MODEL, RULES, chat, explained, home, save
@@ -47,7 +46,7 @@ def stored(records):
 
 def test_an_agent_is_told_its_own_lifetime_though_the_last_pause_was_longer(command, tmp_path):
     [problem] = imported(command, tmp_path, *rewrites(0, 400, 800, 1200, 9000))["problems"]
-    assert (problem["environment"], problem["settings"]) == ({MAIN: "1h"}, {})
+    assert problem["environment"] == {MAIN: "1h"}
     assert problem["gap"] < 3600
     # Three writes become reads, and the other two cost 2 and not 1.25.
     right = SIZE * PLAIN * (3 * Decimal("1.15") - 2 * Decimal("0.75"))
@@ -99,23 +98,17 @@ def test_causes_sum_to_the_loss_and_compaction_is_outside_it(command):
     out = said(command)
     assert "of that is unexplained" in out
     assert "Not counted as lost: 1 compaction" in out
-    assert "No setting pays" in out
     assert "API prices" not in out
 
 
 def test_the_fix_is_that_of_most_dollars_and_not_of_the_dearest_miss():
     def part(fix, usd):
-        return Part(model=MODEL, fix=fix, gap=None, lost_tokens=1, lost_usd=Decimal(usd))
+        return Part(model=MODEL, fix=fix, lost_tokens=1, lost_usd=Decimal(usd))
 
     assert dearest_fix([part("longer", 2), part("longer", 2), part(TOO_LONG, 3)]) == "longer"
 
 
-def test_a_change_after_long_pauses_saves_nothing_by_being_fixed():
-    late = Part(model=MODEL, fix="", gap=9000, calls=9, lost_tokens=9000, lost_usd=Decimal(1))
-    assert recovered(Cause.SYSTEM_CHANGED, [late], rules_for) == 0
-
-
-def test_text_shared_in_instructions_is_told_to_move_and_that_saves_what_was_said(command):
+def test_text_shared_in_instructions_is_told_to_move_and_that_saves_the_loss(command):
     def played(place):
         records, url = [], home_url("openai-responses", "gpt-5.6")
         bodies = (json.dumps({"model": "gpt-5.6"} | place(f"Question {n}")) for n in range(20))
@@ -131,9 +124,9 @@ def test_text_shared_in_instructions_is_told_to_move_and_that_saves_what_was_sai
     assert {record.miss.fix for record in before if record.miss} == {UNMARKABLE}
     stored(before)
     [problem] = explained(command)["problems"]
-    assert (problem["fix"], problem["settings"], problem["hints"]) == (UNMARKABLE, {}, {})
+    assert problem["fix"] == UNMARKABLE
     saved = input_cost(before) - input_cost(after)
-    assert 0.8 < saved / Decimal(problem["saves_usd"]) < 1.2
+    assert 0.8 < saved / Decimal(problem["lost_usd"]) <= 1
 
 
 def test_a_templates_advice_is_given_once_for_all_documents(command, tmp_path):
@@ -146,33 +139,3 @@ def test_a_templates_advice_is_given_once_for_all_documents(command, tmp_path):
     [template] = explained(command, log)["templates"]
     assert (template["calls"], template["variants"]) == (18, 3)
     assert said(command, log).count("Put the fixed text first") == 1
-
-
-TRAFFIC = {
-    "prompt_cache_ttl=1h": lambda: workloads.one_shots(12, 420),
-    "stabilize=True": lambda: workloads.clock_chats()[:25],
-}
-
-
-@pytest.mark.parametrize("source", fixes.SOURCES)
-@pytest.mark.parametrize("fix", TRAFFIC)
-def test_the_top_fix_saves_what_was_said(fix, source):
-    top, *others = fixes.check(workloads.traffic_of(TRAFFIC[fix](), MODEL)[0], source)
-    assert fix in top.fix
-    assert top.saved == pytest.approx(top.said, rel=fixes.TOLERANCE)
-    assert not any(other.is_wrong for other in others)
-
-
-def test_a_ledgers_latest_calls_stand_for_all(monkeypatch):
-    monkeypatch.setattr(replayed, "LATEST_CALLS", 15)
-    [top] = fixes.check(workloads.traffic_of(workloads.one_shots(30, 420), MODEL)[0], "shadow")
-    assert top.saved == pytest.approx(top.said, rel=fixes.TOLERANCE)
-
-
-def test_a_saving_from_a_sample_says_so(command, monkeypatch):
-    traffic, records = workloads.traffic_of(workloads.one_shots(8, 420), MODEL)[0], []
-    play(traffic, Settings(), keep=records.append)
-    stored(records)
-    assert replayed.SAMPLED not in explained(command)["notes"]
-    monkeypatch.setattr(replayed, "LATEST_CALLS", 4)
-    assert replayed.SAMPLED in explained(command)["notes"]

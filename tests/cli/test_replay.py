@@ -4,10 +4,9 @@ from decimal import Decimal
 import pytest
 
 from keepwarm import Engine, Settings
-from keepwarm.formats.reply import Usage
 from keepwarm.simulator import Simulator, VirtualClock
 from keepwarm.tools.replay.filler import prose
-from tests.ledger.records import NOON, record, store
+from tests.ledger.records import store
 
 MODEL = "claude-sonnet-4-6"
 
@@ -41,7 +40,7 @@ def test_slow_traffic_on_a_short_lifetime_ends_in_other_settings(replay, monkeyp
     assert code == 0
     assert output.startswith("Simulated")
     assert "keepwarm: 5m (yours)" in output
-    assert "prompt_cache_ttl = " in output.partition("Settings to use")[2]
+    assert "keepwarm config set prompt_cache_ttl auto" in output
 
 
 def test_the_ledger_replays_like_the_requests_that_made_it(replay, command, tmp_path, monkeypatch):
@@ -115,16 +114,16 @@ def test_no_saving_is_promised_that_the_callers_markers_have_made(command, tmp_p
     result = json.loads(command("replay", "--json")[1])
     assert result["billed"]["share"] == pytest.approx(simulator.total().share)
     assert result["yours"]["share"] == pytest.approx(simulator.total().share, rel=0.001)
-    assert result["recommended"] == result["yours"]
-    assert "Change nothing" in command("replay")[1]
+    assert result["recommendation"]["settings"] == {}
+    assert "change nothing" in command("replay")[1]
 
 
-def test_three_rows_and_a_verdict_are_shown_unless_all_are_asked_for(replay):
+def test_other_policies_are_shown_only_when_asked_for(replay):
     rows = [{"at": n * 20, "request": body(n)} for n in range(10)]
     output = replay(rows)[1]
-    named = [line.partition("$")[0].strip() for line in output.splitlines() if "$" in line]
-    assert named == ["As sent", "keepwarm: defaults", "Best settings: defaults"]
-    assert "Fully on with your settings, keepwarm costs" in output
+    assert "As sent" in output
+    assert "keepwarm: defaults" in output
+    assert "LiteLLM" not in output
     assert "LiteLLM" in replay(rows, "--all")[1]
 
 
@@ -143,9 +142,7 @@ def test_offline_tools_answer_alike_in_shadow_and_rollout(command, tmp_path, mon
     (tmp_path / "log.jsonl").write_text("\n".join(rows))
 
     def answer():
-        code, said, errors = command(name, tmp_path / "log.jsonl")
-        # Only in a rollout does a fix include ending it.
-        return code, " ".join(said.split()).replace(" and rollout = 1.0", ""), errors
+        return command(name, tmp_path / "log.jsonl")
 
     on = answer()
     assert on[1]
@@ -153,17 +150,3 @@ def test_offline_tools_answer_alike_in_shadow_and_rollout(command, tmp_path, mon
         with monkeypatch.context() as patch:
             patch.setenv(variable, value)
             assert answer() == on
-
-
-def test_a_saving_is_named_for_what_it_is_measured_from(command, tmp_path, monkeypatch):
-    """The bill has pings that the settings would not send today, which is no change to advise."""
-    usage = Usage(cache_write_by_ttl={"5m": 20_000})
-    shared = {"conversation": "c", "shared_tokens": 20_000, "markers": ("system[0] 5m",)}
-    calls = [record(at=NOON + n * 1200, usage=usage, **shared) for n in range(20)]
-    pings = [record(at=NOON + 10**5 + n, kind="ping") for n in range(50)]
-    store(tmp_path / "ledger.db", *calls, *pings)
-    monkeypatch.setenv("KEEPWARM_LEDGER", str(tmp_path / "ledger.db"))
-    result = json.loads(command("replay", "--json")[1])
-    assert result["against"] == result["yours"]
-    assert result["saving"] == 1 - result["recommended"]["share"] / result["yours"]["share"]
-    assert "less than with yours" in command("replay")[1]

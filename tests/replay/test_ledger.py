@@ -15,10 +15,12 @@ from benchmarks.made_up import Counted, traffic_from
 from keepwarm import Settings
 from keepwarm.accounting.record import OwnMarkers
 from keepwarm.formats.reply import Usage
+from keepwarm.ledger.selection import Selection
+from keepwarm.tools.recommending import Recommendation, recommend
 from keepwarm.tools.replay import play as playing
 from keepwarm.tools.replay.compare import compare
 from keepwarm.tools.replay.rows import Row
-from keepwarm.tools.replay.sources import from_ledger, from_rows
+from keepwarm.tools.replay.sources import Trials, from_ledger, from_rows
 from tests.ledger.records import NOON, record, store
 
 CLAUDE, GPT = "claude-sonnet-4-6", "gpt-5.6"
@@ -68,7 +70,7 @@ def replayed(tmp_path_factory):
     def run(records, settings=ON, model=None):
         store(ledger := tmp_path_factory.mktemp("ledger") / "ledger.db", *records)
         source = from_ledger(ledger, None, model, settings)
-        return compare(source, settings, lambda name, size: lambda: None)
+        return compare(Trials(source), settings, recommend(ledger, Selection(), settings))
 
     return run
 
@@ -101,7 +103,7 @@ def test_the_replay_is_not_the_bill_copied(billed, replayed):
     result = replayed(records, OFF)
     assert result.billed.share == pytest.approx(1.25)
     assert result.replayed.share < 0.35
-    assert result.saving < 0.15  # their marker on the tail; the gap is no saving of keepwarm's
+    assert not result.recommendation.settings  # the gap is no saving of keepwarm's
 
 
 @pytest.mark.parametrize("name", ["tau-airline", "documents", "one-shots-86s"])
@@ -118,7 +120,7 @@ def test_older_rows_promise_nothing_that_markers_had_saved(billed, replayed, set
         each.own_markers = None
     result = replayed(records, OFF)
     assert result.yours.share == pytest.approx(result.billed.share, rel=0.02)
-    assert result.saving is None
+    assert not result.recommendation.settings
     assert "40 of the calls have no record of your own markers" in " ".join(result.notes)
 
 
@@ -187,10 +189,10 @@ def test_shadow_and_rollout_are_replayed_as_fully_on(billed, replayed, values):
     calls, settings = traffic("one-shots-86s", most=15), Settings(**values)
     records = billed(calls, settings)
     result = replayed(records, settings)
-    assert result == replayed(records, ON)
+    assert result.rows == replayed(records, ON).rows
     assert_near_the_bill(result)
     assert result.yours.share == pytest.approx(playing.play(calls, ON).share, rel=0.02)
-    assert result.saving > 0.5
+    assert result.recommendation.saves_usd > result.billed.input_usd / 2
 
 
 def test_a_row_stays_small_however_long_the_prompt(billed):
@@ -207,9 +209,9 @@ def test_a_row_stays_small_however_long_the_prompt(billed):
 def test_rows_that_a_release_stored_are_replayed_near_their_bill(tmp_path, release):
     stored = Path(__file__).parents[1] / "released" / release / "home" / "ledger.db.gz"
     (ledger := tmp_path / "ledger.db").write_bytes(gzip.decompress(stored.read_bytes()))
-    result = compare(from_ledger(ledger, None, None, ON), ON, lambda name, size: lambda: None)
+    result = compare(Trials(from_ledger(ledger, None, None, ON)), ON, Recommendation())
     assert result.replayed.input_usd == pytest.approx(result.billed.input_usd, rel=Decimal("0.02"))
-    assert result.rows[-1].share <= result.best.share  # perfect foresight
+    assert result.rows[-1].share <= result.defaults.share  # perfect foresight
 
 
 @pytest.mark.parametrize("model", [CLAUDE, GPT, "gpt-5.4", "gemini-2.5-pro"])
@@ -234,5 +236,5 @@ def test_rows_that_contradict_each_other_still_replay(model):
 
     for _ in range(8):
         source = from_rows([row(at) for at in range(12)], rng.choice([None, CLAUDE]), ON)
-        result = compare(source, ON, lambda name, size: lambda: None)
+        result = compare(Trials(source), ON, Recommendation())
         assert all(0 < each.share <= 2.1 for each in result.rows)

@@ -66,8 +66,6 @@ class OwnMarkers(Struct, frozen=True, omit_defaults=True):
     # look-back positions of messages it has. Equal names show what two calls shared.
     prefixes: tuple[tuple[int, int, str, int], ...] = ()
     caller: tuple[int, int] | None = None  # keyed names of its tools, and of its application
-    # By each marker's place: what it saved on this call, less its premium, in plain input tokens.
-    gains: dict[str, int] = {}
 
 
 class Budgeted(Struct, frozen=True):
@@ -123,6 +121,9 @@ class Record(Struct, kw_only=True, dict=True):
     projected_ping_cost: Decimal | None = None
     modelled: Usage | None = None  # what the same model makes of the request that really went
     own_markers: OwnMarkers | None = None  # None where the prompt was not read
+    # Dollars, by each step of the ladder that its settings had yet to take. Only the ledger gets
+    # them, later and in a second copy of the record.
+    step_savings: dict[str, float] | None = None
     estimated_input: int = 0  # before the call
     estimated_read: int = 0
     shared_tokens: int = 0  # the longest prefix that an earlier call had too, estimated

@@ -56,10 +56,7 @@ def explain(
         captured, now = capture_folder(data_dir()), time.time()
         prune(captured, now)
         selection = Selection(since=start, session=session, model=model)
-        with stages() as stage:
-            result = explain_ledger(
-                ledger, selection, captured=captured, settings=settings, now=now, stage=stage
-            )
+        result = explain_ledger(ledger, selection, captured=captured, settings=settings, now=now)
     if as_json:
         print_json(result)
     else:

@@ -1,12 +1,12 @@
 """An explanation as a person reads it."""
 
-import json
 from decimal import Decimal
 
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
 from keepwarm.accounting.miss import Cause, Change, Span
+from keepwarm.cli.advice_view import show_recommendation
 from keepwarm.cli.common import printable
 from keepwarm.cli.display import counted, dollars, percent, plain_console
 from keepwarm.ledger.misses import Finding, Loss
@@ -14,7 +14,7 @@ from keepwarm.misses.loss import total
 from keepwarm.misses.problems import Problem
 from keepwarm.misses.templates import Template
 from keepwarm.misses.texts import Excerpt
-from keepwarm.tools.explain.explanation import Explanation, LosingMarker
+from keepwarm.tools.explain.explanation import Explanation
 
 CAUSES = {
     Cause.EXPIRED: "The cache expired",
@@ -40,16 +40,9 @@ KINDS = {
     Change.REORDERING: "reordering",
     Change.TRIMMING: "trimming",
 }
-_POLICIES = {
-    "as_sent": "as sent",
-    "keepwarm": "with keepwarm",
-    "split": "with split too",
-    "stabilize": "with stabilize too",
-    "replace_markers": "with replace_markers",
-}
+_POLICIES = {"as_sent": "as sent", "keepwarm": "with keepwarm"}
 _INDENT = 3
 _SUSPECTS = 10
-_MUCH_MORE = Decimal("1.2")  # estimates that are nearer than this cannot be told apart
 
 
 def show(result: Explanation, limit: int) -> None:
@@ -66,18 +59,17 @@ def show(result: Explanation, limit: int) -> None:
         page.say(f"\n{len(rest):,} more, which --limit shows: {_by_cause(rest)}.")
     if result.compaction:
         page.compaction(result.compaction)
-    for marker in result.losing_markers[:limit]:
-        page.losing_marker(marker)
     for template in result.templates[:limit]:
         page.template(template)
     if result.difference:
         page.say(f"\nThey first differ at {_spot(result.difference)}:")
         page.diff(result.difference)
-    closing = [*map(finding_line, result.findings), *_advice(result), *result.notes]
+    closing = [*map(finding_line, result.findings), *result.notes]
     if closing:
         page.say("")
     for line in closing:
         page.say(line)
+    show_recommendation(result.recommendation)
 
 
 class _Page:
@@ -102,15 +94,12 @@ class _Page:
         if result.simulated:
             on = f" on {', '.join(result.models)}" if result.models else ""
             self.say(f"Simulated{on}. This is not a bill.")
-        advised = result.stabilize and result.stabilize.setting
-        shown = {"split": advised == "split", "stabilize": advised is True}
         for name, cost in result.costs.items():
-            if shown.get(name, True):
-                self.say(
-                    f"Input {_POLICIES[name]:<20} {dollars(cost.input_usd):>9}"
-                    f"{percent(cost.share):>8} of uncached, hit rate {percent(cost.hit_rate)}",
-                    indent=_INDENT,
-                )
+            self.say(
+                f"Input {_POLICIES[name]:<14} {dollars(cost.input_usd):>9}"
+                f"{percent(cost.share):>8} of uncached, hit rate {percent(cost.hit_rate)}",
+                indent=_INDENT,
+            )
 
     def problem(self, rank: int, problem: Problem, result: Explanation) -> None:
         price = "" if problem.lost_usd is None else f"{dollars(problem.lost_usd)}  "
@@ -125,26 +114,16 @@ class _Page:
         elif others := problem.spans[1:]:
             self.say(f"Also at {'; '.join(map(_other, others))}.", indent=_INDENT)
         self.say(f"Fix: {problem.fix}", "cyan", _INDENT)
-        if saving := _saving(problem, result.problems[: rank - 1]):
-            self.say(saving, indent=_INDENT)
+        if problem.saves_usd:
+            saving = f"Estimated saving: {dollars(problem.saves_usd)}, net of what the fix costs."
+            overlap = " The recommendation below would save the same dollars another way."
+            self.say(saving + overlap * bool(result.recommendation.steps), indent=_INDENT)
 
     def compaction(self, problems: list[Problem]) -> None:
         times = counted(sum(each.calls for each in problems), "compaction")
         is_priced = any(each.lost_usd is not None for each in problems)
         cost = f", whose new history cost {_priced(problems)} to write" * is_priced
         self.say(f"\nNot counted as lost: {times}{cost}. That is a choice, and no fault.")
-
-    def losing_marker(self, it: LosingMarker) -> None:
-        place = it.place + (" (the last message)" if it.place.endswith("[-1]") else "")
-        lost = f"the price of {it.lost_tokens:,} tokens"
-        lost = lost if it.lost_usd is None else dollars(it.lost_usd)
-        self.say(f"\nYour marker at {place} loses money: {lost}", "bold")
-        self.say(
-            f"In {counted(it.calls, 'call')} to {it.model}, its write premiums came to that much "
-            "more than its reads saved. A miss may count the same dollars.",
-            indent=_INDENT,
-        )
-        self.say("Fix: Remove it, or set replace_markers = true.", "cyan", _INDENT)
 
     def diff(self, excerpt: Excerpt) -> None:
         self._lines(excerpt)
@@ -252,20 +231,6 @@ def _by_cause(problems: list[Problem]) -> str:
     )
 
 
-def _saving(problem: Problem, earlier: list[Problem]) -> str | None:
-    if problem.saves_usd is None:
-        return None
-    if not problem.saves_usd:
-        return "Estimated saving: none, as the writes would cost as much."
-    same = problem.settings, problem.hints, problem.saves_usd
-    for rank, other in enumerate(earlier if problem.settings or problem.hints else (), 1):
-        if (other.settings, other.hints, other.saves_usd) == same:
-            return f"Its saving is counted under {rank}."
-    more = problem.by_hand_usd is not None and problem.by_hand_usd > problem.saves_usd * _MUCH_MORE
-    by_hand = f" By hand, about {dollars(problem.by_hand_usd)}." * more
-    return f"Estimated saving: {dollars(problem.saves_usd)}, net of what the fix costs.{by_hand}"
-
-
 def _other(at: Excerpt | Span) -> str:
     return _spot(at) + (f" ({KINDS[at.kind]})" if at.kind in KINDS else "")
 
@@ -304,14 +269,3 @@ def finding_line(finding: Finding) -> str:
         f"{calls} sent about {tokens} in a part that this provider never caches, such as "
         "`instructions`. Send that text as the first message."
     )
-
-
-def _advice(result: Explanation) -> list[str]:
-    if (advice := result.stabilize) is None:
-        tried = result.costs and (result.problems or result.templates)
-        return ["stabilize = true was tried, and saves under 1% here."] if tried else []
-    if advice.share is None or any("stabilize" in each.settings for each in result.problems):
-        return []  # a problem's fix has said it
-    usd = "" if advice.usd is None else f" ({dollars(advice.usd)})"
-    saves = f"simulated, it cuts the input by {percent(advice.share)}{usd}"
-    return [f"Set stabilize = {json.dumps(advice.setting)}: {saves}."]

@@ -79,8 +79,10 @@ def report(
     from keepwarm.ledger.totals import Selection, summarize
     from keepwarm.runtime.config import load_settings
     from keepwarm.runtime.recording import ledger_to_read
+    from keepwarm.tools.recommending import recommend
 
-    ledger = ledger_to_read(load_settings(config), "no ledger is kept to report from.")
+    settings = load_settings(config)
+    ledger = ledger_to_read(settings, "no ledger is kept to report from.")
     selection = Selection(
         since=start, until=end, session=session, model=model, tenant=tenant, label=label
     )
@@ -94,14 +96,17 @@ def report(
     simulated, compared = summary.totals.simulated, None
     if middle is not None:
         compared = periods.compare(ledger, selection, middle, simulated=simulated)
+    advice = recommend(ledger, selection, settings, simulated=simulated)
     if as_json:
         more = {"comparison": compared and _periods_as_data(compared), "notes": [ESTIMATE]}
-        print_json(_as_data(summary, by.value) | more)
+        print_json({"recommendation": advice} | _as_data(summary, by.value) | more)
     else:
+        from keepwarm.cli.advice_view import show_recommendation
         from keepwarm.cli.report_view import point_at_explain, show
 
         show(summary, by.value, selection, ledger, compared)
         point_at_explain(ledger, selection, simulated=simulated)
+        show_recommendation(advice)
 
 
 def parse_since(text: str, now: float, option: str = "--since") -> float:

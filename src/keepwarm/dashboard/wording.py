@@ -18,7 +18,6 @@ from keepwarm.cli.report_words import (
 )
 from keepwarm.ledger.totals import Totals
 from keepwarm.ledger.views import Call
-from keepwarm.tools.explain.replayed import may_need_replay
 
 _UNSEEN = ("Cc", "Cf", "Cs", "Zl", "Zp")  # controls, formatting, half characters and line breaks
 _JOINS = re.compile("[\u200c\u200d\U000e0020-\U000e007f]")  # as in emoji, flags and Persian
@@ -59,5 +58,5 @@ FILTERS = {
     "finding": finding_line,
     **{each.__name__: each for each in (as_typed, duration, moment, number, outcome)},
     **{each.__name__: each for each in (cost_heading, cost_label, coverage, headline, outlook)},
-    **{each.__name__: each for each in (dollars, may_need_replay, percent, projected)},
+    **{each.__name__: each for each in (dollars, percent, projected)},
 }

@@ -1,6 +1,5 @@
 """From the third value to the record: the bill, and what it would have been in other worlds."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
 
@@ -14,7 +13,6 @@ from keepwarm.cache.tree import World
 from keepwarm.engine.diagnosing import Compared, miss_of
 from keepwarm.engine.edits import Planned
 from keepwarm.engine.services import Services
-from keepwarm.formats.base import REQUEST_MARKER_PATH
 from keepwarm.formats.blocks import format_path
 from keepwarm.formats.reader import Keyed
 from keepwarm.formats.reply import Counts, Reply, Usage, stated_cost
@@ -274,6 +272,15 @@ def _model(
     return checked(lesson, decision, usage, list(counted.values()))
 
 
+def projected_in(
+    services: Services, answered: Answered, real: Record, own: Usage
+) -> tuple[Record, Billed]:
+    """A call that another engine made, as this one sees it in shadow. `own` is its baseline."""
+    planned, record = answered.planned, replace(real, wrote={}, projected_ping_cost=None)
+    assert planned.decision is not None
+    return record, _model(services, planned, planned.decision, record, own)
+
+
 def _read_up_to_note(planned: Planned, own: Option, modelled: Usage, usage: Usage) -> Usage:
     """An automatic cache would have read as far as the first line that `stabilize` moved."""
     if planned.note is None or not own.bill.is_free:
@@ -341,7 +348,6 @@ def own_markers(
     return replace(
         own,
         caller=(decision.question.caller.tools, decision.question.caller.opening),
-        gains=_gains(planned, decision, usage),
         sent=None if sent == own else sent,
         prefixes=tuple((layout.ids[at] & _NAME, tokens[at], *_block(layout, at)) for at in ends),
     )
@@ -379,55 +385,3 @@ def _block(layout: Layout, index: int) -> tuple[str, int]:
         position = index - layout.messages.start + 1
     # Any other role is the caller's own text.
     return "assistant" if block.role == "assistant" else "user", position
-
-
-def _gains(planned: Planned, decision: Decision, usage: Usage) -> dict[str, int]:
-    """What each of the caller's markers gained or lost, by its place, in tokens of plain input.
-
-    A marker answers for the tokens between it and the marker before. Reading them gains, and
-    writing them loses the premium.
-    """
-    layout, billed = planned.layout, decision.real.bill
-    theirs = {marker.index for marker in layout.theirs.markers}
-    if not theirs or billed.is_free or planned.parsed.relayed:
-        return {}
-    markers = [m for m in planned.marking.markers if m.index in billed.kept]
-    markers += (m for m in billed.writes if m not in markers)
-    read, cached = usage.cache_read, usage.cache_read + usage.cache_write
-    moving = _moving_from(planned)
-    gains: dict[str, int] = defaultdict(int)
-    start, gain = 0, 0.0
-    for mark in markers:
-        # Estimates give way to the reported counts, where those say the same thing.
-        end = layout.tokens(mark.index) * usage.total_input // layout.total
-        end = read if read and mark.index == billed.read else end
-        end = cached if mark is markers[-1] else min(max(end, start), cached)
-        hit = min(max(read - start, 0), end - start)
-        gain += hit * (1 - layout.rules.read) + (end - start - hit) * (1 - mark.lifetime.write)
-        start = end
-        if mark.index in theirs:
-            gains[_place(planned, mark.index, moving)] += round(gain)
-        # What keepwarm's marker reads of a history, the caller's wrote on an earlier turn.
-        if mark.index in theirs or mark.index < moving:
-            gain = 0.0
-    return dict(gains)
-
-
-def _moving_from(planned: Planned) -> int:
-    """The first block at which a marker is taken to move along with its conversation."""
-    layout = planned.layout
-    stop = len(layout.blocks)
-    if planned.parsed.found_at is not None:
-        stop = next((at for at in layout.messages if layout.blocks[at].role == "assistant"), stop)
-    last = layout.markable_before(stop, layout.messages.start)
-    return layout.messages.start if last is None else last
-
-
-def _place(planned: Planned, index: int, moving: int) -> str:
-    """Markers that move read what each other wrote, so they count as one."""
-    dialect, request = planned.parsed.dialect, planned.layout.request
-    if index < moving:
-        return format_path(dialect.path(request, index))
-    if dialect.request_marker(request.document) is not None:
-        return format_path(REQUEST_MARKER_PATH)
-    return format_path((dialect.turns_field, -1))

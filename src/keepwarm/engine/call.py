@@ -45,6 +45,8 @@ def begin(services: Services, incoming: Incoming, kind: Literal["call", "warm"] 
                 if services.settings.keep_alive:
                     call.may_ping = not parsed.subscription
                     services.memory.latest[parsed.conversation.id] = call
+                if services.overhear and kind == "call":
+                    services.overhear(parsed)
                 return call
     except Exception as error:
         services.notices.fault("A request was sent as it came, and not metered", error)
@@ -166,6 +168,8 @@ class Call:
                 if planned.decision is not None and planned.parsed.kind == "call":
                     with memory.lock:
                         self.compared = accept(self._services, planned)
+                    if overhear := self._services.overhear:
+                        overhear((planned.parsed.id, float(self._services.clock())))
                 self._soon(partial(self._learn_from_request, planned))
                 # `body` has the edits. A second copy of a large prompt would last the whole reply.
                 self.planned = replace(planned, document=planned.parsed.document)
@@ -248,6 +252,8 @@ class Call:
             self._finish_background(answered, record)
         elif self._close(planned.parsed, record) and self._replacement is None:
             services.publish(record)
+            if services.overhear and planned.parsed.kind == "call":
+                services.overhear((answered, record))
         return record
 
     def _close(self, parsed: Parsed, record: Record) -> bool:

@@ -41,7 +41,7 @@ def parse(services: Services, incoming: Incoming) -> Parsed | None:
         services.notices.once("A request that is not plain JSON was sent as it came.")
     else:
         try:
-            return _read_prompt(services.memory, parsed, parsed.document)
+            return read_prompt(services.memory, parsed, parsed.document)
         except Exception as error:
             services.notices.fault("A request was sent without cache metadata", error)
     return replace(parsed, editable=False, flags=(*parsed.flags, Flag.UNREAD))
@@ -121,7 +121,7 @@ def _share_in(headers: dict[str, str]) -> float:
         return 0.0
 
 
-def _read_prompt(memory: Memory, parsed: Parsed, document: Document) -> Parsed:
+def read_prompt(memory: Memory, parsed: Parsed, document: Document) -> Parsed:
     if parsed.dialect.in_thread(document):
         parsed = replace(parsed, in_thread=True)
     if (previous := parsed.dialect.continues(document)) is not None:

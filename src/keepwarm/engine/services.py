@@ -1,6 +1,7 @@
 """What the calls of one engine share."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from keepwarm.accounting.counters import Counters, MemoryCounters
 from keepwarm.accounting.prices import PriceBook
@@ -38,6 +39,8 @@ class Services:
         # Give the ledger a row that a later one completes, and ask it for such a row.
         self.hold_place: Callable[[Record], None] = lambda _: None
         self.find_row: Callable[[str], Record | None] = lambda _: None
+        # Told of each call as it begins, is accepted and is finished: see `runtime/ladder.py`.
+        self.overhear: Callable[[Any], None] | None = None
         if settings.keep_alive:
             with memory.lock:
                 memory.pinging.add(self.keep_alive)

@@ -15,6 +15,7 @@ from sqlalchemy import (
     Executable,
     NullPool,
     Table,
+    bindparam,
     create_engine,
     inspect,
     select,
@@ -161,6 +162,7 @@ class Ledger:
                         if fault := self._try_insert(connection, [columns]):
                             skip(fault)
                 _join_halves(connection, ready)
+                _add_step_savings(connection, ready)
                 touched.store(connection, self._database.insert)
                 if wanted := still_wanted():
                     connection.commit()
@@ -252,6 +254,14 @@ def _join_halves(connection: Connection, rows: Sequence[dict[str, Any]]) -> None
             half = {name: row[name] for name in row if (name in _FIRST_HALF) == is_first}
             other = ~_IS_PENDING if is_first else _IS_PENDING
             connection.execute(update(calls).where(calls.c.id == row["id"], other).values(half))
+
+
+def _add_step_savings(connection: Connection, rows: Sequence[dict[str, Any]]) -> None:
+    """They come after their call's row, in a copy of it that is refused as a repeat."""
+    late = [{"call": row["id"], "saved": row["step_savings"]} for row in rows]
+    if late := [each for each in late if each["saved"] is not None]:
+        change = update(calls).where(calls.c.id == bindparam("call"))
+        connection.execute(change.values(step_savings=bindparam("saved")), late)
 
 
 def longest_lifetime(names: Iterable[str]) -> float:

@@ -1,6 +1,5 @@
 """What the ledger knows of misses, and of the other ways in which caching went to waste."""
 
-from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any, Literal, Protocol
 
@@ -13,7 +12,7 @@ from keepwarm.ledger.database import Ledger
 from keepwarm.ledger.schema import PROBLEM, Trait, calls, reads, to_dollars, writes
 from keepwarm.ledger.selection import Selection, hourly, within
 from keepwarm.ledger.totals import whole_sum
-from keepwarm.misses.savings import Part
+from keepwarm.misses.problems import Part
 
 Waste = Literal["unread_writes", "shorter_lifetime", "uncacheable"]
 # Those that a diff of two requests can show.
@@ -123,8 +122,7 @@ def rows_of(loss: Loss) -> list[ColumnElement[bool]]:
     return [*same, c.model.in_(loss.models), c.simulated == loss.simulated]
 
 
-def parts_of(ledger: Ledger, selection: Selection, loss: Loss, pauses: Iterable[int]) -> list[Part]:
-    """`pauses` are the lengths, in seconds, at which misses are told apart."""
+def parts_of(ledger: Ledger, selection: Selection, loss: Loss) -> list[Part]:
     c = calls.c
     money = ("miss_tokens", "miss_cost_micro", "miss_cost_femto")
     rows = (
@@ -132,21 +130,19 @@ def parts_of(ledger: Ledger, selection: Selection, loss: Loss, pauses: Iterable[
             c.model,
             c.miss_fix,
             case((c.traits.op("&")(int(Trait.IMPORTED)) != 0, c.account)).label("agent"),
-            case(*((c.miss_gap <= each, each) for each in sorted(pauses))).label("pause"),
-            *(c[name] for name in ("miss_gap", "at", *money)),
+            *(c[name] for name in ("at", *money)),
         )
         .where(*rows_of(loss), *within(calls, selection))
         .subquery()
         .c
     )
-    keys, sums = list(rows)[:4], (whole_sum(rows[name]) for name in money)
+    keys, sums = list(rows)[:3], (whole_sum(rows[name]) for name in money)
     counts = func.count(), func.count(rows.miss_cost_micro)
-    query = select(*keys, func.max(rows.miss_gap), func.max(rows.at), *counts, *sums)
+    query = select(*keys, func.max(rows.at), *counts, *sums)
     return [
         Part(
             model=model,
             fix=fix or "",
-            gap=gap,
             calls=count,
             lost_tokens=tokens,
             lost_usd=to_dollars(micro, femto) if priced else None,
@@ -154,7 +150,7 @@ def parts_of(ledger: Ledger, selection: Selection, loss: Loss, pauses: Iterable[
             agent=agent,
             last_at=at,
         )
-        for model, fix, agent, _, gap, at, count, priced, tokens, micro, femto in ledger.fetch(
+        for model, fix, agent, at, count, priced, tokens, micro, femto in ledger.fetch(
             query.group_by(*keys)
         )
     ]

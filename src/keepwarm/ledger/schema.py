@@ -31,7 +31,10 @@ MONEY_PARTS = ("micro", "femto")
 SUMMED = (*TOKENS, *(f"{name}_{part}" for name in MONEY for part in MONEY_PARTS))
 SUM_KEYS = ("session", "hour", "day", "model", "tenant", "label", "site", "traits")
 _MAX_SECONDS = 6e10
-_JSON = ("flags", "markers", "raw_usage", "cache_write_by_ttl", "own_markers", "miss_spans")
+_JSON = (
+    *("flags", "markers", "raw_usage", "cache_write_by_ttl", "own_markers", "miss_spans"),
+    "step_savings",
+)
 PROBLEM = ("miss_cause", "miss_place", "miss_kind", "model", "simulated")
 _LOST = ("miss_tokens", "miss_cost_micro", "miss_cost_femto")
 _PING = ("hour", "day", "model", "tenant", "traits", "cost_micro", "cost_femto")
@@ -67,6 +70,7 @@ class Trait(IntFlag):
     STOOD_DOWN_UNREAD = auto()
     STOOD_DOWN_LOSSES = auto()
     STOOD_DOWN_RISK = auto()
+    BATCH = auto()  # rows from before schema 3 lack it
 
 
 # A trait that has the name of a flag is held by the rows with that flag.
@@ -106,6 +110,7 @@ calls = Table(
     Index("keepwarm_calls_by_session", "session", "at"),
     _partial_index("by_turn", "conversation", "at", where="kind = 'call'"),
     _partial_index("by_ping", "at", "conversation", *_PING, where="kind = 'ping'"),
+    _partial_index("by_step", "at", where="step_savings IS NOT NULL"),
     _partial_index("by_miss", *PROBLEM, "at", "tenant", *_LOST, where="miss_cause IS NOT NULL"),
     *(_partial_index(f"by_{name}", *_FILTERS, name, where=f"{name} IS NOT NULL") for name in NOTED),
 )

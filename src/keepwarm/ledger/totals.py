@@ -129,6 +129,12 @@ def summarize(
     return summary
 
 
+def totals_having(ledger: Ledger, selection: Selection, held: int, lacked: int) -> Totals:
+    """Of the rows with all of some traits, and none of others."""
+    mask, parts = int(held | lacked), ledger.fetch(_sums(selection, None))
+    return _totals([part for part in parts if part[0] & mask == held])
+
+
 def totals_of_nothing() -> Totals:
     return _totals([])
 

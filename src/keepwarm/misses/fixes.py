@@ -1,7 +1,7 @@
 """What to do about each cause, as far as one miss can tell.
 
-One miss cannot tell whether a dearer write or a ping pays, so none is urged here. `keepwarm
-explain` prices those on the whole traffic.
+One miss cannot tell whether a dearer write or a ping pays, so none is urged here. The
+recommendation prices those on the whole traffic.
 """
 
 from keepwarm.accounting.miss import Cause, Change, Miss
@@ -27,7 +27,7 @@ LEARNED = (
     "it has a free slot."
 )
 TOO_LONG = "The pause was too long for any cache. Send such calls closer together, if you can."
-_PRICED = "`keepwarm explain` says whether that pays."
+_PRICED = "`keepwarm report` recommends the settings that pay."
 _BY_KIND = {
     Cause.SYSTEM_CHANGED: {
         Change.CLOCK: f"Move the clock to the newest message{_STABILIZE}.",

@@ -1,7 +1,7 @@
 """Misses with one cause, place and kind of change are one problem, with one fix."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 
 from msgspec import Struct
@@ -9,9 +9,7 @@ from msgspec import Struct
 from keepwarm.accounting.miss import Cause, Change, Miss, Span
 from keepwarm.misses.fixes import MOVED, REBUILT
 from keepwarm.misses.loss import total
-from keepwarm.misses.savings import Part, dearest_fix, recovered, weight
 from keepwarm.misses.texts import Excerpt
-from keepwarm.providers.rules import Rules
 
 _VAGUE = (Change.TRIMMING, Change.OTHER)  # one rebuilt text is now the one, now the other
 
@@ -27,14 +25,9 @@ class Problem(Struct, frozen=True, kw_only=True):
     unpriced: int
     agent: str | None = None  # whose log they were imported from
     fix: str
-    # An estimate, net of what the fix costs. For a setting it is of the whole traffic, so problems
-    # with one fix have one saving between them.
-    saves_usd: Decimal | None = None
-    by_hand_usd: Decimal | None = None  # where that is a setting's: what changing the prompt saves
-    # The fix as a program can apply it: keepwarm's settings, hints, or an agent's variables.
-    settings: dict[str, object] = {}
-    hints: dict[str, object] = {}
+    # Only where the fix is an agent's own variables, which no setting of keepwarm's replaces.
     environment: dict[str, str] = {}
+    saves_usd: Decimal | None = None  # an estimate, net of what they cost
     # The rest is of one example.
     example: str  # where to find it
     path: str | None
@@ -43,6 +36,32 @@ class Problem(Struct, frozen=True, kw_only=True):
     opening: str | None = None  # the prompt's first words
     excerpt: Excerpt | None = None
     spans: tuple[Span, ...] = ()
+
+
+class Part(Struct, frozen=True, kw_only=True):
+    """Those of a problem's misses that have one model and one fix."""
+
+    model: str
+    fix: str
+    calls: int = 1
+    lost_tokens: int
+    lost_usd: Decimal | None
+    unpriced: int = 0
+    agent: str | None = None  # whose log they were imported from
+    last_at: float = 0.0
+
+
+def weight(part: Part) -> tuple[Decimal, int]:
+    return part.lost_usd or Decimal(0), part.lost_tokens
+
+
+def dearest_fix(parts: Sequence[Part]) -> str:
+    """The one that most of the dollars call for; where none has a price, most of the tokens."""
+    usd, tokens = dict[str, Decimal](), Counter[str]()
+    for part in parts:
+        usd[part.fix] = usd.get(part.fix, Decimal(0)) + (part.lost_usd or 0)
+        tokens[part.fix] += part.lost_tokens
+    return max(usd, key=lambda fix: (usd[fix], tokens[fix]))
 
 
 class Occurrence(Struct, frozen=True):
@@ -60,11 +79,7 @@ class Occurrence(Struct, frozen=True):
     def part(self) -> Part:
         miss = self.miss
         return Part(
-            model=self.model,
-            fix=miss.fix,
-            gap=miss.gap,
-            lost_tokens=miss.lost_tokens,
-            lost_usd=miss.lost_usd,
+            model=self.model, fix=miss.fix, lost_tokens=miss.lost_tokens, lost_usd=miss.lost_usd
         )
 
     @property
@@ -73,14 +88,14 @@ class Occurrence(Struct, frozen=True):
         return self.miss.cause is Cause.HISTORY_CHANGED and shape == "moved"
 
 
-def problems_in(cases: Iterable[Occurrence], rules_of: Callable[[str], Rules]) -> Iterator[Problem]:
+def problems_in(cases: Iterable[Occurrence]) -> Iterator[Problem]:
     groups: dict[tuple[object, ...], list[Occurrence]] = defaultdict(list)
     for case in cases:
         miss = case.miss
         kind = None if case.moved or miss.kind in _VAGUE else miss.kind
         prompt = case.gist if miss.cause is Cause.BELOW_MINIMUM else None
         groups[miss.cause, case.place, kind, case.moved, prompt].append(case)
-    return (_problem(part, rules_of) for group in groups.values() for part in _by_culprit(group))
+    return (_problem(part) for group in groups.values() for part in _by_culprit(group))
 
 
 def _by_culprit(cases: list[Occurrence]) -> list[list[Occurrence]]:
@@ -93,7 +108,7 @@ def _by_culprit(cases: list[Occurrence]) -> list[list[Occurrence]]:
     return [[case for case, path in pairs if (path == culprit) is own] for own in (True, False)]
 
 
-def _problem(cases: list[Occurrence], rules_of: Callable[[str], Rules]) -> Problem:
+def _problem(cases: list[Occurrence]) -> Problem:
     parts = [case.part for case in cases]
     fix = dearest_fix(parts)
     worst = max((case for case in cases if case.miss.fix == fix), key=lambda c: weight(c.part))
@@ -120,7 +135,6 @@ def _problem(cases: list[Occurrence], rules_of: Callable[[str], Rules]) -> Probl
         lost_usd=total(case.miss.lost_usd for case in cases),
         unpriced=sum(case.miss.lost_usd is None for case in cases),
         fix=fix,
-        saves_usd=recovered(miss.cause, parts, rules_of),
         example=worst.where,
         path=excerpt.path if excerpt else miss.path,
         offset=excerpt.offset if excerpt else miss.offset,

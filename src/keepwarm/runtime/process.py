@@ -20,6 +20,7 @@ from keepwarm.settings import Budgets, Settings
 if TYPE_CHECKING:
     from keepwarm.accounting.record import Event, Subscriber
     from keepwarm.ledger.totals import Totals
+    from keepwarm.runtime.ladder import Heard, Store
     from keepwarm.runtime.sharing import Exchange
 
 log = logging.getLogger("keepwarm")
@@ -37,7 +38,7 @@ class Runtime:
         clock: Callable[[], float] = time.time,
         exchange: "Exchange | None" = None,
     ) -> None:
-        from keepwarm.runtime import outer, telemetry
+        from keepwarm.runtime import ladder, outer, telemetry
         from keepwarm.runtime.budget_stores import store_for
         from keepwarm.runtime.errands import keep_renewing
         from keepwarm.runtime.sharing import SharingEngine
@@ -64,11 +65,15 @@ class Runtime:
             self.engine.services.trace_context = telemetry.current_context
             self.engine.subscribe(telemetry.emit_span)
         self.engine.subscribe(self._publish)
+        if settings.prompt_cache != "off" and self._recorder.writer is not None:
+            self.engine.services.overhear = _overhearer(settings, self._recorder.writer.put)
+        self._pricer = ladder.pricer
         with _lock:
             _live.add(self)
 
     def flush(self, timeout: float = FLUSH_TIMEOUT) -> bool:
         """Write what was learned, and every finished call. False if the ledger lacks some."""
+        self._pricer.flush(timeout)
         self.engine.exchange.flush(timeout)
         return self._recorder.writer is None or self._recorder.writer.flush(timeout)
 
@@ -87,6 +92,8 @@ class Runtime:
             for key in [key for key, runtime in _shared.items() if runtime is self]:
                 del _shared[key]
                 _recent.pop(key, None)
+        self._pricer.flush()
+        self._pricer.routine.stop()
         if self._owns_exchange:
             self.engine.exchange.close()
         else:
@@ -104,6 +111,23 @@ class Runtime:
             except Exception as error:
                 # Only the type: the message is the subscriber's, and could hold anything.
                 log.warning("A subscriber raised %s.", type(error).__name__)
+
+
+def _overhearer(settings: Settings, store: "Store") -> Callable[["Heard"], None]:
+    """All that pricing the ladder adds to a call: a place in a queue, while that has room."""
+    from keepwarm.engine.values import Parsed
+    from keepwarm.runtime.ladder import LEAST_BYTES, WHEN_ON, pricer
+
+    def overhear(heard: "Heard") -> None:
+        pricer.heard_at, weight = time.monotonic(), 0
+        if pricer.room > 0:
+            if isinstance(heard, Parsed):
+                weight = max(len(heard.body), LEAST_BYTES) * (1 if heard.projects else WHEN_ON)
+            pricer.room -= weight
+            pricer.heard.append((settings, store, heard, weight))
+            pricer.routine.use()
+
+    return overhear
 
 
 def _new_exchange(settings: Settings, folder: Path, clock: Callable[[], float]) -> "Exchange":
@@ -156,8 +180,10 @@ def runtime_for(settings: Settings | None = None, base: Runtime | None = None) -
 
 def flush(timeout: float = FLUSH_TIMEOUT) -> bool:
     """Write what was learned, and every finished call, now. False if the ledger lacks some."""
+    from keepwarm.runtime.ladder import pricer
     from keepwarm.runtime.sharing import flush_exchanges
 
+    pricer.flush(timeout)
     flush_exchanges(timeout)
     return flush_all(timeout)
 

@@ -1,7 +1,10 @@
-"""Adds the call site, and the framework that the call went through. Older calls have neither."""
+"""Adds the call site, its framework, and what each step of the ladder would have saved.
+
+Older calls have none of them.
+"""
 
 from alembic.operations import Operations
-from sqlalchemy import Column, Text
+from sqlalchemy import Column, Text, text
 
 from keepwarm.ledger.migrations import triggers, v2_projection
 
@@ -12,3 +15,8 @@ def upgrade(op: Operations) -> None:
         op.add_column(table, Column("site", Text))
     op.add_column("keepwarm_calls", Column("framework", Text))
     triggers.install(op, ("model", "tenant", "label", "site"), v2_projection.SUMMED)
+    op.add_column("keepwarm_calls", Column("step_savings", Text))
+    only = text("step_savings IS NOT NULL")
+    op.create_index(
+        "keepwarm_calls_by_step", "keepwarm_calls", ["at"], sqlite_where=only, postgresql_where=only
+    )

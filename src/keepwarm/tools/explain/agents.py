@@ -14,7 +14,6 @@ from keepwarm.ledger.misses import latest
 from keepwarm.ledger.schema import calls
 from keepwarm.ledger.selection import Selection, within
 from keepwarm.misses.problems import Problem
-from keepwarm.misses.savings import in_micros
 from keepwarm.providers.rules import Rules
 from keepwarm.tools.importing.claude_code import AGENT
 
@@ -41,12 +40,12 @@ def with_lifetime(
             f"The {_LIFETIME} lifetime would cost more on every write, and save little or nothing."
         )
         why = why if net else "No lifetime would have prevented these misses."
-        return replace(problem, fix=f"{why} {_HABIT}", saves_usd=None)
+        return replace(problem, fix=f"{why} {_HABIT}")
     names = " and ".join(f"{name}={_LIFETIME}" for name in paying)
     return replace(
         problem,
         fix=f"Set {names} in Claude Code's environment (from 2.1.242).",
-        saves_usd=in_micros(Decimal(sum(paying.values()) / lost) * problem.lost_usd),
+        saves_usd=round(Decimal(sum(paying.values()) / lost) * problem.lost_usd, 6),
         environment=dict.fromkeys(paying, _LIFETIME),
     )
 

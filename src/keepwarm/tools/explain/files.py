@@ -13,7 +13,6 @@ from keepwarm.formats import DIALECTS
 from keepwarm.ledger.database import Touched
 from keepwarm.ledger.misses import TEXT_CAUSES, Finding
 from keepwarm.ledger.rows import place_of, to_row
-from keepwarm.misses.loss import input_cost
 from keepwarm.misses.problems import Occurrence, problems_in
 from keepwarm.misses.suspects import suspects_in
 from keepwarm.misses.templates import alike_as_one, find_templates
@@ -21,18 +20,15 @@ from keepwarm.misses.texts import Text, Unreadable, excerpt_of
 from keepwarm.providers.catalog import Catalog, rules_for
 from keepwarm.providers.rules import Control, Rules
 from keepwarm.settings import Settings
-from keepwarm.tools.explain import markers
-from keepwarm.tools.explain.explanation import Advice, Explanation
-from keepwarm.tools.explain.levers import Levers
-from keepwarm.tools.replay.compare import DEFAULTS, WORTH_A_CHANGE, Stage, Trials
+from keepwarm.tools.explain.explanation import Explanation
+from keepwarm.tools.recommending import recommend_for
 from keepwarm.tools.replay.logs import LoggedRequest, RequestLog
-from keepwarm.tools.replay.play import changed, out_of_shadow, play
+from keepwarm.tools.replay.play import changed, play
 from keepwarm.tools.replay.policies import PEERS, Cache
-from keepwarm.tools.replay.sources import Cost, from_requests
+from keepwarm.tools.replay.sources import Stage, Trials, from_requests
 from keepwarm.tools.replay.traffic import Traffic
 from keepwarm.tools.request_files import BadFile, Entry, read_requests
 
-_STABILIZE = {"keepwarm": False, "split": "split", "stabilize": True}  # for each of the costs
 _PEER = "LiteLLM"  # it marks the system prompt and the last message
 
 
@@ -50,22 +46,17 @@ def explain_files(
     calls, notes = log.in_order(), log.notes()
     result = Explanation(source="files", simulated=True, calls=len(calls), notes=notes)
     result.models = sorted({call.model for call in calls})
-    on = changed(out_of_shadow(settings), prompt_cache="auto", stabilize=False, keep_alive=False)
     records: list[Record] = []
     traffic, tick = Traffic([call.request for call in calls]), stage("Diagnosing", len(calls))
-    play(traffic, changed(on, prompt_cache="off"), tick, records.append)
+    play(
+        traffic,
+        changed(settings, prompt_cache="off", stabilize=False, keep_alive=False),
+        tick,
+        records.append,
+    )
     trials = Trials(from_requests(calls, settings, notes=[]), stage)
-    for each in trials.source.models:
-        each.price = _average_price([r for r in records if r.model == each.name]) or each.price
-    result.costs["as_sent"] = trials.cost("As sent", None)
-    for name, stabilize in _STABILIZE.items():
-        result.costs[name] = trials.cost(f"With {name}", changed(on, stabilize=stabilize))
-    result.stabilize = _advice(result.costs)
-    if not settings.replace_markers:
-        result.losing_markers = markers.losing_markers(markers.in_records(records))
-    if result.losing_markers:
-        replacing = changed(on, replace_markers=True)
-        result.costs["replace_markers"] = trials.cost("With replace_markers", replacing)
+    result.recommendation = recommend_for(trials, settings)
+    result.costs = {"as_sent": trials.cost("As sent", None), "keepwarm": trials.fully_on(settings)}
     unfixable: set[int] = set()
     for template, members in find_templates(map(LoggedRequest.text, calls), records):
         markers_add = _markers_add([calls[at] for at in members])
@@ -73,11 +64,7 @@ def explain_files(
         if template.fixed_tokens < template.minimum:
             unfixable.update(members)
     result.templates = alike_as_one(result.templates)
-    # The files show nothing of what the user's settings did, so each fix names all that it needs.
-    levers = Levers(trials, changed(settings, **DEFAULTS), is_on=False)
-    rules = {call.model: call.rules for call in calls}
-    problems = problems_in(_occurrences(calls, records, unfixable), rules.__getitem__)
-    result.rank(list(map(levers.priced, problems)))
+    result.rank(list(problems_in(_occurrences(calls, records, unfixable))))
     result.findings = list(_findings(records))
     unmarked = not any(record.usage and record.usage.cache_write for record in records)
     needs_markers = all(call.rules.control is Control.MARKERS for call in calls)
@@ -109,24 +96,6 @@ def _one_request(path: Path, entry: Entry, model: str | None, settings: Settings
         tokens = round(apart / rules.tokens.prose)
         result.findings.append(Finding(what="uncacheable", simulated=True, count=1, tokens=tokens))
     return result
-
-
-def _average_price(records: list[Record]) -> Decimal | None:
-    """Of a plain token. It takes in the higher price of long prompts."""
-    tokens = sum(record.usage.total_input for record in records if record.usage)
-    plain = input_cost(records, uncached=True)
-    return plain / tokens if plain and tokens else None
-
-
-def _advice(costs: dict[str, Cost]) -> Advice | None:
-    """Cutting changes less of what the model reads, so moving has to save more."""
-    plain = costs["keepwarm"]
-    moves = costs["stabilize"].share < costs["split"].share * (1 - WORTH_A_CHANGE)
-    repaired = costs["stabilize" if moves else "split"]
-    if repaired.share >= plain.share * (1 - WORTH_A_CHANGE):
-        return None
-    usd = plain.input_usd and repaired.input_usd and plain.input_usd - repaired.input_usd
-    return Advice(usd, 1 - repaired.share / plain.share, True if moves else "split")
 
 
 def _markers_add(calls: list[LoggedRequest]) -> float | None:

@@ -8,24 +8,18 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from keepwarm.accounting.miss import Cause, Change
+from keepwarm.accounting.miss import Cause
 from keepwarm.ledger import captures, misses
 from keepwarm.ledger.database import Ledger
 from keepwarm.ledger.totals import Selection
-from keepwarm.misses.fixes import without_stabilize
 from keepwarm.misses.loss import total
-from keepwarm.misses.problems import Problem
-from keepwarm.misses.savings import Part, dearest_fix, recovered, weight
+from keepwarm.misses.problems import Part, Problem, dearest_fix, weight
 from keepwarm.misses.texts import Excerpt, Text, Unreadable, excerpt_of
 from keepwarm.providers.catalog import Catalog, rules_for
 from keepwarm.providers.rules import Rules
 from keepwarm.settings import Settings
 from keepwarm.tools.explain.agents import with_lifetime
 from keepwarm.tools.request_files import compact
-
-# What an agent's user can prevent.
-_HABITS = (Cause.MODEL_CHANGED, Cause.TOOLS_CHANGED, Cause.SYSTEM_CHANGED, Cause.SETTINGS_CHANGED)
-_PER_CALL = (Change.CLOCK, Change.UUID, Change.COUNTER)
 
 
 def problems_of(
@@ -35,15 +29,11 @@ def problems_of(
     settings: Settings,
     captured: Path | None = None,
 ) -> list[Problem]:
-    """Dearest first: one for each agent's logs, and one for calls that keepwarm saw.
-
-    It plays no traffic, so it is quick, and leaves unpriced the fixes that would need that.
-    """
+    """Dearest first: one for each agent's logs, and one for calls that keepwarm saw."""
     catalog = Catalog(settings)
     rules_of = cache(lambda model: rules_for(catalog.resolve(model)[0]))
-    pauses = {each.seconds for model in loss.models for each in rules_of(model).lifetimes}
     by_agent: dict[str | None, list[Part]] = defaultdict(list)
-    for part in misses.parts_of(ledger, selection, loss, pauses):
+    for part in misses.parts_of(ledger, selection, loss):
         by_agent[part.agent].append(part)
     problems = []
     for agent, parts in by_agent.items():
@@ -51,29 +41,8 @@ def problems_of(
             continue
         if agent and loss.cause is Cause.EXPIRED:
             problem = with_lifetime(problem, ledger, selection, rules_of)
-        elif agent:  # its entries were paid for already, so keeping them costs nothing
-            problem = replace(
-                problem, saves_usd=problem.lost_usd if loss.cause in _HABITS else None
-            )
-        else:
-            saves = recovered(loss.cause, parts, rules_of)
-            problem = _with_setting(replace(problem, saves_usd=saves), settings)
         problems.append(problem)
     return sorted(problems, key=misses.dearest_first)
-
-
-def _with_setting(problem: Problem, settings: Settings) -> Problem:
-    """For the settings whose effect a replay of counts cannot show."""
-    if problem.saves_usd == 0:
-        return replace(problem, fix=without_stabilize(problem.fix))
-    drifts = problem.cause is Cause.SYSTEM_CHANGED and problem.kind in _PER_CALL
-    if drifts or problem.cause is Cause.TOOLS_REORDERED:
-        # A fix that does not name it was made with it on, so it did not help.
-        if settings.stabilize is not True and without_stabilize(problem.fix) != problem.fix:
-            return replace(problem, settings={"stabilize": True})
-    elif problem.cause is Cause.CONCURRENT and not settings.hold_parallel:
-        return replace(problem, settings={"hold_parallel": True})
-    return problem
 
 
 def _problem(

@@ -1,6 +1,6 @@
 """Traffic sent to the simulator on a virtual clock, through the real engine or as it is."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
@@ -90,11 +90,10 @@ def play(
     settings: Settings | None,
     tick: Tick = lambda: None,
     keep: Callable[[Record], object] = lambda record: None,
-    hints: Mapping[str, str] = {},
 ) -> Outcome:
     """With no settings, keepwarm is left out. The engine starts with nothing learned.
 
-    `keep` is given the record of each request, and not of pings. `hints` are headers for each.
+    `keep` is given the record of each request, and not of pings.
     """
     clock = VirtualClock()
     offset = clock() - (traffic.requests[0].at if traffic.requests else 0)
@@ -118,7 +117,7 @@ def play(
         if engine is None:
             reply = simulator.respond(request.url, HEADERS, request.body)
         else:
-            call = engine.prepare(request.url, {**HEADERS, **hints}, request.body)
+            call = engine.prepare(request.url, HEADERS, request.body)
             reply, record = send(call, simulator)
             keep(record)
         if (bill := reply.bill) is None:

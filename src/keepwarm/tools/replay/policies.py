@@ -86,16 +86,14 @@ def _add(outcome: Outcome, option: Option) -> None:
 # keepwarm
 
 
-def planned(
-    calls: Iterable[Call], settings: Settings, lifetime: str, cap: float, *, hinted: bool = False
-) -> Outcome:
+def planned(calls: Iterable[Call], settings: Settings, lifetime: str, cap: float) -> Outcome:
     """The planner starts with nothing learned, and projects the calls as it does in shadow.
 
     `lifetime` is the `prompt_cache_ttl` in force, and `cap` what a day's pings may cost in tokens.
     """
     planner, outcome = Planner(), Outcome()
     for call in calls:
-        question = _question(call, settings, lifetime, hinted)
+        question = _question(call, settings, lifetime)
         at, caller = call.at, call.caller
         if call.found:
             left = call.layout.ids[call.read], _lasting(call.found, question.limits.lifetimes[0])
@@ -103,7 +101,7 @@ def planned(
         decision = planner.decide(question)
         own, ours = decision.options[World.OWN], decision.options[World.PROJECTED]
         planner.learn_accepted(accepted(decision, reliability=1, cap=cap), is_mine=True)
-        costs = {} if hinted else {World.PROJECTED: (own.cost, ours.cost)}
+        costs = {World.PROJECTED: (own.cost, ours.cost)}
         planner.learn_billed(Billed(at, caller, own.layout.total, costs))
         _add(outcome, ours)
     if settings.keep_alive:  # the pings after the last turn are wasted, and paid for
@@ -113,7 +111,7 @@ def planned(
     return outcome
 
 
-def _question(call: Call, settings: Settings, lifetime: str, hinted: bool) -> Question:
+def _question(call: Call, settings: Settings, lifetime: str) -> Question:
     layout, theirs, rules = call.layout, call.layout.theirs, call.layout.rules
     if settings.replace_markers and theirs.markers:
         layout = copy(layout)
@@ -122,7 +120,6 @@ def _question(call: Call, settings: Settings, lifetime: str, hinted: bool) -> Qu
     limits = Limits(
         lifetimes=rules.lifetimes if lifetime == "auto" else (rules.lifetime(lifetime),),
         may_retime=settings.retime_markers and rules.control is not Control.BREAKPOINTS,
-        is_whole=hinted,
         hinted=tuple(marker.index for marker in theirs.markers if layout is not call.layout),
         ping_for=settings.keep_alive_idle_seconds if settings.keep_alive else 0,
     )
@@ -135,7 +132,6 @@ def _question(call: Call, settings: Settings, lifetime: str, hinted: bool) -> Qu
         limits=limits,
         is_on=False,
         projects=True,
-        is_bet=hinted,
     )
 
 

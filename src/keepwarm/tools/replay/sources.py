@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path
 
@@ -14,12 +14,13 @@ from keepwarm.errors import KeepwarmError
 from keepwarm.ledger.location import Database
 from keepwarm.providers.catalog import Catalog
 from keepwarm.providers.rules import Rules
+from keepwarm.runtime.ladder import Step
 from keepwarm.settings import Settings
 from keepwarm.simulator.requests import has_markers, home_url, rules_at, usual_dialect
 from keepwarm.tools.replay.logs import LoggedRequest, RequestLog
 from keepwarm.tools.replay.outlines import Call, calls_of
-from keepwarm.tools.replay.play import Outcome, Tick, play
-from keepwarm.tools.replay.policies import Cache, as_written, planned, with_found_entries
+from keepwarm.tools.replay.play import Outcome, Tick, changed, out_of_shadow, play
+from keepwarm.tools.replay.policies import Cache, as_billed, as_written, planned, with_found_entries
 from keepwarm.tools.replay.rows import Row, read_ledger, read_trace
 from keepwarm.tools.replay.traffic import Traffic
 from keepwarm.tools.request_files import entry_from, read_objects
@@ -30,6 +31,8 @@ _TRACE_NOTES = (
     "model, as they are taken to share their openings.",
     "Sessions that count time from 0 are played one a day.",
 )
+
+Stage = Callable[[str, int], Tick]  # a name and a number of requests; call the result after each
 
 
 class Model(Struct):
@@ -59,18 +62,15 @@ class Model(Struct):
                 yield call
                 tick()
 
-    def play(self, settings: Settings | None, tick: Tick, *, hinted: bool = False) -> Outcome:
+    def play(self, settings: Settings | None, tick: Tick) -> Outcome:
         """With no settings, keepwarm is left out. Only text needs the engine and the simulator."""
         if self.requests:
-            traffic = Traffic([each.request for each in self.requests])
-            return play(
-                traffic, settings, tick, hints={"x-keepwarm-cache": "true"} if hinted else {}
-            )
+            return play(Traffic([each.request for each in self.requests]), settings, tick)
         if settings is not None:
             endpoint = Catalog(settings).endpoint(self.url, usual_dialect(self.name))
             cap = float(settings.keep_alive_daily_usd) / float(self.price) if self.price else 0
             if endpoint.edits:
-                return planned(self.calls(tick), settings, endpoint.ttl, cap, hinted=hinted)
+                return planned(self.calls(tick), settings, endpoint.ttl, cap)
         cache = Cache(as_written)
         for call in self.calls(tick):
             cache.send(call)
@@ -97,6 +97,54 @@ class Source(Struct):
     @property
     def has_text(self) -> bool:
         return bool(self.models[0].requests)
+
+    def can_try(self, step: Step) -> bool:
+        """Whether playing it with that step could come out differently."""
+        if step.needs_overlap or (step.needs_text and not self.has_text):
+            return False
+        return any(step.can_help(model.rules, self.marked) for model in self.models)
+
+
+class Trials:
+    """What a source costs under any settings. Each set of them is played only once."""
+
+    def __init__(self, source: Source, stage: Stage = lambda name, count: lambda: None) -> None:
+        self.source, self.stage = source, stage
+        self.count = sum(model.count for model in source.models)
+        self._played: dict[str, list[Outcome]] = {}
+
+    def cost(self, name: str, settings: Settings | None) -> Cost:
+        """With no settings, keepwarm is left out. `name` labels the progress bar."""
+        return self.total(self.outcomes(name, settings))
+
+    def fully_on(self, settings: Settings) -> Cost:
+        return self.cost("Trying settings", changed(out_of_shadow(settings), prompt_cache="auto"))
+
+    def as_billed(self) -> Cost:
+        """With the markers and pings that really went."""
+        caches = [Cache(as_billed) for _ in self.source.models]
+        for cache, model in zip(caches, self.source.models, strict=True):
+            for call in model.billed:
+                cache.send(call)
+        return self.total([cache.outcome for cache in caches])
+
+    def outcomes(self, name: str, settings: Settings | None) -> list[Outcome]:
+        if (key := repr(settings)) not in self._played:
+            tick = self.stage(name, self.count)
+            self._played[key] = [model.play(settings, tick) for model in self.source.models]
+        return self._played[key]
+
+    def total(self, outcomes: Sequence[Outcome]) -> Cost:
+        """Of one outcome for each model, weighed by its price."""
+        whole, cost, uncached = Outcome(), 0.0, 0.0
+        for model, outcome in zip(self.source.models, outcomes, strict=True):
+            whole.add(outcome.tokens, outcome.read, outcome.units)
+            whole.pings += outcome.pings
+            price = 1.0 if model.price is None else float(model.price)
+            cost += outcome.units * price
+            uncached += outcome.tokens * price
+        usd = None if self.source.models[0].price is None else Decimal(f"{cost:.6f}")
+        return Cost(cost / uncached if uncached else whole.share, usd, whole.hit_rate, whole.pings)
 
 
 def from_files(paths: Sequence[Path], model: str | None, settings: Settings, tick: Tick) -> Source:

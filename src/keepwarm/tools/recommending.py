@@ -1,0 +1,219 @@
+"""The one recommendation: which settings to change, and what each would save.
+
+`report`, `explain`, `replay` and the dashboard all show it. Each step of the ladder is priced on
+top of those below it, so the savings add up.
+"""
+
+import shlex
+from collections import defaultdict
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import TYPE_CHECKING
+
+from msgspec import Struct, json
+from msgspec.structs import replace
+from sqlalchemy import ColumnElement, select
+
+from keepwarm.errors import KeepwarmError
+from keepwarm.ledger.database import Ledger
+from keepwarm.ledger.location import Database
+from keepwarm.ledger.misses import count_calls, latest
+from keepwarm.ledger.schema import Trait, calls
+from keepwarm.ledger.selection import Selection, within
+from keepwarm.ledger.totals import totals_having
+from keepwarm.ledger.verdict import ENOUGH_CALLS
+from keepwarm.runtime.ladder import STEPS, rungs, switches
+from keepwarm.settings import Settings
+
+if TYPE_CHECKING:
+    from keepwarm.tools.replay.sources import Cost, Trials
+
+WORTH_A_CHANGE = 0.01  # of what was paid for input
+FAR_FROM_THE_BILL = 0.25  # likewise
+# The latest calls stand for all, so that a ledger of any size has its answer within a second.
+PRICED_CALLS = 10_000
+REPLAYED_CALLS = 300
+_LATELY = 100  # calls, which show whether keepwarm is in use now
+
+_ON = "add cache markers and routing keys, which the model cannot see"
+_OFF = "only count calls, since its changes cost more than they save here"
+_ROUGH = f"Settings were tried on the latest {REPLAYED_CALLS} calls, so their savings are rough."
+_NO_TEXT = "Settings that edit text or delay calls are priced only on new calls, in shadow or on."
+_IMPORTED = (
+    "Dollars are at API prices. Settings reach an agent only if you start it with `keepwarm run`, "
+    "and a subscription is never pinged."
+)
+_DOUBT = (
+    "No setting is recommended, since keepwarm's estimates are too far from what the provider "
+    "billed. `keepwarm probe` tests the provider's cache."
+)
+
+
+class Change(Struct, frozen=True):
+    settings: dict[str, object]
+    saves_usd: Decimal  # on top of the changes before it
+    lets: str  # what keepwarm may then do
+    commands: list[str]
+
+
+class Recommendation(Struct, frozen=True):
+    """All its dollars are estimates, over the calls shown and against what was paid for them."""
+
+    settings: dict[str, object] = {}  # of all the steps; empty for "change nothing"
+    saves_usd: Decimal = Decimal(0)
+    steps: list[Change] = []
+    input_usd: Decimal | None = None  # what was paid; None where there is no advice to give
+    notes: list[str] = []
+
+
+class _Prices(Struct, frozen=True):
+    """What a change would take off the bill for input, in dollars."""
+
+    steps: dict[str, float]  # each on top of all that are below it, with keepwarm fully on
+    switches: list[str]  # see `ladder.switches`
+    on: float = 0  # switching fully on
+    off: float = 0
+    error: float = 0  # how far the model of the cache is from the bill
+
+
+def recommend(
+    location: Database, selection: Selection, settings: Settings, *, simulated: bool | None = None
+) -> Recommendation:
+    """By default for the real calls; or for the simulated ones, if there are no others."""
+    ledger = Ledger.at(location)
+    if simulated is None:
+        simulated = False not in count_calls(ledger, selection)
+    held = Trait.SIMULATED if simulated else Trait(0)
+    lacked = (Trait.SIMULATED & ~held) | Trait.NO_COST | Trait.NO_OUTPUT_COST | Trait.BATCH
+    query = select(calls.c.traits).where(_having(held, lacked | Trait.UPKEEP))
+    query = query.where(*within(calls, selection)).order_by(calls.c.at.desc()).limit(_LATELY)
+    projected = [traits for (traits,) in ledger.fetch(query) if traits & Trait.PROJECTED]
+    # A projection saw the text, so it knows better than a replay. The two are never mixed.
+    if projected:
+        held |= Trait.PROJECTED
+    else:
+        lacked |= Trait.PROJECTED
+    totals, only = totals_having(ledger, selection, held, lacked), _having(held, lacked)
+    if not (totals.input_cost and totals.uncached_input_cost):
+        return Recommendation()
+    paid, notes = float(totals.input_cost), list[str]()
+    prices = _priced_live(ledger, selection, only, float(totals.uncached_input_cost))
+    if prices is None:
+        sample = latest(ledger, selection, REPLAYED_CALLS, only)
+        if (prices := _replayed(ledger, sample, only, paid, settings)) is None:
+            return Recommendation()
+        if projected and not projected[0] & Trait.SHADOW:
+            prices = replace(prices, switches=switches(settings))
+        notes = [_ROUGH] * (totals.calls > REPLAYED_CALLS) + [_NO_TEXT]
+    if projected:
+        off = -float(totals.added_by_keepwarm or 0)
+        on, error = off + float(totals.projected_saving or 0), float(totals.model_error or 0)
+        prices = replace(prices, on=on, off=off, error=error)
+    if totals.calls < ENOUGH_CALLS:
+        notes.append(f"This rests on fewer than {ENOUGH_CALLS} calls, so it may change.")
+    if totals.imported:
+        notes.append(_IMPORTED)
+    return _advise(paid, prices, settings, notes)
+
+
+def recommend_for(trials: "Trials", settings: Settings) -> Recommendation:
+    """For traffic that has no bill. The savings are against the requests as they were sent."""
+    if not (sent := trials.cost("Without keepwarm", None).input_usd):
+        return Recommendation()
+    on = float(sent) - _usd_of(trials.fully_on(settings))
+    prices = _Prices(_steps_played(trials, settings, 1), ["prompt_cache"], on)
+    return _advise(float(sent), prices, settings, [])
+
+
+def _advise(paid: float, prices: _Prices, settings: Settings, notes: list[str]) -> Recommendation:
+    worth, steps = paid * WORTH_A_CHANGE, []
+    saved, passed_over = prices.on, 0.0
+    for step in STEPS:
+        # A step that only wins back what one below it lost is no gain.
+        saving = min(prices.steps.get(step.name, 0) + min(passed_over, 0), paid - saved)
+        if saving > worth:
+            steps.append(_change({step.setting: step.value}, saving, step.lets))
+            saved, passed_over = saved + saving, 0
+        else:
+            passed_over += prices.steps.get(step.name, 0)
+    gain = saved if prices.switches else saved - prices.on
+    if prices.off - saved > worth and settings.prompt_cache != "off":
+        gain, steps = prices.off - saved, [_change({"prompt_cache": "off"}, prices.off, _OFF)]
+    elif prices.switches:
+        on = {key: 1.0 if key == "rollout" else "auto" for key in prices.switches}
+        steps = [_change(on, prices.on, _ON), *steps] if gain > worth else []
+    if prices.error > paid * FAR_FROM_THE_BILL or (steps and prices.error >= gain):
+        return Recommendation(notes=[_DOUBT])
+    chosen = {key: value for step in steps for key, value in step.settings.items()}
+    saves = sum((step.saves_usd for step in steps), Decimal(0))
+    return Recommendation(chosen, saves, steps, _usd(paid), notes)
+
+
+def _change(settings: Mapping[str, object], saves: float, lets: str) -> Change:
+    words = ([key, str(value).lower()] for key, value in settings.items())
+    commands = [shlex.join(["keepwarm", "config", "set", *each]) for each in words]
+    return Change(dict(settings), _usd(saves), lets, commands)
+
+
+def _usd(amount: float) -> Decimal:
+    return Decimal(f"{amount:z.6f}")
+
+
+def _having(held: Trait, lacked: Trait) -> ColumnElement[bool]:
+    return calls.c.traits.bitwise_and(int(held | lacked)) == int(held)
+
+
+def _priced_live(
+    ledger: Ledger, selection: Selection, only: ColumnElement[bool], uncached: float
+) -> _Prices | None:
+    """The latest call shows the program's settings, which may not be those of this command."""
+    c = calls.c
+    query = select(c.step_savings, c.uncached_cost_micro - c.output_cost_micro)
+    query = query.where(c.step_savings.is_not(None), only, *within(calls, selection))
+    if not (rows := ledger.fetch(query.order_by(c.at.desc(), c.id).limit(PRICED_CALLS))):
+        return None
+    saved, weighed = defaultdict[str, float](float), defaultdict[str, float](float)
+    for stored, micro in rows:
+        for name, saving in json.decode(stored).items():
+            saved[name] += saving
+            weighed[name] += (micro or 0) / 10**6
+    untaken, steps = json.decode(rows[0][0]), {step.name for step in STEPS}
+    savings = {name: saved[name] * uncached / weighed[name] for name in untaken if weighed[name]}
+    return _Prices(savings, [name for name in untaken if name not in steps])
+
+
+def _replayed(
+    ledger: Ledger, sample: Selection, only: ColumnElement[bool], paid: float, settings: Settings
+) -> _Prices | None:
+    """The sample's savings, in proportion to all that was `paid`."""
+    from keepwarm.tools.replay.rows import read_ledger
+    from keepwarm.tools.replay.sources import Trials, from_rows
+
+    rows = read_ledger(ledger.location, None, only, *within(calls, sample))
+    try:
+        trials = Trials(source := from_rows(rows[-REPLAYED_CALLS:], None, settings))
+    except KeepwarmError:  # none of them can be replayed
+        return None
+    if source.billed is None or not (billed := _usd_of(source.billed)):
+        return None
+    # Savings are measured from the replay, since its distance from the bill is none.
+    scale, replayed = paid / billed, _usd_of(trials.as_billed())
+    return _Prices(
+        steps=_steps_played(trials, settings, scale),
+        switches=switches(settings) or ["prompt_cache"] * (not source.was_on),
+        on=(replayed - _usd_of(trials.fully_on(settings))) * scale,
+        off=(replayed - _usd_of(trials.cost("Without keepwarm", None))) * scale,
+        error=abs(replayed - billed) * scale,
+    )
+
+
+def _steps_played(trials: "Trials", settings: Settings, scale: float) -> dict[str, float]:
+    below, savings = _usd_of(trials.fully_on(settings)), {}
+    for step, rung in rungs(settings, trials.source.can_try):
+        cost = _usd_of(trials.fully_on(rung))
+        savings[step.name], below = (below - cost) * scale, cost
+    return savings
+
+
+def _usd_of(cost: "Cost") -> float:
+    return float(cost.input_usd or 0)
