@@ -20,15 +20,7 @@ COPIED = (
     *("id", "at", "kind", "provider", "profile", "dialect", "model", "served_model", "served_by"),
     *("service_tier", "account", "conversation", "session", "tenant", "status", "streamed"),
     *("partial", "simulated", "seconds", "flags", "markers", "raw_usage"),
-    *(
-        "estimated_input",
-        "estimated_read",
-        "shared_tokens",
-        "step_savings",
-        "wrote",
-        "reused",
-        "label",
-    ),
+    *("estimated_input", "estimated_read", "shared_tokens", "wrote", "reused", "label"),
     *("site", "framework", "step_savings"),
 )
 TOKENS = ("uncached", "cache_read", "cache_write", "output")

@@ -48,12 +48,8 @@ def explain_files(
     result.models = sorted({call.model for call in calls})
     records: list[Record] = []
     traffic, tick = Traffic([call.request for call in calls]), stage("Diagnosing", len(calls))
-    play(
-        traffic,
-        changed(settings, prompt_cache="off", stabilize=False, keep_alive=False),
-        tick,
-        records.append,
-    )
+    as_sent = changed(settings, prompt_cache="off", stabilize=False, keep_alive=False)
+    play(traffic, as_sent, tick, records.append)
     trials = Trials(from_requests(calls, settings, notes=[]), stage)
     result.recommendation = recommend_for(trials, settings)
     result.costs = {"as_sent": trials.cost("As sent", None), "keepwarm": trials.fully_on(settings)}
