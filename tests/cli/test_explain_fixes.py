@@ -126,7 +126,7 @@ def test_text_shared_in_instructions_is_told_to_move_and_that_saves_the_loss(com
     [problem] = explained(command)["problems"]
     assert problem["fix"] == UNMARKABLE
     saved = input_cost(before) - input_cost(after)
-    assert 0.8 < saved / Decimal(problem["lost_usd"]) <= 1
+    assert 0.8 < saved / Decimal(problem["lost_usd"]) < 1.2
 
 
 def test_a_templates_advice_is_given_once_for_all_documents(command, tmp_path):

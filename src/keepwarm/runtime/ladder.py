@@ -44,7 +44,7 @@ WHEN_ON = 8  # a call that keepwarm edits counts for this many, so that fewer wa
 SHARE = 0.02  # of one core, while calls keep coming
 QUIET = 0.25  # seconds with no call, after which the thread works without resting
 PATIENCE = 10.0  # seconds that a process which is ending gives to the backlog
-_MOST_SETTINGS = 4  # in one stretch, as each needs its own engines
+_MOST_SETTINGS = 8  # in use at once, as each needs its own engines
 _MOST_OPEN = 256  # calls that await their reply
 
 _CACHES = frozenset(Control) - {Control.NONE}
@@ -232,7 +232,7 @@ class Pricer:
     def start_afresh(self) -> None:
         self.heard: deque[tuple[Settings, Store, Heard, int]] = deque()
         self.heard_at, self._calls = 0.0, 0
-        self._ladders: dict[Settings, _Ladder] = {}
+        self._ladders: Bounded[tuple[Settings, Store], _Ladder] = Bounded(_MOST_SETTINGS)
         self._work: Iterator[None] = iter(())
         self.room = BACKLOG
 
@@ -241,6 +241,12 @@ class Pricer:
         deadline = time.monotonic() + timeout
         while self._advance() and time.monotonic() < deadline:
             pass
+
+    def end_stretch(self) -> None:
+        """Flush, and let go of the spare engines and the thread."""
+        self.room = 0
+        self.flush()
+        self.routine.stop()
 
     def _step(self) -> float | None:
         when_this_worker_ends(self.flush)
@@ -272,10 +278,8 @@ class Pricer:
         self._calls += isinstance(heard, Parsed)
         if self.room > 0:  # else something went unheard, so the stretch is over
             self.room = self.room + weight if self._calls < STRETCH else 0
-        if settings not in self._ladders and len(self._ladders) < _MOST_SETTINGS:
-            self._ladders[settings] = _Ladder(settings)
-        if settings in self._ladders:
-            yield from self._ladders[settings].hear(heard, store)
+        ladder = self._ladders.get((settings, store)) or _Ladder(settings)
+        yield from self._ladders.put((settings, store), ladder).hear(heard, store)
 
 
 pricer = Pricer()

@@ -92,8 +92,7 @@ class Runtime:
             for key in [key for key, runtime in _shared.items() if runtime is self]:
                 del _shared[key]
                 _recent.pop(key, None)
-        self._pricer.flush()
-        self._pricer.routine.stop()
+        self._pricer.end_stretch()
         if self._owns_exchange:
             self.engine.exchange.close()
         else:
