@@ -26,7 +26,7 @@ def marked(words):
 
 
 def marked_one_shots():
-    return [claude(user(marked(text(4000, n))), system=marked(text(2000))) for n in range(20)]
+    return [claude(user(marked(text(4000, n))), system=marked(text(2000))) for n in range(60)]
 
 
 def one_string(count=12):
