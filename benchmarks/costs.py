@@ -22,15 +22,19 @@ BASELINE_SESSIONS = 40  # of the timing trace, to keep the check quick
 CHEAP_READS = "claude-sonnet-5-5"
 OTHER_MODELS = ("claude-opus-4-6", "claude-sonnet-4-5", "claude-opus-4-5", "claude-haiku-4-5")
 TIMING, MEAN = "timing", "geometric mean over fixed markers"
-TABLES = ("cold", "days", "workloads", "split", "stabilize", "timing", "shadow")
+TABLES = ("cold", "days", "workloads", "split", "stabilize", "trims", "timing", "shadow")
 SPLIT = ("string-documents", "string-examples", "string-transcripts", "ragpulse")
 STABILIZED = ("per-customer", "clock", "shuffled-tools", "first-line")
+TRIMMED = ("strands", *workloads.TRIMMING)
+AUTOMATIC = "deepseek-v4-flash"
 
 # The limits on the real programs on Claude: on the mean, as a share of fixed markers' cost, and on
 # each program, as a multiple of the cheaper of fixed markers and no caching.
 MEAN_LIMITS = {f"{CLAUDE}, programs, cold": 0.83, f"{CLAUDE}, programs, three days": 0.825}
 PROGRAM_LIMIT = 1.05
 RISE_LIMIT = 1.02  # on each mean and each timing row, as a multiple of the baseline's
+TRIM_LIMITS = {"strands": 0.205, "sliding-chats": 0.335, "last-five-results": 0.315}
+TRIMS_SHADOW_LIMIT = 0.03
 SHADOW_LIMIT = 0.02  # on shadow's worst error, as a share of the uncached cost
 
 
@@ -106,6 +110,26 @@ class Benchmark:
             self.show(title, name, play(traffic, settings).share, *references(traffic))
             self.limit_rise(title, name)
 
+    def trims(self, model, names, settings):
+        """With `defer_trims`. Every share is of the program's own, shorter requests."""
+        if not names:
+            return
+        title = f"{model}, trims"
+        print()
+        row(title, "Without", "With", "Shadow error", "Vs baseline")
+        for name in names:
+            traffic, key = workloads.traffic(name, model)[0], f"{title}: {name}"
+            without = play(traffic, settings).share
+            ours = play(traffic, changed(settings, defer_trims=True)).share
+            true, projected, _ = shadow.savings(traffic, rollouts=(), defer_trims=True)
+            self.figures[key] = round(ours, 4)
+            change = f"{ours / self.baseline[key] - 1:+.1%}" if key in self.baseline else ""
+            row(name, f"{without:.4f}", f"{ours:.4f}", f"{projected - true:+.4f}", change)
+            self.limit(title, name, min(without, TRIM_LIMITS.get(name, 1)))
+            self.limit_rise(title, name)
+            if abs(projected - true) > TRIMS_SHADOW_LIMIT:
+                self.failures.append(f"{key} is projected {projected - true:+.4f} off in shadow")
+
     def shadow(self, model, names, sessions):
         """The saving that shadow projects, less the saving from switching on."""
         if not names:
@@ -167,6 +191,8 @@ def run(benchmark, options, settings):
         benchmark.table("split", model, chosen(SPLIT), changed(settings, stabilize="split"))
     for model in models("stabilize", CLAUDE):
         benchmark.table("stabilize", model, chosen(STABILIZED), changed(settings, stabilize=True))
+    for model in models("trims", CLAUDE, GPT, AUTOMATIC):
+        benchmark.trims(model, chosen(TRIMMED), settings)
     for model in models("timing", CLAUDE, CHEAP_READS, GPT) if chosen([TIMING]) else ():
         benchmark.timing(model, options.sessions, settings)
     for model in models("shadow", CLAUDE) if not options.set else ():
@@ -183,7 +209,7 @@ def settings_from(pairs):
 
 
 def main(arguments=None):
-    names = [*workloads.programs(GPT), *shadow.NAMES]
+    names = [*workloads.programs(GPT), *workloads.TRIMMING, *shadow.NAMES]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=TABLES, default=TABLES)
     parser.add_argument("--only", nargs="+", choices=names, metavar="NAME")

@@ -6,7 +6,7 @@ A generator yields (seconds, session, Chat request). Sizes are in tokens of 4 by
 import random
 from datetime import UTC, datetime
 from functools import cache, partial
-from itertools import accumulate, pairwise, product
+from itertools import accumulate, chain, pairwise, product
 
 from msgspec.json import encode
 from msgspec.structs import replace
@@ -251,6 +251,45 @@ def stubbed_results():
     return _in_order(rows)
 
 
+def sliding_chats():
+    """Chats of about 25 turns that keep their last 12 messages."""
+    rng, system, rows = random.Random(10), text(2500, "assistant rules"), []
+    for chat in range(8):
+        times = _turns(rng, chat * 120, rng.randint(20, 30), 20)
+        for at, session, request in _chat(f"chat-{chat}", system, times, answered=700):
+            opening, *history, asked = request["messages"]
+            rows.append((at, session, {"messages": [opening, *history[-12:], asked]}))
+    return _in_order(rows)
+
+
+def _agents(steps, kept, system, observe):
+    """`observe` gives a step's messages, in full and as they are once `kept` more have come."""
+    times, rows = Timetable(), []
+    for agent in range(4):
+        rng, session = random.Random(agent), f"agent-{agent}"
+        opening = [said("system", text(system, "agent rules")), said("user", text(200, session))]
+        history = [observe(rng, f"{agent}_{step}") for step in range(steps)]
+        for done in range(steps):
+            old, recent = history[: max(done - kept, 0)], history[max(done - kept, 0) : done]
+            messages = chain(opening, *(stub for _, stub in old), *(full for full, _ in recent))
+            rows.append((times.next(session), session, {"messages": list(messages)}))
+    return _in_order(rows)
+
+
+def _tool_result(rng, step):
+    called = {"name": "read", "arguments": f'{{"page": "{step}"}}'}
+    call = {"id": f"call_{step}", "type": "function", "function": called}
+    asked = said("assistant", text(60, "thought", step)) | {"tool_calls": [call]}
+    results = text(rng.randint(100, 2500), "result", step), "[Removed]"
+    return [[asked, said("tool", each) | {"tool_call_id": call["id"]}] for each in results]
+
+
+def _page(rng, step):
+    acted = said("assistant", text(120, "action", step))
+    pages = text(rng.randint(800, 4000), "page", step), "Observation: (page omitted)"
+    return [[acted, said("user", each)] for each in pages]
+
+
 def trace(name):
     """Real times and sharing, with made-up text for each part. As real ones do, it ends a line."""
     made_up = cache(lambda part, tokens: text(max(tokens, 1), name, part)[:-1] + "\n")
@@ -302,6 +341,12 @@ WORKLOADS = {
     "shared-opening": partial(uploads, "chat", 60, turns=2, gap=50),
     "quiet-application": quiet_application,
 }
+# Programs that trim their history a little on every turn.
+TRIMMING = {
+    "sliding-chats": sliding_chats,
+    "last-five-results": partial(_agents, 40, 5, 5000, _tool_result),
+    "last-three-pages": partial(_agents, 20, 3, 1500, _page),
+}
 # Only shadow's error is measured on these.
 EDITED = {"stubbed-results": stubbed_results}
 # What the same engine serves meanwhile, and whether on the same key. Its cost is not counted.
@@ -320,7 +365,7 @@ def programs(model):
 def traffic(name, model):
     """A program's or a workload's requests to this model, and their number of sessions."""
     if name not in CAPTURED:
-        return traffic_of((LOGGED | WORKLOADS | EDITED)[name](), model)
+        return traffic_of((LOGGED | WORKLOADS | TRIMMING | EDITED)[name](), model)
     rows, original = sorted(captured(name), key=lambda row: row["at"]), CAPTURED[name]
     if usual_dialect(model) != usual_dialect(original):
         return traffic_of(((row["at"], name, as_chat(row["request"])) for row in rows), model)

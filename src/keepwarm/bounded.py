@@ -37,6 +37,12 @@ class Weighed(Generic[K, V]):
     def get(self, key: K) -> V | None:
         return self._items[key][0] if key in self._items else None
 
+    def items(self) -> list[tuple[K, V]]:
+        return [(key, value) for key, (value, _) in self._items.items()]
+
+    def pop(self, key: K) -> None:
+        self._room += self._items.pop(key, (None, 0))[1]
+
     def put(self, key: K, value: V, weight: int = 1) -> list[V]:
         """Returns the values that were dropped to make room. The newest always stays."""
         self._room += self._items.pop(key, (None, 0))[1] - weight

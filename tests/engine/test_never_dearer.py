@@ -57,6 +57,23 @@ def traffic(rng, url):
     return sorted(calls)
 
 
+def trimming_traffic(rng, url):
+    """Chats that trim on every turn, in steps, or just once, and often many at a time."""
+    calls, is_marked, turns = [], rng.random() < 0.5, rng.choice((8, 16))
+    apart, pause = rng.choice((0.1, 30, 900)), rng.choice((5, 60, 280))
+    window, step, is_once = rng.choice((3, 5)), rng.choice((1, 1, 2)), rng.random() < 0.4
+    for chat in range(240 // turns):
+        pauses = (pause * rng.lognormvariate(0, 0.3) for _ in range(turns - 1))
+        history = []
+        for turn, at in enumerate(accumulate(pauses, initial=chat * apart)):
+            history.append(text(rng.choice((50, 600)), f"asked {chat} {turn}"))
+            dropped = max(0, turn - window) // step * step
+            kept = history[2 * (min(dropped, step) if is_once else dropped) :]
+            calls.append((at, request(url, text(1200), kept, is_marked)))
+            history.append(text(200, f"answered {chat} {turn}"))
+    return sorted(calls)
+
+
 class Trial:
     def __init__(self, url=ANTHROPIC, faults=None, **settings):
         self.url, self.clock, self.records = url, VirtualClock(), []
@@ -93,13 +110,14 @@ class Trial:
 
 
 @pytest.mark.parametrize("seed", range(24))
-def test_on_random_traffic_settings_and_faults(seed):
+@pytest.mark.parametrize("trims", [False, True])
+def test_on_random_traffic_settings_and_faults(trims, seed):
     rng = random.Random(seed)
     url = rng.choice((ANTHROPIC, RESPONSES))
     switches = ("keep_alive", "replace_markers", "retime_markers")
-    settings = {name: rng.random() < 0.4 for name in switches}
+    settings = {name: rng.random() < 0.4 for name in switches} | {"defer_trims": trims}
     trial = Trial(url, rng.choice(FAULTS), stabilize=rng.choice((False, "split", True)), **settings)
-    calls = traffic(rng, url)
+    calls = (trimming_traffic if trims else traffic)(rng, url)
     turning_point, later = rng.randrange(len(calls)), rng.choice(FAULTS)
     for number, (at, body) in enumerate(calls):
         if number == turning_point:
@@ -115,6 +133,20 @@ def test_with_hundreds_of_calls_in_flight(url, faults):
     for wave in range(2):
         asked = (f"{wave} {n} {text(1200)}" for n in range(300))
         trial.send(wave * 400, *(request(url, "Answer.", [each]) for each in asked))
+    trial.assert_never_much_dearer()
+
+
+@pytest.mark.parametrize("url", MARKS)
+def test_when_many_chats_defer_one_trim_that_no_other_follows(url):
+    """Each saves a rewrite, pays as much to carry the text, and then has the rewrite to pay."""
+    trial, chats = Trial(url, defer_trims=True), [[] for _ in range(40)]
+    for turn in range(18):
+        for number, history in enumerate(chats):
+            history.append(text(500 if turn < 4 else 5, f"asked {number} {turn}"))
+            kept = history[2 * (turn >= 4) :]
+            trial.send(turn * 50 + number, request(url, text(1200), kept, is_marked=True))
+            history.append(text(500 if turn < 1 else 5, f"answered {number} {turn}"))
+    assert any("trims_deferred" in record.flags for record in trial.records)
     trial.assert_never_much_dearer()
 
 

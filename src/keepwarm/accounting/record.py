@@ -38,6 +38,7 @@ class Flag(StrEnum):
     SYSTEM_SPLIT = "system_split"
     MESSAGE_SPLIT = "message_split"
     STABILIZE_STOOD_DOWN = "stabilize_stood_down"  # for signed thinking, or a turn with no room
+    TRIMS_DEFERRED = "trims_deferred"  # it had history that the program had dropped
     STOOD_DOWN_UNREAD = "stood_down_unread"  # it went as it came: see `StandDown` for all three
     STOOD_DOWN_LOSSES = "stood_down_losses"
     STOOD_DOWN_RISK = "stood_down_risk"
@@ -202,8 +203,9 @@ class Record(Struct, kw_only=True, dict=True):
 
     @lazy
     def uncached_cost(self) -> Decimal | None:
-        """The cost with no caching at all, in which case no ping would have been sent."""
-        cost = self._instead(self.usage and self.usage.without_cache())
+        """Of the program's own request with no caching, in which case no ping is sent."""
+        own = self.baseline or self.usage
+        cost = self._instead(own and own.without_cache())
         for model, usage in self.other_models.items() if self.kind == "call" else ():
             plain, paid = self.price_of(usage.without_cache(), model), self.price_of(usage, model)
             if cost is not None and plain is not None and paid is not None:

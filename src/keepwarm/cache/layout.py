@@ -89,6 +89,20 @@ class Layout:
         layout._counted = [-1, *reversed(layout._counted)]
         return layout
 
+    def beside(self, other: "Layout", total: int) -> "Layout":
+        """A copy with the length that follows, if another form of this request has `total`."""
+        if other.blocks is not self.blocks and self.blocks and other.blocks:
+            whole = other.estimate(other.last) + other.apart
+            more = self.estimate(self.last) + self.apart - whole
+            if opaque := other.opaque(other.last):  # they hold what the text does not explain
+                each = max(0, total - whole * other.scale) / opaque
+                total += round(more * other.scale + each * (self.opaque(self.last) - opaque))
+            else:
+                total += round(more * total / max(whole, 1))
+        tokens = max(0, total - self.apart) if self.blocks else 0
+        counts = self.counts | {self.last: tokens} if self.blocks else {}
+        return self.counted(counts, self.scale, max(0, total - tokens))
+
     @property
     def counts(self) -> dict[int, int]:
         return {index: self._tokens[index] for index in self._counted[1:]}

@@ -170,7 +170,7 @@ def _split_by_markers(counts: Counts, real: Option) -> dict[str, int]:
     covered, end = counts.read or 0, (counts.read or 0) + counts.write
     uncached = counts.total_input - end
     usage = Usage(uncached=uncached, cache_read=covered, cache_write_by_ttl={"": counts.write})
-    layout, by_ttl = recounted(real, usage, is_real=True), dict[str, int]()
+    layout, by_ttl = recounted(real, usage), dict[str, int]()
     for marker in real.marking.markers:
         reached = min(layout.tokens(marker.index), end)
         # A read ends where an entry does, so a marker this near to it has written nothing.
@@ -230,11 +230,11 @@ def _model(
 ) -> Billed:
     """Where the model sees no difference, as with a routing key, the bill stands for both."""
     parsed, options, real = planned.parsed, decision.options, decision.real
-    counted = {real.layout: recounted(real, usage, is_real=True)}
+    counted = {real.layout: recounted(real, usage)}
 
     def lengths(option: Option) -> Layout:
         if option.layout not in counted:
-            counted[option.layout] = recounted(option, usage, is_real=False)
+            counted[option.layout] = option.layout.beside(real.layout, usage.total_input)
         return counted[option.layout]
 
     def expected(option: Option) -> Usage:
@@ -245,7 +245,10 @@ def _model(
             return usage
         # An automatic cache reads on into a block, by an amount that only the bill shows.
         is_near = abs(expected(option).cache_read - expected(real).cache_read) <= parsed.rules.step
-        return usage if is_near and option.bill.is_free and real.bill.is_free else expected(option)
+        if is_near and option.bill.is_free and real.bill.is_free:
+            more = lengths(option).total - usage.total_input
+            return replace(usage, uncached=max(0, usage.uncached + more)) if more else usage
+        return expected(option)
 
     # The projection takes edits to be accepted, so a rejection is an error of the model's.
     record.modelled = expected(decision.wanted if planned.rejected else real)
@@ -287,10 +290,10 @@ def _read_up_to_note(planned: Planned, own: Option, modelled: Usage, usage: Usag
         return modelled
     layout, (index, characters) = own.layout, planned.note.taken_from
     read = layout.tokens(index - 1) + round(characters / layout.rules.tokens.prose * layout.scale)
-    read = min(read - read % layout.rules.step, usage.cache_read)
+    read = min(read - read % layout.rules.step, usage.cache_read, modelled.total_input)
     if read < max(layout.rules.minimum, modelled.cache_read):
         return modelled
-    return Usage(uncached=usage.total_input - read, cache_read=read, output=usage.output)
+    return Usage(uncached=modelled.total_input - read, cache_read=read, output=usage.output)
 
 
 def _near_minimum(option: Option, layout: Layout, output: int) -> Usage | None:

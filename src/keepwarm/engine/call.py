@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
+from http import HTTPStatus
 from os import urandom
 from typing import Literal
 
@@ -15,7 +16,7 @@ from keepwarm.engine.answering import Answered, record_of
 from keepwarm.engine.budgeting import Hold
 from keepwarm.engine.deciding import next_try, plan
 from keepwarm.engine.diagnosing import Compared, accept
-from keepwarm.engine.edits import STREAM_USAGE, Planned
+from keepwarm.engine.edits import STREAM_USAGE, TRIMS, Planned
 from keepwarm.engine.faults import gave_up, never_left
 from keepwarm.engine.keepalive.pinging import RealSeries
 from keepwarm.engine.learning import learn_from_reply, learn_from_request
@@ -187,6 +188,9 @@ class Call:
         if planned is None or self._record is not None:
             return None
         is_rejected = self._status in planned.parsed.rules.rejections
+        is_rejected |= (
+            self._status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE and TRIMS in planned.kinds
+        )
         if self._replacement is None and is_rejected and planned.parsed.kind == "call":
             with self._services.memory.lock:
                 instead = next_try(self._services, planned)

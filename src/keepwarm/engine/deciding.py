@@ -1,12 +1,14 @@
 """The second value: chooses the edits. Each step takes a `Planned`, and gives the next."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from msgspec.structs import replace
 
 from keepwarm.accounting.record import Flag
 from keepwarm.cache.layout import Layout, Marker, Marking
-from keepwarm.engine import edits, retries, rollout, signed, stable_prefix
+from keepwarm.cache.tree import World
+from keepwarm.engine import edits, retries, rollout, signed, stable_prefix, trims
 from keepwarm.engine.editing import apply, first_turns, laid_out, marking_in, offer
 from keepwarm.engine.edits import AddNote, AskDiagnosis, AskUsage, Cut, Mark, Planned, Route, Unmark
 from keepwarm.engine.keepalive.requests import can_ping
@@ -50,6 +52,8 @@ def plan(services: Services, parsed: Parsed) -> Planned:
         assert decision is not None
         if not is_on:
             planned = replace(planned, flags=(Flag.SHADOW,), projected_form=signed.form_of(wanted))
+            if wanted.deferral and decision.options[World.PROJECTED].layout is wanted.layout:
+                planned = replace(planned, deferral=wanted.deferral)
         elif decision.stood_down:
             planned = _stand_down(services, least, decision.stood_down)
         else:
@@ -127,6 +131,8 @@ def _wanted(
         return _choose(services, planned, is_on)
     if (stored := first_try.edits) is None:  # the same rules are the best guess at what it had
         stored = _choose(services, first_turns(memory, planned, first_try.turns), is_on).repeated
+    if services.settings.defer_trims:
+        planned = trims.repeat(memory, planned, first_try.turns)
     planned = apply(memory, planned, *(edit for edit in stored if not planned.is_fixed(edit)))
     sent = memory.reader.read(parsed.dialect, planned.json, parsed.rules)
     marking = marking_in(parsed.dialect, sent, parsed.rules)
@@ -139,24 +145,31 @@ def _choose(services: Services, planned: Planned, is_on: bool) -> Planned:
     if parsed.hints.stable_prefix and not parsed.rules.binds_thinking:
         planned = stable_prefix.follow(memory, planned, may_cut=True)
     unmarks = settings.replace_markers and _may_unmark(planned)
-    # The edits that the model can see are chosen here, unless a signed form has settled them.
-    if settings.stabilize and not signed.may_begin(parsed):
-        planned = signed.decline(memory, planned)
-    elif settings.stabilize and planned.form is None:
-        if settings.stabilize is True:
-            if (moved := rearranging.rearrange(memory, planned, unmarks=unmarks)) is None:
-                # It was stabilized before, so a marker at its end would be on the note.
-                return _decide(services, planned, is_on, planned.marking)
-            planned = moved
-        planned = splitting.split(memory, planned, unmarks=unmarks)
-    if unmarks:
-        planned = apply(memory, planned, Unmark())
+    edit = partial(_edit_prompt, services, unmarks=unmarks)
+    edited = trims.defer(memory, planned, edit) if settings.defer_trims else edit(planned)
+    if edited is None:  # it was stabilized before, so a marker at its end would be on the note
+        return _decide(services, planned, is_on, planned.marking)
+    planned = edited
     planned = _decide(services, planned, is_on, _given(services, planned))
     planned = apply(memory, planned, Mark.of(planned.layout, planned.marking))
     if settings.provider_diagnostics and parsed.rules.diagnoses:
         reply = parsed.before.reply if parsed.before else None
         planned = offer(memory, planned, AskDiagnosis(reply))
     return _finish(memory, planned)
+
+
+def _edit_prompt(services: Services, planned: Planned, *, unmarks: bool) -> Planned | None:
+    """By `stabilize` and `replace_markers`. None if keepwarm has stabilized it before."""
+    memory, settings = services.memory, services.settings
+    if settings.stabilize and not signed.may_begin(planned.parsed):
+        planned = signed.decline(memory, planned)
+    elif settings.stabilize and planned.form is None:  # else its signed form has settled them
+        if settings.stabilize is True:
+            if (moved := rearranging.rearrange(memory, planned, unmarks=unmarks)) is None:
+                return None
+            planned = moved
+        planned = splitting.split(memory, planned, unmarks=unmarks)
+    return apply(memory, planned, Unmark()) if unmarks else planned
 
 
 def _may_unmark(planned: Planned) -> bool:
@@ -256,6 +269,7 @@ def _decide(
         projects=parsed.projects,
         given=given,
         is_bet=is_bound or parsed.hints.cache is not None,
+        debt=planned.deferral.debt if planned.deferral else 0,
         unseen=parsed.conversation.stored if parsed.stateful else None,
     )
     decision = memory.planner.decide(question)

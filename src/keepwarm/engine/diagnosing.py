@@ -202,7 +202,7 @@ class _Diagnosis:
         self._services, self._planned, self._parsed = services, planned, planned.parsed
         self._compared, self._reply, self._usage = compared, reply, usage
         self._decision, self._real = planned.decision, planned.decision.real
-        self._layout = recounted(self._real, usage, is_real=True)
+        self._layout = recounted(self._real, usage)
         self._rules, self._now = self._layout.rules, compared.sent.fingerprint
         parsed, before = self._parsed, compared.before
         if before and parsed.stateful and before.fingerprint.reply != parsed.stored:
@@ -340,7 +340,7 @@ class _Diagnosis:
 
     def _comparison(self, other: Sent) -> Comparison:
         """Places are in the caller's own text, since that is where they can be fixed."""
-        layout = recounted(self._decision.options[World.OWN], self._usage, is_real=False)
+        layout = self._decision.question.own.beside(self._real.layout, self._usage.total_input)
         prints = self._services.memory.conversations.prints
         return Comparison(other, self._compared.sent, layout, prints)
 

@@ -8,15 +8,15 @@ To add an edit, subclass `Edit` and choose it in `deciding`. Add it to `Stored` 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from typing import ClassVar, NamedTuple
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from keepwarm.accounting.record import Flag
-from keepwarm.bounded import Bounded
+from keepwarm.bounded import Bounded, Weighed
 from keepwarm.cache.layout import Layout, Marking
 from keepwarm.cache.tree import Lesson
 from keepwarm.engine.stabilize.drift import Watched
@@ -29,6 +29,7 @@ from keepwarm.formats.blocks import Block, Kind, Request, Section, format_path
 from keepwarm.formats.document import Document
 from keepwarm.formats.reader import Reader
 from keepwarm.formats.tool_order import sort_tools
+from keepwarm.formats.trimming import Message, messages_of
 from keepwarm.planning.decisions import Decision
 from keepwarm.providers.rules import Control, Routing, Rules
 
@@ -37,6 +38,7 @@ SPLIT = "split of the system text"
 MESSAGE_SPLIT = "split of a message"
 TOOL_ORDER = "order of the tools"
 OPENING = "opening line moved behind the system text"
+TRIMS = "deferral of trims"
 CACHE_KEY = "cache key"
 SESSION_HEADER = "session header"
 STREAM_USAGE = "request for stream usage"
@@ -57,6 +59,7 @@ DROPPED = (
 _ROLES = ("system", "user", "assistant", "tool")
 _QUOTED = 60  # characters before a cut, in a preview
 _MOST_FORMS = 3  # of one prompt, that conversations may be signed over
+_HISTORY_BYTES = 64 * 2**20  # that `defer_trims` may hold
 
 Cuts = dict[int, list[int]]  # by block, the characters before which its text is cut, in order
 Spans = dict[int, list[tuple[int, int]]]  # by block, where each line starts and stops
@@ -100,7 +103,7 @@ class Repair(Struct, frozen=True, omit_defaults=True):
             return f'{self.path}: "{self.text}" moves to {self.detail}'
         if self.kind in (Flag.SYSTEM_SPLIT, Flag.MESSAGE_SPLIT):
             return f'{self.path} is split {self.detail}, after "{self.text}"'
-        if self.kind is Flag.THINKING_DROPPED:
+        if self.kind in (Flag.THINKING_DROPPED, Flag.TRIMS_DEFERRED):
             return self.detail
         return f"stabilize stands down: {self.detail}"
 
@@ -112,6 +115,15 @@ class Note(Struct, frozen=True):
     text: str
     turns: int  # how many of the caller's messages it follows
     taken_from: tuple[int, int]  # the block and the character at which the first line stood
+
+
+class Deferral(Struct, frozen=True):
+    """A history that has messages which the program has trimmed."""
+
+    sent: tuple[Raw | int, ...]  # each is a held message, or the number of one of the program's
+    source: int = 0  # the name of the `HeldHistory` that it extends
+    spent: float = 0  # on carrying held messages, since a trim was last taken
+    debt: float = 0  # what taking the trim would cost now
 
 
 class Edit(Struct, frozen=True, tag=True, array_like=True):
@@ -307,6 +319,24 @@ def _after_system(to: Planned, request: Request, text: str) -> Document:
     return request.document.set(path, f"{dialect.part(request, last).value}\n\n{text}")
 
 
+class DeferTrims(PromptEdit, frozen=True):
+    """Send the history that is cached, in place of the program's trimmed one."""
+
+    deferral: Deferral
+    kind = TRIMS
+
+    def apply(self, to: Planned, reader: Reader) -> Planned:
+        own = messages_of(to.layout.request)
+        sent = [own[each].raw if isinstance(each, int) else each for each in self.deferral.sent]
+        document = to.json.splice(own[0].run.path, own[0].item, own[-1].item + 1, sent)
+        return replace(to, document=document, deferral=self.deferral)
+
+    def describe(self, to: Planned) -> list[Repair]:
+        held = sum(isinstance(each, Raw) for each in self.deferral.sent)
+        detail = f"trims are deferred: {held:,} of the messages go as they were first sent"
+        return [Repair(Flag.TRIMS_DEFERRED, detail=detail)]
+
+
 class KeepNotes(PromptEdit, frozen=True):
     """In signed history, each note stays where the thinking saw it."""
 
@@ -491,18 +521,30 @@ class HeldNotes(NamedTuple):
     system: tuple[int, ...]  # names the system text, less the lines that were moved
 
 
+class HeldHistory(NamedTuple):
+    """A conversation's last request, for `defer_trims`."""
+
+    name: int  # for all of its text
+    conversation: str
+    session: tuple[int, str | None]  # with its account and tenant
+    messages: list[Message]  # as the program sent them
+    deferral: Deferral | None  # as they went, if that differs
+
+
 class Edited(Lesson, frozen=True):
     """How a request was edited, under the names by which a later one will ask."""
 
     tries: list[tuple[int, tuple[Stored, ...]]] = []  # by its prompt, or by that and a token
     forms: list[tuple[int, Form]] = []  # see `signed.forms_of`
     first_forms: list[tuple[int, Form]] = []  # see `signed.learn_signature`
+    endings: list[tuple[int, int]] = []  # how a history ends, and its name: see `trims`
 
 
 class SavedEdits(Struct):
     tries: dict[int, tuple[Stored, ...]] = {}
     forms: dict[int, tuple[Form, ...]] = {}
     first_forms: dict[int, Form] = {}
+    endings: dict[int, int | None] = {}
 
 
 class PastEdits:
@@ -511,21 +553,30 @@ class PastEdits:
         self.forms: Bounded[int, tuple[Form, ...]] = Bounded(15_000)
         self.first_forms: Bounded[int, Form] = Bounded(20_000)
         self.notes: Bounded[int, HeldNotes] = Bounded(10_000)  # has text: never saved
+        self.histories: Weighed[int, HeldHistory] = Weighed(_HISTORY_BYTES)  # likewise
+        self.endings: Bounded[int, int | None] = Bounded(30_000)  # None: several have had it
 
     def learn(self, lesson: Edited) -> None:
         self.tries.put_all(lesson.tries)
         self.first_forms.put_all(lesson.first_forms)
+        self._learn_endings(lesson.endings)
         for name, form in lesson.forms:
             twins = (other for other in self.forms.get(name, ()) if other != form)
             self.forms.put(name, (form, *twins)[:_MOST_FORMS])
 
+    def _learn_endings(self, endings: Iterable[tuple[int, int | None]]) -> None:
+        for ending, name in endings:
+            self.endings.put(ending, name if self.endings.get(ending, name) == name else None)
+
     def save(self) -> SavedEdits:
-        return SavedEdits(dict(self.tries), dict(self.forms), dict(self.first_forms))
+        tables = dict(self.tries), dict(self.forms), dict(self.first_forms)
+        return SavedEdits(*tables, dict(self.endings))
 
     def restore(self, saved: SavedEdits) -> None:
         self.tries.put_all(saved.tries.items())
         self.forms.put_all(saved.forms.items())
         self.first_forms.put_all(saved.first_forms.items())
+        self._learn_endings(saved.endings.items())
 
 
 class Planned(Struct, frozen=True, kw_only=True):
@@ -537,6 +588,7 @@ class Planned(Struct, frozen=True, kw_only=True):
     headers: Mapping[str, str] = {}  # to add
     prompt: Layout | None  # as edited, less markers of ours and the note; None if unread
     note: Note | None = None  # the lines that `stabilize` moved to the end
+    deferral: Deferral | None = None  # in shadow: the one that it would have had
     stable: int | None = None  # the block in which the `stable_prefix` hint ends
     flags: tuple[Flag, ...] = ()
 

@@ -4,7 +4,7 @@ from keepwarm.accounting.record import Record
 from keepwarm.cache.conversations import Conversation, Followed
 from keepwarm.cache.fingerprints import Fingerprint
 from keepwarm.cache.tree import World
-from keepwarm.engine import rollout, signed
+from keepwarm.engine import rollout, signed, trims
 from keepwarm.engine.answering import Answered
 from keepwarm.engine.diagnosing import Compared, with_reply
 from keepwarm.engine.edits import Edited, Planned
@@ -39,6 +39,8 @@ def learn_from_request(services: Services, planned: Planned, compared: Compared 
     cap = float(services.settings.keep_alive_daily_usd) / price if price else 0
     memory.tell(decisions.accepted(decision, memory.planner.application(caller).reliability, cap))
     _follow(memory, planned, compared)
+    if services.settings.defer_trims:
+        trims.learn(memory, planned)
     if planned.watched and (found := memory.drift.compare(planned.watched, parsed.conversation.id)):
         memory.tell(Drifted(parsed.at, found))
     if planned.outlined is not None:

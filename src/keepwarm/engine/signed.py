@@ -67,12 +67,18 @@ def _is_ours(parsed: Parsed) -> bool:
     return not parsed.in_thread and bool(parsed.layout.messages)
 
 
+def may_be_signed(parsed: Parsed) -> bool:
+    """Whether its history or its reply can hold thinking that is bound to the prefix."""
+    dialect, request = parsed.dialect, parsed.layout.request
+    return parsed.rules.binds_thinking and (
+        dialect.may_think(request.document) or dialect.first_thinking(request) is not None
+    )
+
+
 def may_begin(parsed: Parsed) -> bool:
     """Whether the prompt may be edited in a request that has no form to keep."""
     dialect, request = parsed.dialect, parsed.layout.request
-    if not parsed.rules.binds_thinking:
-        return True
-    if not dialect.may_think(request.document) and dialect.first_thinking(request) is None:
+    if not may_be_signed(parsed):
         return True
     # Only for Claude, by name and in its own format, is it known how thinking is dropped.
     is_claude = identify(parsed.model).family == "claude"

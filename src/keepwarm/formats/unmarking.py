@@ -16,21 +16,21 @@ def without_block_markers(request: Request) -> Document:
     for path in reversed(request.marked):
         node, place = document.node(*path), path[-1]
         if isinstance(place, str) or not _is_point(node):
-            document = document.set(path, _unmarked(node))
+            document = document.set(path, unmarked(node))
         elif len(opened(document.node(*path[:-1]))) > 1:
             document = document.splice(path[:-1], place, place + 1, [])
     return document
 
 
-def _unmarked(node: Any) -> Any:
+def unmarked(node: Any) -> Any:
     box = opened(node)
     if isinstance(box, list):
         kept = [each for each in box if not _is_point(each)] or box  # an empty list is refused
-        return closed([_unmarked(each) for each in kept])
+        return closed([unmarked(each) for each in kept])
     if not isinstance(box, dict):
         return node
     fields = {
-        key: _unmarked(value) if key in _HOLDERS else value
+        key: unmarked(value) if key in _HOLDERS else value
         for key, value in box.items()
         if not (key in MARKERS and isinstance(opened(value), dict))
     }

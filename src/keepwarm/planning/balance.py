@@ -29,10 +29,14 @@ class Balance(Struct, array_like=True):
     # Entries that the caller would have written, and keepwarm did not, may yet be missed. This is
     # what that would cost, by the minute in which they would have expired.
     forgone: dict[int, float] = {}
+    # A conversation whose history is not the caller's has a rewrite to come, which the caller's
+    # would not. By conversation: until when that is so, and what it will cost.
+    debts: dict[str, tuple[float, float]] = {}
 
     def credit(self, now: float) -> float:
         at_risk = sum(cost for minute, cost in self.forgone.items() if minute * _MINUTE > now)
-        return self.faded(now) - at_risk
+        owed = sum(cost for until, cost in self.debts.values() if until > now)
+        return self.faded(now) - at_risk - owed
 
     def faded(self, now: float) -> float:
         """Savings fade, and debts do not."""
@@ -83,6 +87,16 @@ class Balances:
                 minute = int((at + seconds) // _MINUTE) + 1
                 forgone[minute] = forgone.get(minute, 0) + cost
             balance.forgone = forgone
+
+    def owe(self, caller: Caller, conversation: str, at: float, seconds: int, cost: float) -> None:
+        """In place of whatever the conversation owed before."""
+        for balance in self._of(caller):
+            debts = balance.debts | {conversation: (at + seconds, cost)}
+            balance.debts = {name: debt for name, debt in debts.items() if debt[0] > at}
+
+    def owes(self, caller: Caller) -> bool:
+        balance = self.by_name.get(caller.cache)
+        return bool(balance and balance.debts)
 
     def _of(self, caller: Caller) -> list[Balance]:
         return [self.by_name.get(name) or Balance() for name in (caller.application, caller.cache)]

@@ -36,6 +36,7 @@ class Question(Struct, frozen=True, kw_only=True):
     projects: bool = False  # not all calls do, so the cost with keepwarm fully on is projected
     given: Marking | None = None  # settled already, so that only the balance has a say
     is_bet: bool = False  # the user's own, which the balance neither judges nor books
+    debt: float = 0  # what it will cost the conversation to go back from `layout` to `own`
     # Where the provider holds the start of the prompt: its prefixes. The layouts have the rest.
     unseen: tuple[int, ...] | None = None
 
@@ -97,6 +98,19 @@ class Decision(Struct, eq=False, weakref=True):
     def real(self) -> Option:
         return self.options[World.REAL]
 
+    def debt(self, option: Option) -> tuple[int, float]:
+        """For how many seconds `Question.debt` is owed, and how much.
+
+        That is while the caller's own request would have left something to read.
+        """
+        own = self.options[World.OWN]
+        if (
+            option.layout is own.layout
+            or max(own.bill.kept, default=-1) < own.layout.messages.start
+        ):
+            return 0, 0
+        return max(own.bill.kept.values()), self.question.debt
+
     def series(self, option: Option) -> Series | None:
         if (pings := option.pings) is None:
             return None
@@ -143,19 +157,18 @@ def forgone(ours: Option, own: Option) -> list[tuple[int, float]]:
     return losses
 
 
-def recounted(option: Option, usage: Usage, *, is_real: bool) -> Layout:
-    """Its layout with the lengths that a bill shows. Only the real request's shows inner ones."""
-    layout, billed = option.layout, option.bill
-    if not layout.blocks:
-        return layout.counted({}, layout.scale, usage.total_input)
-    counts = layout.counts | {layout.last: max(0, usage.total_input - layout.apart)}
-    if is_real and not billed.is_free:
-        whole = layout.counted(counts, layout.scale)
-        if usage.cache_read and option.held:
-            read = min(option.held, key=lambda at: abs(whole.tokens(at) - usage.cache_read))
-            counts.setdefault(read, usage.cache_read)
-        if usage.cache_write and billed.kept:
-            counts[max(billed.kept)] = usage.cache_read + usage.cache_write
+def recounted(real: Option, usage: Usage) -> Layout:
+    """The real request with the lengths that its bill shows. Others are measured `beside` it."""
+    layout, billed = real.layout, real.bill
+    whole = layout.beside(layout, usage.total_input)
+    if billed.is_free or not layout.blocks:
+        return whole
+    counts = layout.counts | {layout.last: whole.tokens(layout.last)}
+    if usage.cache_read and real.held:
+        read = min(real.held, key=lambda at: abs(whole.tokens(at) - usage.cache_read))
+        counts.setdefault(read, usage.cache_read)
+    if usage.cache_write and billed.kept:
+        counts[max(billed.kept)] = usage.cache_read + usage.cache_write
     return layout.counted(counts, layout.scale, usage.total_input - counts[layout.last])
 
 
@@ -185,6 +198,7 @@ class Accepted(Lesson, frozen=True):
     forgone: dict[World, list[tuple[int, float]]] = {}  # see `decisions.forgone`
     pings: dict[World, Series] = {}
     shadowed: list[int] = []  # prefixes that really went, where `visits` are of an edited prompt
+    debts: dict[World, tuple[int, float]] = {}  # see `Decision.debt`
 
     @property
     def names(self) -> set[int | str]:
@@ -218,10 +232,13 @@ def accepted(decision: Decision, reliability: float, cap: float) -> Accepted:
     costs: dict[World, float] = {}
     losses: dict[World, list[tuple[int, float]]] = {}
     pings: dict[World, Series] = {}
+    debts: dict[World, tuple[int, float]] = {}
     for world, option in options.items():
         if world in (World.REAL, World.PROJECTED):
             if not question.is_bet and (lost := forgone(option, own)):
                 losses[world] = lost
+            if question.debt and not question.is_bet:
+                debts[world] = decision.debt(option)
         elif World.LEARNED in options:
             doubt = 1 - reliability
             costs[world] = option.cost + (doubt and doubt * (option.cold_cost - option.cost))
@@ -231,7 +248,7 @@ def accepted(decision: Decision, reliability: float, cap: float) -> Accepted:
     conversation, tokens = question.conversation, own.layout.total
     visits, shadowed = decision.visits, _shadowed(decision)
     return Accepted(
-        at, caller, entries, conversation, visits, tokens, costs, losses, pings, shadowed
+        at, caller, entries, conversation, visits, tokens, costs, losses, pings, shadowed, debts
     )
 
 

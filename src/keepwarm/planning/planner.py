@@ -269,6 +269,7 @@ class Planner:
         # A write is of no use unless the balance can also bear the calls that are to read it.
         need = risk_of(ours, own) + 2 * max(0, ours.cost - own.cost)
         need += (lost := sum(cost for _, cost in forgone(ours, own)))
+        need += decision.debt(ours)[1] if question.debt else 0
         # Until some waits have run their course, only savings pay for taking an entry away.
         if lost and question.at - (application.began or question.at) < EARLY:
             need += self.balances[world].stake(caller, tokens)
@@ -299,6 +300,10 @@ class Planner:
             self._table.forget(node, at)
         for world, losses in lesson.forgone.items():
             self.balances[world].forgo(lesson.caller, at, losses)
+        for world, balances in self.balances.items():
+            if world in lesson.debts or balances.owes(lesson.caller):
+                debt = lesson.debts.get(world, (0, 0))
+                balances.owe(lesson.caller, lesson.conversation, at, *debt)
         for schedule in self._imagined.values() if lesson.conversation else ():
             schedule.overtake(at, lesson.names)
         for world, series in lesson.pings.items() if lesson.conversation else ():

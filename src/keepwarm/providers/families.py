@@ -97,6 +97,11 @@ TRAITS = (
     Case("llama", before=(4, 0), vision=False),
     Case("glm", "v", vision=True),
     Case(word="vl vision omni qvq", vision=True),
+    # The least in each family, as genai-prices lists them. Above 200,000, some charge more.
+    Case("deepseek", context=64_000),
+    Case("gpt o gpt-oss nova kimi", context=128_000),
+    Case("grok", since=(3, 0), context=128_000),
+    Case("claude gemini", context=200_000),
 )
 
 # How the maker's cache works. It carries over only to the profiles that list the family.

@@ -72,6 +72,7 @@ class Rules(Struct, frozen=True, kw_only=True):
     asks_stream_usage: bool = False  # Chat needs, and is known to accept, `include_usage`
     rejections: tuple[int, ...] = (400, 422)  # the statuses with which an edit may be refused
     diagnoses: bool = False  # it can be asked why a request missed
+    context: int = 32_000  # tokens that a call is sure to have room for, at the usual price
     native_tools: bool = True
     vision: bool = True
     binds_thinking: bool = False  # thinking is rejected if the prefix before it changed

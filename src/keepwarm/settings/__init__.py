@@ -187,6 +187,7 @@ class Settings(Layer, frozen=True, kw_only=True):
     provider_diagnostics: bool = False
     retime_markers: bool = False
     replace_markers: bool = False
+    defer_trims: bool = False
     keep_alive: bool = False
     keep_alive_daily_usd: Decimal = Decimal(10)
     keep_alive_idle_seconds: int = 7200

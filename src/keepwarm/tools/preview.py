@@ -1,4 +1,4 @@
-"""What `stabilize` would edit in a file of requests. Nothing is sent or stored."""
+"""What `stabilize` and `defer_trims` would edit in a file. Nothing is sent or stored."""
 
 import time
 from collections.abc import Iterator
@@ -63,5 +63,5 @@ class Preview:
             traffic = Traffic([call.request for call in self._log.in_order()])
         except KeepwarmError:
             return None
-        without = changed(self._settings, stabilize=False)
+        without = changed(self._settings, stabilize=False, defer_trims=False)
         return Shares(play(traffic, without).share, play(traffic, self._settings).share)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from keepwarm.accounting.record import Record
+from keepwarm.accounting.record import Flag, Record
 from keepwarm.engine.call import Call
 from keepwarm.engine.core import Engine
 from keepwarm.errors import KeepwarmError
@@ -25,11 +25,12 @@ class Outcome(Struct):
     read: int = 0
     units: float = 0.0  # the cost, in tokens of plain input
     pings: int = 0
+    deferred: int = 0  # those of `tokens` that the program had trimmed
 
     @property
     def share(self) -> float:
-        """The cost, as a share of the cost with no caching."""
-        return self.units / self.tokens if self.tokens else 1.0
+        """The cost, as a share of what the program's own requests cost with no caching."""
+        return self.units / (self.tokens - self.deferred) if self.tokens else 1.0
 
     @property
     def hit_rate(self) -> float:
@@ -120,6 +121,10 @@ def play(
             call = engine.prepare(request.url, HEADERS, request.body)
             reply, record = send(call, simulator)
             keep(record)
+            if Flag.TRIMS_DEFERRED in record.flags and reply.bill:
+                counter = Simulator(clock, bytes_per_token=traffic.bytes_per_token)
+                own = counter.respond(request.url, HEADERS, request.body).bill or reply.bill
+                outcome.deferred += reply.bill.total_input - own.total_input
         if (bill := reply.bill) is None:
             raise Refused(index, reply)
         outcome.add(bill.total_input, bill.cache_read, bill.units)
