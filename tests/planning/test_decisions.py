@@ -79,21 +79,21 @@ def test_what_the_caller_would_have_cached_and_ours_does_not_is_forgone():
 def test_a_bill_shows_the_lengths_of_what_was_read_written_and_sent():
     real = option(marking(0, 1, 2), entries(0, 1), lay(PROMPT + " user:1000", apart=10))
     billed = usage(2010, 2100, 3900)
-    assert recounted(real, billed, is_real=True).counts == {0: 2100, 2: 6000, 3: 8000}
-    assert recounted(real, billed, is_real=False).counts == {3: 8000}
-    assert recounted(real, usage(8010), is_real=True).counts == {3: 8000}
-    assert recounted(option(), usage(1, 2, 3), is_real=True).counts == {2: 6}
-    assert recounted(option(layout=lay("")), usage(50), is_real=True).apart == 50
+    assert recounted(real, billed).counts == {0: 2100, 2: 6000, 3: 8000}
+    assert real.layout.beside(real.layout, billed.total_input).counts == {3: 8000}
+    assert recounted(real, usage(8010)).counts == {3: 8000}
+    assert recounted(option(), usage(1, 2, 3)).counts == {2: 6}
+    assert recounted(option(layout=lay("")), usage(50)).apart == 50
 
 
 def test_tokens_after_a_written_end_are_in_no_block():
-    counted = recounted(option(marking(2)), usage(7, 0, 3300), is_real=True)
+    counted = recounted(option(marking(2)), usage(7, 0, 3300))
     assert (counted.counts, counted.apart) == ({2: 3300}, 7)
 
 
 def test_a_free_read_is_rounded_and_so_shows_no_length():
     real = option(held=entries(0, is_free=True), layout=lay(PROMPT, AUTOMATIC))
-    assert recounted(real, usage(2000, 1000), is_real=True).counts == {2: 3000}
+    assert recounted(real, usage(2000, 1000)).counts == {2: 3000}
 
 
 def test_a_wild_count_is_believed_only_of_an_image():
@@ -145,7 +145,7 @@ def test_each_bill_is_booked_at_the_prices_of_its_own_cache():
 
 
 def check(decision, billed):
-    counted = [recounted(decision.real, billed, is_real=True)]
+    counted = [recounted(decision.real, billed)]
     return checked(Billed(decision.question.at, CALLER), decision, billed, counted)
 
 
