@@ -1,4 +1,9 @@
 # Apart from the other tests, because these packages can send traces to their makers.
+litellm_proxy() { make_venv "$2" "litellm[proxy]==$1"; }
+
 venv_over_dev "$WORK/frameworks"
 "$WORK/frameworks/bin/pip" install -q --no-compile -e '.[test-frameworks]'
+# LiteLLM's proxy pins versions that the SDKs under test do not allow, so it is installed apart.
+cached litellm-proxy-1.108.22 litellm_proxy 1.108.22
+export TEST_LITELLM="$CACHE/litellm-proxy-1.108.22/bin/litellm"
 loopback_only "$WORK/frameworks/bin/python" -m pytest -q tests/clients/test_frameworks.py

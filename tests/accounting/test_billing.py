@@ -336,3 +336,31 @@ def test_no_query_reaches_the_journal():
     line = to_line(billed({"contents": []}, reply, url))
     assert b"private" not in line
     assert json.loads(line)["record"]["fees"] == {"web_search": 1}
+
+
+@pytest.mark.parametrize(
+    ("host", "tier", "share", "share_of_read"),
+    [
+        ("aiplatform", "FLEX", "0.5", "0.5"),
+        ("aiplatform", "PRIORITY", "1.8", "1.8"),
+        ("generativelanguage", "PRIORITY", "1.8", "1.8"),
+        ("generativelanguage", "FLEX", "0.5", "1"),  # this model's reads are not discounted there
+    ],
+)
+def test_gemini_is_priced_at_the_tier_that_served_it(host, tier, share, share_of_read):
+    def cost(traffic, read):
+        url = f"https://{host}.googleapis.com/v1/models/gemini-3-flash-preview:generateContent"
+        usage = {"promptTokenCount": 9000, "cachedContentTokenCount": read, "trafficType": traffic}
+        return billed({"contents": []}, {"usageMetadata": usage}, url).cost
+
+    for read, times in (0, share), (9000, share_of_read):
+        assert cost(f"ON_DEMAND_{tier}", read) == cost("ON_DEMAND", read) * Decimal(times)
+
+
+@pytest.mark.parametrize(("kind", "expected"), [(None, "0.02"), ("ephemeral", "0.01")])
+def test_qwen_reads_a_marked_entry_for_less(kind, expected):
+    details = {"cached_tokens": 100_000, "cache_type": kind}
+    reply = {"usage": {"prompt_tokens": 100_000, "prompt_tokens_details": details}}
+    url = "https://dashscope-intl.aliyuncs.com/compatible-mode/v1/chat/completions"
+    models = {"qwen-plus": {"prices": {"input": 1, "output": 2}}}
+    assert price(billed(gpt(model="qwen-plus"), reply, url, models=models)) == expected

@@ -1,3 +1,4 @@
+import gzip
 import json
 import os
 import shutil
@@ -231,12 +232,38 @@ def test_codex_is_priced_at_its_service_tier(load, later):
     assert dear == 2 * usual
 
 
-def test_a_compressed_log_is_read_and_a_damaged_one_is_named(load, logs):
+@pytest.mark.parametrize("is_totalled", [False, True])
+def test_a_codex_compaction_counts_once_from_its_own_record(load, is_totalled):
+    def used(at, response, tokens):
+        return codex("token_usage_record", at, response_id=response, usage={"input_tokens": tokens})
+
+    total = 9000 + 9500 * is_totalled
+    rows = [
+        *OPENING,
+        *(used(1, "a", 9000), counted(1, (9000,), (9000,))),
+        *(used(2, "b", 9500), codex("compacted", 2, compaction_response_id="b")),
+        counted(2, (total,), (total - 9000,)),
+        *(used(3, "c", 700), counted(3, (total + 700,), (700,))),
+    ]
+    load(rows)
+    assert load()["added"] == 0
+    assert sorted(stored("uncached")) == [(700,), (9000,), (9500,)]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_a_json_array_is_named_as_one(command, logs, indent):
+    (logs / "log.jsonl").write_text(json.dumps(turn("a", 0, 0, 9000), indent=indent))
+    code, _, errors = command("import", logs)
+    assert (code != 0, errors.count("Skipped"), "one JSON array" in errors) == (True, 1, True)
+
+
+@pytest.mark.parametrize(("suffix", "compress"), [("zst", zstd.compress), ("gz", gzip.compress)])
+def test_a_compressed_log_is_read_and_a_damaged_one_is_named(load, logs, suffix, compress):
     rows = [*OPENING, counted(1, (1000,))]
-    packed = zstd.compress("".join(json.dumps(row) + "\n" for row in rows).encode())
+    packed = compress("".join(json.dumps(row) + "\n" for row in rows).encode())
     files = {"whole": packed, "cut": packed[:20], "other": b"not compressed"}
     for name, content in files.items():
-        (logs / f"{name}.jsonl.zst").write_bytes(content)
+        (logs / f"{name}.jsonl.{suffix}").write_bytes(content)
     result = load()
     assert result["calls"] == 1
     assert ["damaged" in problem for problem in result["problems"]] == [True, True]

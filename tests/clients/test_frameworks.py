@@ -1,6 +1,7 @@
 """Real frameworks against the simulator, with `instrument` alone or with a wrapped client."""
 
 import asyncio
+import json
 import os
 from functools import partial
 
@@ -13,10 +14,12 @@ from keepwarm import hints
 from keepwarm.clients import ambient, private
 from keepwarm.clients.attempt import settled
 from keepwarm.settings import Budgets
+from keepwarm.simulator import Simulator
 from tests.clients.sdks import BEDROCK_CLAUDE, CLAUDE, each, either_way
 from tests.clients.test_upkeep import hurried  # noqa: F401
 from tests.clients.upstream import AWS_KEY, AWS_SECRET, listening
 from tests.support.reported import BUCKETS, assert_later_turns_are_read
+from tests.support.servers import free_port, serving
 
 RULES = " ".join(f"Rule {n}: answer in a few plain and polite words." for n in range(400))
 QUESTIONS = ["Name a colour.", "Name a fruit.", "Name a river."]
@@ -284,3 +287,64 @@ async def test_a_call_that_litellm_sends_natively_gets_a_warning(urls, upstream,
     await create(**request, api_base=urls["anthropic"], api_key="dummy")
     assert (len(upstream.seen), len(records)) == (1, 0)
     assert "messages calls, which LiteLLM sends from Rust" in caplog.text
+
+
+@pytest.fixture(scope="module")
+def litellm_proxy(tmp_path_factory):
+    """A real one, with its cache of responses on, and the simulator behind it as Anthropic."""
+    if not (program := os.environ.get("TEST_LITELLM")):
+        pytest.skip("set TEST_LITELLM to the litellm program of litellm[proxy]")
+    simulator, port, folder = Simulator(), free_port(), tmp_path_factory.mktemp("litellm")
+    with simulator.serve() as url:
+        model = {"model": f"anthropic/{CLAUDE}", "api_base": url, "api_key": "dummy"}
+        config = {
+            "model_list": [{"model_name": CLAUDE, "litellm_params": model}],
+            "litellm_settings": {"cache": True, "cache_params": {"type": "local"}},
+        }
+        (folder / "config.yaml").write_text(json.dumps(config))
+        command = [program, "--config", folder / "config.yaml", "--host", "127.0.0.1"]
+        variables = {
+            "LITELLM_LOCAL_MODEL_COST_MAP": "True",
+            "LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS": "True",
+            "LITELLM_MODE": "PRODUCTION",
+            "LITELLM_MASTER_KEY": "sk-dummy-key-of-the-test-proxy",
+        }
+        with serving([*command, "--port", port], port, folder, **variables) as proxy:
+            yield simulator, proxy.url, variables["LITELLM_MASTER_KEY"]
+
+
+@pytest.mark.parametrize("way", ["wrap"], indirect=True)
+@pytest.mark.parametrize(
+    ("profile", "ttl"), [("litellm", "5m"), ("litellm", "1h"), ("openai-compatible", "5m")]
+)
+@streamed_and_not
+def test_claude_is_cached_through_a_litellm_proxy(litellm_proxy, records, profile, ttl, stream):
+    simulator, url, key = litellm_proxy
+    office = {"base_url": url, "profile": profile, "prompt_cache": "auto", "prompt_cache_ttl": ttl}
+    settings = keepwarm.Settings(providers={"office": office})
+    client = keepwarm.wrap(openai.OpenAI(base_url=url, api_key=key), settings=settings)
+    options = {"stream_options": {"include_usage": True}} if stream and profile != "litellm" else {}
+
+    def ask():
+        reply = client.chat.completions.create(
+            model=CLAUDE, messages=history, stream=stream, **options
+        )
+        return list(reply)
+
+    history = [{"role": "system", "content": f"{profile} {ttl} {stream}. {RULES}"}]
+    for question in QUESTIONS:
+        history.append({"role": "user", "content": question})
+        ask()
+        history.append({"role": "assistant", "content": "Yes."})
+    bills = list(simulator.bills)[-len(QUESTIONS) :]
+    assert_later_turns_are_read(bills, share=0.9)
+    assert list(bills[0].cache_write_by_ttl) == [ttl]
+    for record, bill in zip(records, bills, strict=True):
+        assert (record.miss, "fallback" in record.flags) == (None, False)
+        for name in "uncached", "cache_read", "cache_write_by_ttl", "output":
+            assert getattr(record.usage, name) == getattr(bill, name)
+
+    del history[2:]  # the first request again, which the proxy answers by itself
+    ask()
+    assert simulator.bills[-1] is bills[-1]
+    assert (records[-1].cost, records[-1].miss) == (0, None)

@@ -124,12 +124,22 @@ def test_a_budget_of_zero_refuses_the_first_call(budget):
     assert World(**{budget: 0}).refusal()
 
 
-def test_an_unpriced_call_warns_once_and_counts_its_tokens(caplog):
-    world = World(day_usd=1, day_tokens=30_000)
-    for _ in range(2):
-        world.spend(claude(model="no-such-model"))
-    assert caplog.text.count("has no price") == 1
-    assert "day_tokens" in world.refusal()
+@pytest.mark.parametrize(
+    ("model", "url", "dollars"),
+    [
+        ("claude-opus-9-1", ANTHROPIC, "0.105"),  # as Opus 4.1: $15 in and $75 out
+        ("no-such-model", ANTHROPIC, "0.035"),
+        ("qwen3-coder", "http://localhost:11434/v1/messages", "0"),
+    ],
+)
+def test_an_unpriced_model_counts_at_its_familys_dearest_rate(model, url, dollars, caplog):
+    world, usage = World(day_usd=1), {"input_tokens": 2000, "output_tokens": 1000}
+    records = [world.spend(claude(model=model), usage, url=url) for _ in range(2)]
+    assert world.today == Spent(6000, 2 * Decimal(dollars) * 10**12)
+    assert records[0].cost is None
+    is_assumed = dollars != "0"
+    assert caplog.text.count("has no price") == is_assumed
+    assert ("budget_price_assumed" in records[0].flags) == is_assumed
 
 
 def test_a_tier_with_no_price_counts_at_the_standard_one():

@@ -127,11 +127,11 @@ class TestFallback:
         engine = Engine(clock=clock)
         answer(self.rejected(engine, claude(user("a")))[1])
         later = prepare(engine, claude(user("a"), assistant([{"type": "x"}]), user("c")))
-        assert markers(later.body) == {}
+        assert list(markers(later.body)) == ["messages[2].content[0]"]
         assert "edits_off" in answer(later).flags
         assert "switched off" in caplog.text
         for words in "de":
             answer(self.rejected(engine, claude(user(words)))[1])
-        assert markers(prepare(engine, claude(user("f"))).body) == {}
+        assert "system[0]" not in markers(prepare(engine, claude(user("f"))).body)
         clock.advance(3601)
-        assert markers(prepare(engine, claude(user("f"))).body)
+        assert "system[0]" in markers(prepare(engine, claude(user("f"))).body)

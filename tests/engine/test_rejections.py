@@ -14,6 +14,7 @@ from tests.support.calls import (
     answer,
     assistant,
     claude,
+    gpt,
     markers,
     prepare,
     text,
@@ -24,16 +25,16 @@ OTHER_KEY = {"x-api-key": "another-dummy"}
 
 
 def reject(engine, request):
-    """One call to a provider that takes no marker."""
+    """One call to a provider that takes no marker on the system text."""
     call = prepare(engine, request)
-    if markers(call.body):
+    if "system[0]" in markers(call.body):
         call.start(400, {})
         call = call.fallback()
     return answer(call)
 
 
 def is_marked(engine, words="New", headers=KEY):
-    return bool(markers(prepare(engine, claude(user(words)), headers=headers).body))
+    return "system[0]" in markers(prepare(engine, claude(user(words)), headers=headers).body)
 
 
 @pytest.mark.parametrize(("url", "is_resent"), [(CONVERSE, True), (ANTHROPIC, False)])
@@ -83,7 +84,7 @@ def test_a_conversations_pause_follows_it_to_another_worker(share):
     reject(one, claude(user("a")))
     share(one, two)
     later = prepare(two, claude(user("a"), assistant([{"type": "x"}]), user("b")))
-    assert not markers(later.body)
+    assert list(markers(later.body)) == ["messages[2].content[0]"]
     assert is_marked(two)
 
 
@@ -102,6 +103,28 @@ def test_one_request_sent_again_and_again_is_resent_once_and_harms_no_other():
     flags = [reject(engine, claude(user("a"))).flags for _ in range(5)]
     assert ["fallback" in each for each in flags] == [True, False, False, False, False]
     assert is_marked(engine)
+
+
+@pytest.mark.parametrize("is_one_conversation", [True, False])
+@pytest.mark.parametrize("refused", [{"key"}, {"system"}, {"user"}, {"system", "user"}], ids=str)
+def test_only_the_kinds_of_edit_that_a_host_refuses_stay_off(refused, is_one_conversation):
+    office = {"base_url": "https://llm.example.com/v1", "prompt_cache": "auto"}
+    engine, rejections = Engine(Settings(providers={"office": office}), VirtualClock()), []
+    for number in range(12):
+        request = gpt(user("a" if is_one_conversation else f"{number}"), model="claude-sonnet-4-6")
+        url, whole = "https://llm.example.com/v1/chat/completions", {"x-keepwarm-cache": "true"}
+        call = prepare(engine, request, url, KEY | whole)
+        body = json.loads(call.body)
+        edits = {each["role"] for each in body["messages"] if markers(each)}
+        edits |= {"key"} if "prompt_cache_key" in body else set()
+        if edits & refused:
+            rejections.append(number)
+            call.start(400, {})
+            call = call.fallback()
+            assert json.loads(call.body) == request
+        answer(call)
+    assert edits == {"key", "system", "user"} - refused
+    assert max(rejections) < 8
 
 
 def test_one_long_conversation_harms_no_other():

@@ -55,12 +55,19 @@ _BEFORE_REROUTING = datetime(2026, 11, 30, tzinfo=UTC)
 _HALF_PRICE_BATCHES = ("anthropic", "openai", "azure", "bedrock")
 # https://aws.amazon.com/bedrock/pricing/, 2026, in footnotes that Claude's and GPT's tables lack.
 _BEDROCK_TIERS = {"priority": Decimal("1.75"), "flex": Decimal("0.5")}
+# https://ai.google.dev/gemini-api/docs/optimization, the table's comments, and LiteLLM 1.115.1.
+_GEMINI_TIERS = {"priority": Decimal("1.8"), "flex": Decimal("0.5")}
 
 
 def listed_as_of(profile: str, model_id: str, when: datetime) -> datetime:
     """The moment whose listed prices apply to a call made at `when`."""
     spared = profile in ("vertex", "vertex-regional") and model_id in _REROUTED_GEMINI
     return min(when, _BEFORE_REROUTING) if spared else when
+
+
+def listed_tier(profile: str, tier: str) -> str:
+    """The Gemini API's flex tier has the rates of its batches, whose reads are not all halved."""
+    return "batch" if (profile, tier) == ("gemini", "flex") else tier
 
 
 def has_peak_hours(table: str, model_id: str) -> bool:
@@ -135,5 +142,7 @@ def tier_factor(profile: str, model: Model, tier: str) -> Decimal | None:
     """A tier's share of every standard rate, for a model that has no rates listed for it."""
     if tier == "batch":
         return Decimal("0.5") if profile in _HALF_PRICE_BATCHES else None
+    if model.family == "gemini" and profile.startswith(("gemini", "vertex")):
+        return _GEMINI_TIERS.get(tier)
     stated = profile == "bedrock" and model.family not in ("claude", "gpt")
     return _BEDROCK_TIERS.get(tier) if stated else None

@@ -1,31 +1,36 @@
-"""Reading genai-prices' bundled table. Importing this module loads it, which is slow."""
+"""Reading genai-prices' table: the bundled one, or a newer one that the process has fetched.
 
-from collections.abc import Iterator
+Importing this module loads the table, which is slow.
+"""
+
+from collections.abc import Hashable, Iterator
 from datetime import datetime
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
 from genai_prices import types
-from genai_prices.data import providers
+from genai_prices.data_snapshot import get_snapshot
 
 from keepwarm.accounting.price_overrides import (
     SAME_PRICE,
     has_peak_hours,
     listed_as_of,
+    listed_tier,
     peak_factor,
     regional_factor,
     tier_factor,
 )
 from keepwarm.formats.reply import MEDIA_KINDS, Fee
 from keepwarm.providers.names import Model, identify
-from keepwarm.providers.profiles import Profile
+from keepwarm.providers.profiles import HOMES, PROFILES, Profile
 
 # Prices by the prompt's size: (tokens above which it holds, USD per million), smallest first.
 Steps = tuple[tuple[int, Decimal], ...]
 Listing = tuple[str, types.ModelInfo]
 
-_TABLES = {provider.id: provider.models for provider in providers}
+get_snapshot()  # now, since a child that is forked during a later import would hang
+
 _FIELDS = {
     "input": "input_mtok",
     "output": "output_mtok",
@@ -38,6 +43,12 @@ _FIELDS = {
 }
 _FEES = {Fee.WEB_SEARCH: "web_searches_kcount", Fee.FILE_SEARCH: "storage_searches_kcount"}
 _CLOSED_FAMILIES = ("claude", "gpt", "o", "gemini")
+
+
+def edition() -> Hashable:
+    """Tells the table in force from earlier ones, for whatever remembers a price."""
+    snapshot = get_snapshot()
+    return id(snapshot), snapshot.timestamp
 
 
 def listed_prices(
@@ -54,11 +65,12 @@ def listed_prices(
         when = when.replace(hour=12)  # off-peak, where the table's dated prices are right
     prices = vars(info.get_prices(when))
     if tier is not None:
-        if listed := _tier_prices(info, tier, when) if _is_own(profile, table) else {}:
+        variant = listed_tier(profile.name, tier)
+        if listed := _tier_prices(info, variant, when) if _is_own(profile, table) else {}:
             if (read := prices.get("cache_read_mtok")) is not None:
                 # The table's comments say that such a batch reads at the standard rate. In other
                 # tiers a read is discounted, but by how much is unknown.
-                listed.setdefault("cache_read_mtok", read if tier == "batch" else ())
+                listed.setdefault("cache_read_mtok", read if variant == "batch" else ())
             prices = listed
         elif share := (
             tier_factor(profile.name, identify(info.id), tier)
@@ -84,19 +96,38 @@ def listed_fees(
     return {fee: prices[field] for fee, field in _FEES.items() if prices.get(field) is not None}
 
 
+@lru_cache(64)
+def dearest_prices(family: str, when: datetime, _: Hashable) -> tuple[Decimal, Decimal] | None:
+    """The highest input and output prices that any model of a family has, for an `edition`."""
+    tables = PROFILES[HOMES[family]].price_tables if family in HOMES else ()
+    models = (info for _, info in _listings(tables or ("openrouter",)))
+    listed = [vars(info.get_prices(when)) for info in models if identify(info.id).family == family]
+
+    def highest(field: str) -> Decimal:
+        steps = (step for prices in listed for step in _steps(prices.get(field) or (), Decimal(1)))
+        return max((price for _, price in steps), default=Decimal(0))
+
+    return (highest("input_mtok"), highest("output_mtok")) if listed else None
+
+
+def _listings(tables: tuple[str, ...]) -> list[Listing]:
+    models = {provider.id: provider.models for provider in get_snapshot().providers}
+    return [(table, info) for table in tables for info in models.get(table, ())]
+
+
 def _listing(profile: Profile, name: str, served: str | None) -> Listing | None:
     for candidate in _billed_names(profile, name, served):
         closed = identify(candidate).family in _CLOSED_FAMILIES
-        if profile.name == "openai-compatible" and not closed:
+        if profile.is_gateway and not closed:
             continue
-        if listing := _find(profile.price_tables, candidate.lower()):
+        if listing := _find(profile.price_tables, candidate.lower(), edition()):
             return listing
     return None
 
 
 def _is_own(profile: Profile, table: str) -> bool:
     """Another provider's tiers and fees say nothing about a reseller's."""
-    return table == profile.price_tables[0] or profile.name == "openai-compatible"
+    return table == profile.price_tables[0] or profile.is_gateway
 
 
 def _billed_names(profile: Profile, name: str, served: str | None) -> Iterator[str]:
@@ -112,9 +143,8 @@ def _billed_names(profile: Profile, name: str, served: str | None) -> Iterator[s
 
 
 @lru_cache(1024)
-def _find(tables: tuple[str, ...], name: str) -> Listing | None:
-    model = identify(name)
-    listings = [(table, info) for table in tables for info in _TABLES.get(table, ())]
+def _find(tables: tuple[str, ...], name: str, edition: Hashable) -> Listing | None:
+    model, listings = identify(name), _listings(tables)
     on_bedrock = tables == ("aws",)
     for spelling in (name,) if on_bedrock else (name, model.bare):
         for table, info in listings:
@@ -127,7 +157,7 @@ def _find(tables: tuple[str, ...], name: str) -> Listing | None:
             if identify(info.id).key == model.key and (same_region or not on_bedrock):
                 return table, info
     if model.key in SAME_PRICE and "anthropic" in tables:
-        return _find(("anthropic",), SAME_PRICE[model.key])
+        return _find(("anthropic",), SAME_PRICE[model.key], edition)
     return None
 
 

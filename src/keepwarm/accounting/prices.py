@@ -1,6 +1,6 @@
 """Exact dollar prices, offline. Whatever is not known is None, never zero or a guess."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from datetime import UTC, datetime
 from decimal import Context, Decimal, localcontext
 from functools import lru_cache
@@ -38,7 +38,7 @@ class PriceBook:
         self._settings = settings
         self.models = settings.models  # all of the settings that a price depends on
         self._catalog = Catalog(settings)
-        self._rates = lru_cache(1024)(self._find_rates)
+        self._remembered = lru_cache(1024)(self._find_rates)
 
     def __reduce__(self) -> tuple[Callable[..., "PriceBook"], tuple[Settings]]:
         return PriceBook, (self._settings,)
@@ -60,13 +60,19 @@ class PriceBook:
         region: str | None = None,
         at: float,
         media: Mapping[str, int] | None = None,
+        is_marked: bool = False,
     ) -> Decimal | None:
-        """US dollars, or None if the model, the tier or any bucket in use has no price."""
+        """US dollars, or None if the model, the tier or any bucket in use has no price.
+
+        `is_marked` says that the read is of an entry which a marker paid for. So does any write.
+        """
         rates = self._rates(profile, model, served_model, service_tier, at // _SLOT, region)
         if not rates:
             return None
         size, total = usage.total_input, Decimal(0)
         buckets = {"input": usage.uncached, "read": usage.cache_read, "output": usage.output}
+        if "marked_read" in rates and (is_marked or usage.cache_write):
+            rates = rates | {"read": rates["marked_read"]}
         if media:
             _set_media_apart(buckets, media, rates)
         for bucket, tokens in (*buckets.items(), *usage.cache_write_by_ttl.items()):
@@ -107,8 +113,23 @@ class PriceBook:
         rate = _rate(rates.get("input", ()), tokens)
         return None if rate is None else rate.scaleb(-6, _EXACT)
 
+    def dearest(self, model: str, at: float) -> tuple[Decimal, Decimal] | None:
+        """US dollars for a token in and for one out, at the highest prices of a model's family."""
+        from keepwarm.accounting.price_table import dearest_prices, edition
+
+        family = identify(self._catalog.resolve(model)[0]).family
+        found = dearest_prices(family, _moment(at // _SLOT * _SLOT), edition()) if family else None
+        return found and (found[0].scaleb(-6, _EXACT), found[1].scaleb(-6, _EXACT))
+
+    def _rates(self, *call: Hashable) -> dict[str, "Steps"]:
+        """`_find_rates`, remembered for as long as the table stays the same."""
+        from keepwarm.accounting.price_table import edition
+
+        return self._remembered(edition(), *call)
+
     def _find_rates(
         self,
+        edition: Hashable,
         profile_name: str,
         name: str,
         served: str | None,
@@ -116,7 +137,7 @@ class PriceBook:
         slot: float,
         region: str | None = None,
     ) -> dict[str, "Steps"]:
-        """USD per million, under "input", "read", "output" and each lifetime's name."""
+        """USD per million, under "input", "read", "marked_read", "output" and each lifetime."""
         profile = _profile(profile_name)
         target, entries = self._catalog.resolve(name)
         if served == name:
@@ -151,8 +172,11 @@ class PriceBook:
             if "input" not in rates:
                 return {}
             # A listed model with no read price has no discount.
-            read, writes = _multiples(profile, target, served, entries)
+            rules, writes = _multiples(profile, target, served, entries)
+            read = rules.automatic_read or rules.read
             rates.setdefault("read", _times(rates["input"], read if "input" in own else 1))
+            if read != rules.read:
+                rates["marked_read"] = _times(rates["input"], rules.read)
             if plain_write := rates.pop("write", None):
                 rates = dict.fromkeys(_SHORT_LIFETIMES, plain_write) | rates
             return {key: _times(rates["input"], write) for key, write in writes.items()} | rates
@@ -199,8 +223,8 @@ def _own_prices(entries: list[ModelSettings]) -> dict[str, "Steps"]:
 
 def _multiples(
     profile: Profile, name: str, served: str | None, entries: list[ModelSettings]
-) -> tuple[float, dict[str, float]]:
-    """The read multiple, and the write multiple of each lifetime that a reply might report."""
+) -> tuple[Rules, dict[str, float]]:
+    """The model's rules, and the write multiple of each lifetime that a reply might report."""
     if served and identify(name).family is None:
         name = served
     rules: Rules = rules_for(name, profile=profile.name)
@@ -210,8 +234,7 @@ def _multiples(
         rules = replace(rules, **entry.rules.given())
     writes = dict.fromkeys(_SHORT_LIFETIMES, rules.lifetimes[0].write)
     writes |= {lifetime.name: lifetime.write for lifetime in (*makers, *rules.lifetimes)}
-    # With optional markers, reads are taken to come from the automatic cache.
-    return rules.automatic_read or rules.read, writes
+    return rules, writes
 
 
 def _moment(at: float) -> datetime:

@@ -30,6 +30,9 @@ class Flag(StrEnum):
     SERVER_TOOLS = "server_tools"  # usage sums inner turns, so it is not the prompt's size
     MODEL_FALLBACK = "model_fallback"  # the provider had `served_model` answer instead
     UNBILLED = "unbilled"  # a refusal before any output: its tokens are reported, but free
+    REPLAYED = "replayed"  # from a gateway's cache of responses, so it used no tokens
+    INPUT_INFERRED = "input_inferred"  # the host seems to count cached tokens the unusual way
+    MARKED_READ = "marked_read"  # from an entry that a marker paid for, which Qwen reads for less
     FLOOR = "floor"  # in the ledger alone, since it takes prices to tell: see `cost_is_floor`
     FALLBACK = "fallback"  # sent again without keepwarm's metadata, after a rejection
     EDITS_OFF = "edits_off"  # an edit was withheld, because it was rejected earlier
@@ -44,6 +47,7 @@ class Flag(StrEnum):
     STOOD_DOWN_RISK = "stood_down_risk"
     THINKING_DROPPED = "thinking_dropped"  # the provider was allowed to, as edits were lost
     ESTIMATED = "budget_estimated"  # its usage never came whole, so the budgets count an estimate
+    PRICE_ASSUMED = "budget_price_assumed"  # its model has no price, so the budgets assumed one
     RELAYED = "relayed"  # it went to a keepwarm proxy, which did the planning
     RECORDED_BY_PROXY = "recorded_by_proxy"  # so it gets no second row
     SHADOW = "shadow"  # it went as the caller wrote it, and keepwarm's saving is projected
@@ -74,7 +78,7 @@ class Budgeted(Struct, frozen=True):
 
     at: float  # when it was counted, which decides the day
     tokens: int
-    picodollars: int  # 0 where the model has no price
+    picodollars: int
 
 
 class Record(Struct, kw_only=True, dict=True):
@@ -150,6 +154,7 @@ class Record(Struct, kw_only=True, dict=True):
             Flag.SERVER_TOOLS: counts.server_tools,
             Flag.MODEL_FALLBACK: counts.fell_back,
             Flag.UNBILLED: counts.waived,
+            Flag.MARKED_READ: counts.marked_read,
         }
         self.flags += tuple(flag for flag, raised in flags.items() if raised)
         return self.usage
@@ -270,6 +275,9 @@ class Record(Struct, kw_only=True, dict=True):
                 return self._price_in(None, usage, other_model)
         return price
 
+    def _is_billed_input(self, usage: Usage) -> bool:
+        return self.usage is not None and replace(usage, output=self.usage.output) == self.usage
+
     def _price_in(
         self, tier: str | None, usage: Usage | None, other_model: str | None
     ) -> Decimal | None:
@@ -284,6 +292,7 @@ class Record(Struct, kw_only=True, dict=True):
             region=self.region,
             at=self.at,
             media={} if other_model else self.media,
+            is_marked=Flag.MARKED_READ in self.flags and self._is_billed_input(usage),
         )
 
 

@@ -39,6 +39,10 @@ def import_logs(
     ledger = ledger_to_read(settings, "there is no ledger to import into.")
     problems: list[BadFile] = []
     files = find_logs(path, problems.append)
+    if settings.update_prices:
+        from keepwarm.runtime.price_updates import fetch_prices
+
+        fetch_prices()
     with progress_bars() as progress:
         reading = progress.track(files, description="Reading")
         history = History(read_log(file, problems.append) for file in reading)

@@ -15,7 +15,7 @@ from keepwarm.engine.edits import Planned
 from keepwarm.engine.services import Services
 from keepwarm.formats.blocks import format_path
 from keepwarm.formats.reader import Keyed
-from keepwarm.formats.reply import Counts, Reply, Usage, stated_cost
+from keepwarm.formats.reply import Counts, Reply, Usage, is_replayed, stated_cost
 from keepwarm.planning.decisions import (
     Billed,
     Decision,
@@ -25,7 +25,6 @@ from keepwarm.planning.decisions import (
     is_alike,
     recounted,
 )
-from keepwarm.providers.names import identify
 from keepwarm.providers.rules import Lifetime
 
 _NAME = 2**48 - 1  # short in JSON, and still rare to meet twice in a ledger
@@ -33,7 +32,7 @@ _NAME = 2**48 - 1  # short in JSON, and still rare to meet twice in a ledger
 _FIRST, _LAST = 3, 10
 _REUSED = 8  # earlier turns have named the entries before these
 _ESTIMATE_ERROR = 1.3  # the factor by which a length that is estimated from bytes may be out
-_UNCACHED_TAIL = 16  # tokens, at most, that follow the entry which GPT writes by itself
+_UNCACHED_TAIL = 16  # tokens, at most, that follow an entry at the end of the prompt
 _NEAR = 0.05  # an estimate cannot tell on which side of the minimum a prefix this near to it lies
 _MISCOUNTED = frozenset((Flag.CACHE_UNREPORTED, Flag.SERVER_TOOLS, Flag.CLAMPED, Flag.UNBILLED))
 
@@ -89,7 +88,7 @@ def record_of(services: Services, answered: Answered) -> tuple[Record, Billed | 
         if (usage := record.usage) is not None:
             record.baseline = usage
             record.projected = None if services.settings.prompt_cache == "off" else usage
-            if decision is not None:
+            if decision is not None and Flag.REPLAYED not in record.flags:
                 lesson = _compare(services, answered, decision, record, usage)
     except Exception as error:
         services.notices.fault("A call's usage could not be read", error)
@@ -122,11 +121,17 @@ def _add_reply(record: Record, answered: Answered, reply: Reply) -> None:
     record.served_by = reply.served_by
     record.service_tier = reply.service_tier
     record.raw_usage = reply.usage or None
+    if is_replayed(answered.headers):
+        record.usage, record.reported_cost, record.partial = Usage(), Decimal(0), False
+        record.flags += (Flag.REPLAYED,)
+        return
     if counts is None:
         record.reported_cost = stated_cost(reply, answered.headers)
         return
     counts.region = counts.region or parsed.endpoint.region
-    counts.total_input = _total_input(counts, planned)
+    if _is_counted_otherwise(counts, planned):
+        counts.total_input += counts.doubt
+        record.flags += (Flag.INPUT_INFERRED,)
     real = planned.decision.real if planned.decision else None
     default = parsed.rules.lifetimes[0].name
     asked = (real and _lifetimes_asked(real)) or [default]
@@ -144,18 +149,23 @@ def _add_reply(record: Record, answered: Answered, reply: Reply) -> None:
         record.flags += (Flag.TTL_SHORTER,)
 
 
-def _total_input(counts: Counts, planned: Planned) -> int:
-    """Of two readings, the usual one, unless the prompt's length or the counts rule it out."""
-    usual, gross, layout = counts.total_input, counts.total_if_gross, planned.prompt
-    if gross is None or identify(planned.parsed.model).family != "gpt":
-        return usual
+def _is_counted_otherwise(counts: Counts, planned: Planned) -> bool:
+    """Whether the host has put cached tokens in its input count, or left them out, unusually."""
+    parsed, layout = planned.parsed, planned.prompt
+    if not (counts.doubt and parsed.rules.input_count_varies) or counts.server_tools:
+        return False
+    usual = counts.total_input
+    gross, net = sorted((usual, usual + counts.doubt))
     # An estimate cannot tell two lengths apart that are near each other, or measure an image.
-    if layout and usual > 1.5 * gross and not layout.opaque(layout.last):
-        nearer = min(usual, gross, key=lambda total: _apart(total, layout.total))
+    if layout and net > 1.5 * gross and not (parsed.stateful or layout.opaque(layout.last)):
+        nearer = min(net, gross, key=lambda total: _apart(total, layout.total))
         if _apart(nearer, layout.total) <= _ESTIMATE_ERROR:
-            return nearer
+            return nearer != usual
+    cached = net - gross
+    if usual == gross:  # a little too many cached tokens is a slip, and gets clamped
+        return cached > 2 * gross
     # It would be a rare chance for new tokens to outnumber the cached ones by so few.
-    return gross if 0 < gross - (usual - gross) <= _UNCACHED_TAIL else usual
+    return gross - cached <= _UNCACHED_TAIL
 
 
 def _lifetimes_asked(real: Option) -> list[str]:

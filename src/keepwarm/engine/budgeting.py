@@ -23,6 +23,7 @@ from keepwarm.accounting.counters import Change, Counters, Spent
 from keepwarm.accounting.prices import PriceBook
 from keepwarm.accounting.record import Budgeted, Flag, Record
 from keepwarm.bounded import Bounded
+from keepwarm.cache.bill import cost_of
 from keepwarm.engine.edits import Planned
 from keepwarm.engine.faults import Notices
 from keepwarm.engine.values import Parsed
@@ -30,6 +31,7 @@ from keepwarm.errors import BudgetExceeded
 from keepwarm.formats.blocks import Kind
 from keepwarm.formats.reply import Usage
 from keepwarm.patience import Patience
+from keepwarm.providers.profiles import NAMED
 from keepwarm.settings import Settings
 
 INPUT_MARGIN = 1.25  # tokens are estimated from bytes
@@ -38,7 +40,7 @@ USUAL_OUTPUT = 1024  # tokens counted for a reply of unknown length, which may h
 STREAM_BYTES_PER_TOKEN = 25  # most of a stream is the events around the text
 BYTES_PER_TOKEN = 4
 UNSEEN_INPUT = 100_000  # tokens held for a file, or a stored history, of unknown length
-UNKNOWN_PRICES = Decimal("5e-6"), Decimal("25e-6")  # held for a token in, and for one out
+UNKNOWN_PRICES = Decimal("5e-6"), Decimal("25e-6")  # a token in and one out, of no known family
 LONGEST_CALL = 3600  # seconds, after which an open call has been forgotten by its caller
 
 
@@ -136,10 +138,8 @@ class Budgeting:
     def estimate(self, parsed: Parsed, bounds: Bounds) -> Estimate:
         likely = self.price(parsed, bounds.likely, bounds.service_tier)
         most = self.price(parsed, bounds.most, bounds.service_tier)
-        # Until its first reply, a deployment's name may stand for any model.
-        if most is None and (parsed.endpoint.origin, parsed.model) not in self._served:
-            tokens_in, tokens_out = bounds.most.total_input, bounds.most.output
-            most = tokens_in * UNKNOWN_PRICES[0] + tokens_out * UNKNOWN_PRICES[1]
+        if most is None:
+            most = self.price(parsed, bounds.most) or self._assumed_cost(parsed, bounds.most)
         at_least = spent(bounds.likely, likely)
         return Estimate(at_least, spent(bounds.most, most).at_least(at_least))
 
@@ -169,12 +169,25 @@ class Budgeting:
             # The reply was cut short, after it had shown its tier, its region or some fees.
             return max(record.cost, record.cost + guess - (record.price_of(record.usage) or 0))
         # Also for a service tier that has no price: the standard one is nearer than nothing.
-        if (cost := self.price(parsed, usage)) is None and self._in_dollars:
+        if (cost := self.price(parsed, usage)) is not None:
+            return cost
+        if (cost := self._assumed_cost(parsed, usage)) and self._in_dollars:
+            record.flags += (Flag.PRICE_ASSUMED,)
             self.notices.once(
-                f"Model {record.model!r} has no price, so its calls do not count toward a dollar "
-                "budget. Give it a price in the settings, or set a budget in tokens."
+                f"Model {record.model!r} has no price, so dollar budgets count its calls at a high "
+                "one: its family's dearest, if that is known. Give it a price in the settings."
             )
         return cost
+
+    def _assumed_cost(self, parsed: Parsed, usage: Usage) -> Decimal:
+        """For a model with no price, which must not escape a budget unless it runs locally."""
+        if NAMED[parsed.endpoint.profile].is_local:
+            return Decimal(0)
+        served = self._served.get((parsed.endpoint.origin, parsed.model))
+        known = (self._prices.dearest(name, parsed.at) for name in (served, parsed.model) if name)
+        price_in, price_out = next(filter(None, known), UNKNOWN_PRICES)
+        plain_tokens = round(cost_of(usage, parsed.rules, is_free=False))
+        return plain_tokens * price_in + usage.output * price_out
 
 
 class Hold:

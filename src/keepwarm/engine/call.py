@@ -26,6 +26,7 @@ from keepwarm.engine.parallel import Gate, Wake
 from keepwarm.engine.parsing import outgoing_headers, parse
 from keepwarm.engine.services import Services
 from keepwarm.engine.values import Incoming, Parsed
+from keepwarm.formats.reply import is_replayed
 from keepwarm.planning.decisions import Billed, Decision
 
 _AT_ONCE = 0.25  # seconds: a refused connection takes less, and a useful timeout more
@@ -166,12 +167,13 @@ class Call:
                 self._meter = Meter(dialect, self._reply_headers, hide_usage, notices)
                 document = planned.parsed.document
                 self._awaits_id = document is not None and dialect.runs_in_background(document)
-                if planned.decision is not None and planned.parsed.kind == "call":
-                    with memory.lock:
-                        self.compared = accept(self._services, planned)
-                    if overhear := self._services.overhear:
-                        overhear((planned.parsed.id, float(self._services.clock())))
-                self._soon(partial(self._learn_from_request, planned))
+                if not is_replayed(self._reply_headers):  # or no provider has seen the request
+                    if planned.decision is not None and planned.parsed.kind == "call":
+                        with memory.lock:
+                            self.compared = accept(self._services, planned)
+                        if overhear := self._services.overhear:
+                            overhear((planned.parsed.id, float(self._services.clock())))
+                    self._soon(partial(self._learn_from_request, planned))
                 # `body` has the edits. A second copy of a large prompt would last the whole reply.
                 self.planned = replace(planned, document=planned.parsed.document)
         except Exception as error:

@@ -458,7 +458,10 @@ class Route(Edit, frozen=True):
         parsed = to.parsed
         if (header := self._header(parsed.rules)) is None:
             return replace(to, document=parsed.dialect.set_key(to.json, self.key))
-        if header.lower() in map(str.lower, parsed.headers) or parsed.dialect.has_session(to.json):
+        theirs = {header.lower(), *parsed.rules.other_session_headers}
+        if theirs.intersection(map(str.lower, parsed.headers)):
+            return to
+        if parsed.dialect.has_session(to.json):
             return to
         return replace(to, headers={**to.headers, header: self.key})
 

@@ -29,6 +29,7 @@ class Rejection(Struct, array_like=True, gc=False):
     prompt: int  # see `Layout.prompt`
     edit: str
     widely: bool = False  # so were others, and it is off for the whole account
+    fellows: list[str] = []  # the other edits that may have been the cause
 
 
 class Rejected(Lesson, frozen=True):
@@ -53,12 +54,16 @@ class Trust:
     def paused(self, cache: int, conversation: str, prompt: int, now: float) -> EditKinds:
         if not self._paused:
             return frozenset()
-        return frozenset(
-            edit
+        recent = [
+            rejection
             for scope in (conversation, prompt, _EVERYONE)
-            for edit, rejection in self._paused.get((cache, scope), {}).items()
+            for rejection in self._paused.get((cache, scope), {}).values()
             if rejection.at + PAUSE_SECONDS > now
-        )
+        ]
+        # An edit that was only suspected gets another try, once another is proven to be refused.
+        accepted = self._accepted.get(cache, frozenset())
+        proven = {each.edit for each in recent if accepted.issuperset(each.fellows)}
+        return frozenset(each.edit for each in recent if proven.isdisjoint(each.fellows))
 
     def blame(
         self,
@@ -70,47 +75,52 @@ class Trust:
         provider: str,
         model: str,
     ) -> Rejected:
-        """What to `learn` of a request that was rejected with `edits`, and accepted without."""
-        # If the new kinds are innocent, the next turn is rejected too, and the rest are blamed.
+        """What to `learn` of a request that was rejected with `edits`, and accepted without.
+
+        One edit is blamed, so that the others are kept. If it is innocent, a later request is
+        rejected too, and the next is blamed. Markers come last, since they save the most.
+        """
         suspects = edits - self._accepted.get(cache, frozenset()) or edits
-        found = [Rejection(now, cache, conversation, prompt, edit) for edit in sorted(suspects)]
-        for rejection in found:
-            rejection.widely = len(self._others(rejection)) + 1 >= _REPEATS
-        _announce(provider, model, found)
-        return Rejected(now, found)
+        edit, *fellows = sorted(suspects, key=lambda kind: (kind.startswith("marker"), kind))
+        rejection = Rejection(now, cache, conversation, prompt, edit, fellows=fellows)
+        rejection.widely = len(self._others(rejection, edit)) + 1 >= _REPEATS
+        _announce(provider, model, rejection)
+        return Rejected(now, [rejection])
 
     def learn(self, rejections: Iterable[Rejection]) -> None:
         for rejection in rejections:
             cache, edit = rejection.cache, rejection.edit
-            self._strikes.put((cache, edit), [*self._others(rejection)[-_REPEATS:], rejection])
+            for suspect in edit, *rejection.fellows:
+                others = self._others(rejection, suspect)[-_REPEATS:]
+                self._strikes.put((cache, suspect), [*others, rejection])
             own = rejection.conversation, rejection.prompt
             for scope in (*own, _EVERYONE) if rejection.widely else own:
                 paused = self._paused.put((cache, scope), self._paused.get((cache, scope), {}))
-                if edit not in paused or paused[edit].at < rejection.at:
+                if edit not in paused or paused[edit].at <= rejection.at:
                     paused[edit] = rejection
 
     def save(self) -> list[Rejection]:
         distinct = {id(each): each for paused in self._paused.values() for each in paused.values()}
         return sorted(distinct.values(), key=lambda rejection: rejection.at)
 
-    def _others(self, rejection: Rejection) -> list[Rejection]:
+    def _others(self, rejection: Rejection, edit: str) -> list[Rejection]:
         """A first turn that is sent again begins a new conversation, so prompts must differ too."""
         return [
             other
-            for other in self._strikes.get((rejection.cache, rejection.edit), ())
+            for other in self._strikes.get((rejection.cache, edit), ())
             if other.at > rejection.at - PAUSE_SECONDS
             and other.conversation != rejection.conversation
             and other.prompt != rejection.prompt
         ]
 
 
-def _announce(provider: str, model: str, rejections: list[Rejection]) -> None:
-    widely = any(rejection.widely for rejection in rejections)
+def _announce(provider: str, model: str, rejection: Rejection) -> None:
     log.warning(
         "%s rejected a request for %r with keepwarm's %s, and accepted it without. "
-        "That is switched off for an hour, for %s.",
+        "Its %s is switched off for an hour, for %s.",
         provider,
         model,
-        ", ".join(rejection.edit for rejection in rejections),
-        "this account's calls to this model" if widely else "this conversation",
+        ", ".join((rejection.edit, *rejection.fellows)),
+        rejection.edit,
+        "this account's calls to this model" if rejection.widely else "this conversation",
     )

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 MARKED = (Control.MARKERS, Control.OPTIONAL_MARKERS, Control.BREAKPOINTS)
 REQUEST_MARKER_PATH = ("cache_control",)
+_SESSION_FIELDS = ("session_id", "litellm_session_id", "prompt_cache_key")
 _TOKENS = (
     ("fallback_credit_token",),
     ("fallback_credit_token", "token"),
@@ -243,7 +244,8 @@ class Dialect(ABC):
 
     def has_session(self, document: Document) -> bool:
         """Whether the caller already tells a gateway which calls belong together."""
-        return "session_id" in document or "prompt_cache_key" in document
+        named = any(field in document for field in _SESSION_FIELDS)
+        return named or document.get("metadata", "session_id") is not None
 
     def cache_key(self, document: Document) -> str | None:
         """The caller's own routing key."""

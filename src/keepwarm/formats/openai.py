@@ -115,21 +115,17 @@ class OpenAIStyle(Dialect):
         return "openai" if family == "gpt" else family
 
     def counts(self, usage: dict[str, Any], headers: Mapping[str, str]) -> Counts | None:
-        total = count(usage, f"{self.input_name}_tokens")
-        if total is None:
+        counted = count(usage, f"{self.input_name}_tokens")
+        if counted is None:
             return None
         details = f"{self.input_name}_tokens_details"
-        output = count(usage, f"{self.output_name}_tokens") or 0
-        # xAI and Gemini leave reasoning out of the output count, but bill it and total it.
-        hidden = (count(usage, "total_tokens") or 0) - total - output
-        if hidden > 0 and hidden != count(usage, f"{details}.audio_tokens"):
-            output += hidden
-        return Counts(
-            total_input=total,
-            output=output,
+        counts = Counts(
+            total_input=counted,
+            output=count(usage, f"{self.output_name}_tokens") or 0,
             read=count(
                 usage,
                 f"{details}.cached_tokens",
+                f"{details}.cached_read_tokens",  # Bifrost
                 "prompt_cache_hit_tokens",
                 "num_cached_tokens",
                 "cached_tokens",
@@ -138,15 +134,13 @@ class OpenAIStyle(Dialect):
             write=count(
                 usage,
                 f"{details}.cache_write_tokens",
+                f"{details}.cached_write_tokens",  # Bifrost
                 f"{details}.cache_creation_input_tokens",
                 "cache_creation_input_tokens",
             )
             or 0,
-            write_by_ttl=by_lifetime(
-                dig(usage, details, "cache_write_tokens_details"), "ttl_", "_tokens"
-            )
-            or by_lifetime(usage.get("cache_creation"), "ephemeral_", "_input_tokens")
-            or _split_in_headers(headers),
+            write_by_ttl=_split_in_usage(usage, details) or _split_in_headers(headers),
+            marked_read=dig(usage, details, "cache_type") == "ephemeral",  # Qwen
             server_tools=bool(
                 usage.get("num_server_side_tools_used") or usage.get("server_tool_use_details")
             ),
@@ -162,6 +156,15 @@ class OpenAIStyle(Dialect):
                 if (tokens := count(usage, f"{holder}.{kind}_tokens"))
             },
         )
+        # xAI and Gemini leave reasoning out of the output count, but bill it and total it.
+        total = count(usage, "total_tokens") or 0
+        reasoning = count(usage, f"{self.output_name}_tokens_details.reasoning_tokens")
+        is_explained = total - counted - counts.output == reasoning
+        counts = counts.settled(is_gross=True, total=None if is_explained else total)
+        hidden = total - counts.total_input - counts.output
+        if hidden > 0 and hidden != count(usage, f"{details}.audio_tokens"):
+            counts.output += hidden
+        return counts
 
 
 def takes_late_system(endpoint: Endpoint) -> bool:
@@ -205,6 +208,18 @@ def content_parts(content: Any, role: str, text_type: str | None) -> list[Part]:
 def _is_system(item: Raw) -> bool:
     found = _read_role(item)
     return isinstance(found, _Role) and found.role in SYSTEM_ROLES
+
+
+def _split_in_usage(usage: dict[str, Any], details: str) -> dict[str, int]:
+    """The tokens written for each lifetime: as OpenAI, Anthropic, LiteLLM or Bifrost gives them."""
+    anthropics = usage.get("cache_creation") or dig(usage, details, "cache_creation_token_details")
+    return (
+        by_lifetime(dig(usage, details, "cache_write_tokens_details"), "ttl_", "_tokens")
+        or by_lifetime(anthropics, "ephemeral_", "_input_tokens")
+        or by_lifetime(
+            dig(usage, details, "cached_write_token_details"), "cached_write_tokens_", ""
+        )
+    )
 
 
 def _split_in_headers(headers: Mapping[str, str]) -> dict[str, int]:

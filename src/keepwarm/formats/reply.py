@@ -19,6 +19,18 @@ _COST_FIELDS = (
     ("cost_usd_total",),  # LLM Gateway
 )
 
+# The headers by which gateways say that a reply came from their own cache of responses.
+_REPLAY_HEADERS = frozenset(
+    (
+        "cf-aig-cache-status",  # Cloudflare's header glossary
+        "x-portkey-cache-status",  # Portkey's response schema
+        "x-bifrost-cache-hit",  # Bifrost 2.4
+        "x-llmgateway-cache",  # LLM Gateway's source
+        "x-openrouter-cache-status",  # as OpenRouter's clients read it
+    )
+)
+_HITS = ("hit", "semantic hit", "true")
+
 
 class Fee(StrEnum):
     """What a provider charges for apart from a model's tokens."""
@@ -125,9 +137,26 @@ class Counts(Struct, kw_only=True):
     region: str | None = None  # see `Record.region`
     service_tier: str | None = None
     fell_back: bool = False  # the server had another model answer than the one asked for
-    # The prompt's size, if its input count holds the cached tokens and the reply cannot tell.
-    total_if_gross: int | None = None
+    doubt: int = 0  # to add to `total_input`, should the host count cached tokens the other way
+    marked_read: bool = False  # what was read is an entry that a marker had paid for
     waived: bool = False  # a refusal whose tokens are reported, but not billed
+
+    def settled(self, *, is_gross: bool, total: int | None = None) -> "Counts":
+        """Make `total_input` of the reply's input count, which may lack the cached tokens.
+
+        `is_gross` says that the format's count holds them. The reply's `total` of input and output
+        can prove that this host counts the other way. It cannot prove the usual way, since a host
+        may have added it up by the format's rule.
+        """
+        cached = (self.read or 0) + self.write
+        gross, net = self.total_input, self.total_input + cached
+        usual, other = (gross, net) if is_gross else (net, gross)
+        if other < cached:
+            other = usual
+        elif total == other + self.output:
+            usual = other
+        self.total_input, self.doubt = usual, other - usual
+        return self
 
     @property
     def impossible(self) -> bool:
@@ -195,6 +224,13 @@ def _merge(into: dict[str, Any], new: dict[str, Any]) -> None:
             _merge(into[key], value)
         elif value is not None:
             into[key] = value
+
+
+def is_replayed(headers: Mapping[str, str]) -> bool:
+    """Whether a gateway sent an earlier reply again, usage and all, and called no provider."""
+    if headers.get("x-litellm-cache-key"):  # LiteLLM 1.108 names the entry only when it was hit
+        return True
+    return any(headers[name].lower() in _HITS for name in _REPLAY_HEADERS.intersection(headers))
 
 
 def stated_cost(reply: Reply, headers: Mapping[str, str]) -> Decimal | None:

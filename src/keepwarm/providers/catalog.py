@@ -19,6 +19,7 @@ log = logging.getLogger("keepwarm")
 
 _REMEMBERED = 1024  # endpoints, models, sets of rules and warnings, each
 _PORTS = {"http": 80, "https": 443}
+_OWN_PATHS = ("bedrock", "vertex", "gemini")  # profiles whose paths no other host copies
 _NO_ENTRY = ProviderSettings()
 
 
@@ -87,7 +88,10 @@ class Catalog:
         base, key = next((pair for pair in self._bases if pair[0].covers(address)), (None, None))
         declared = key and (settings.providers[key].profile or key)
         known = NAMED.get(declared or "") or _by_host(address)
-        profile = known or _by_path(address.path, dialect)
+        by_path = _by_path(address.path, dialect)
+        if known and known.is_gateway and by_path.name in _OWN_PATHS:
+            known = None  # a gateway passes these on as they are
+        profile = known or by_path
         if profile.name == "deepseek" and dialect == "anthropic":
             profile = PROFILES["deepseek-anthropic"]
         account = _vertex_account(address.path)
@@ -156,12 +160,11 @@ def built_in_rules(
         fields |= {"control": Control.MARKERS, "minimum": 4096, "lifetimes": (PAID_5M,)}
     rules = Rules(**fields | apply(profile.cases, model, dialect))
 
-    is_local = (profile.base_url or "").startswith("http://localhost")
-    if model.family is None and dialect in ("anthropic", "converse") and not is_local:
+    if model.family is None and dialect in ("anthropic", "converse") and not profile.is_local:
         rules = replace(rules, binds_thinking=True)  # it may be a Claude that does
     if guessed:
         unproven = ("merges_tool_runs", "system_messages", "deferred_tools", "diagnoses")
-        rules = replace(rules, **dict.fromkeys(unproven, False))
+        rules = replace(rules, input_count_varies=True, **dict.fromkeys(unproven, False))
     if rules.control is Control.OPTIONAL_MARKERS and rules.automatic_read is None:
         rules = replace(rules, automatic_read=rules.read)
     keyless = model.family in KEYLESS or not KEYLESS.isdisjoint(model.words)

@@ -31,8 +31,13 @@ class Profile(Struct, frozen=True, kw_only=True):
     assumes: str | None = None  # the family of an unknown name, where only one is served
     cases: tuple[Case, ...] = ()  # applied after the family's
     price_tables: tuple[str, ...] = ()  # providers in genai-prices, in order; none: unpriced
+    is_gateway: bool = False  # it passes calls on to their models' makers, at the makers' prices
     sources: tuple[str, ...]
     checked: str = "2026-12-31"
+
+    @property
+    def is_local(self) -> bool:
+        return (self.base_url or "").startswith("http://localhost")
 
 
 _CHAT = "openai-chat"
@@ -44,6 +49,10 @@ _GPT_30M_ONLY = Case("gpt", since=(5, 6), lifetimes=(PAID_30M,))
 _KEY_SEPARATES = Case("gpt o", key_separates=True)
 _NO_KEY = Case(routing=Routing.NONE)
 _CLAUDE_UNMARKED = Case("claude", on=_OPENAI, control=Control.AUTOMATIC, lifetimes=(PAID_5M,))
+_CLAUDE_UNMARKED_ON_RESPONSES = Case(
+    "claude", on="openai-responses", control=Control.AUTOMATIC, lifetimes=(PAID_5M,)
+)
+_AGENT_SESSIONS = ("x-session-affinity", "x-claude-code-session-id", "session-id", "session_id")
 _CLAUDE_DOCS = "https://platform.claude.com/docs/en/build-with-claude/prompt-caching"
 _GEMINI_DOCS = "https://ai.google.dev/gemini-api/docs/caching"
 _PRICES = "genai-prices 0.4.2"
@@ -59,6 +68,31 @@ def _extended_retention(usual: Lifetime, other: Lifetime) -> tuple[Case, ...]:
         Case("gpt", unlisted, before=(5, 5), lifetimes=(FREE_5M,), retention=None),
         Case("gpt", "chat codex", since=(5, 1), before=(5, 2), **listed),
     )
+
+
+def _gateway(name: str, *cases: Case, **fields: Any) -> Profile:
+    """What holds for any gateway, and then its own `cases`."""
+    usual = (
+        Case(input_count_varies=True, system_messages=False, deferred_tools=False),
+        # On the way from Chat a marker may lose its lifetime, and the reply would not show it.
+        Case("claude", on=_CHAT, lifetimes=(PAID_5M,)),
+        _CLAUDE_UNMARKED_ON_RESPONSES,
+        _GPT_WITHOUT_BREAKPOINTS,
+        _GPT_30M_ONLY,
+    )
+    return Profile(
+        name=name,
+        families=("claude", "gpt", "o", "gemini"),
+        cases=(*usual, *cases),
+        price_tables=("openai", "anthropic", "google"),
+        is_gateway=True,
+        **fields,
+    )
+
+
+def _pinned_by(header: str, *others: str) -> Case:
+    """The header that keeps a conversation on one upstream, and the others that the host reads."""
+    return Case(routing=Routing.SESSION_HEADER, session_header=header, other_session_headers=others)
 
 
 _VERTEX = Profile(
@@ -96,7 +130,7 @@ _GLM = Profile(
     price_tables=("zai",),
     sources=(_PRICES,),
 )
-_LOCAL = Case(minimum=1, read=0.0)  # a hit costs no compute
+_LOCAL = Case(minimum=1, read=0.0, input_count_varies=True)  # a hit costs no compute
 
 _ALL = (
     Profile(
@@ -136,6 +170,7 @@ _ALL = (
             _GPT_30M_ONLY,
             _NO_KEY,
             _KEY_SEPARATES,
+            Case("gpt", input_count_varies=True),
             Case(
                 "gpt",
                 since=(5, 6),
@@ -150,6 +185,7 @@ _ALL = (
             "botocore 1.45.11",
             "https://github.com/BerriAI/litellm/pull/38489",
             "https://github.com/BerriAI/litellm/issues/39210",
+            "https://github.com/anomalyco/opencode/issues/47296",
         ),
     ),
     _VERTEX,
@@ -219,9 +255,9 @@ _ALL = (
             "mistral",
         ),
         cases=(
-            Case(routing=Routing.SESSION_HEADER, session_header="x-session-id"),
+            _pinned_by("x-session-id"),
             Case(system_messages=False, deferred_tools=False),
-            Case("claude", on="openai-responses", control=Control.AUTOMATIC, lifetimes=(PAID_5M,)),
+            _CLAUDE_UNMARKED_ON_RESPONSES,
             Case("gpt", since=(5, 6), on="anthropic", control=Control.AUTOMATIC),
             _GPT_30M_ONLY,
         ),
@@ -390,16 +426,60 @@ _ALL = (
         cases=(_LOCAL, _STREAM_USAGE),
         sources=("llama.cpp 001648d, tools/server/README.md",),
     ),
-    Profile(
-        name="openai-compatible",
-        families=("claude", "gpt", "o", "gemini"),
-        cases=(
-            _CLAUDE_UNMARKED,
-            _GPT_WITHOUT_BREAKPOINTS,
-            _GPT_30M_ONLY,
-            Case(on=_OPENAI, routing=Routing.PREFIX_KEY),
+    _gateway(
+        "vercel",
+        _pinned_by("x-session-id", *_AGENT_SESSIONS),
+        Case("claude", on=_CHAT, marks_messages=True, marks_tools=False),
+        base_url="https://ai-gateway.vercel.sh/v1",
+        hosts=("ai-gateway.vercel.sh",),
+        sources=(
+            "https://vercel.com/docs/ai-gateway/sdks-and-apis/openai-chat-completions/advanced",
+            "https://vercel.com/docs/ai-gateway/models-and-providers/session-affinity",
         ),
-        price_tables=("openai", "anthropic", "google"),
+    ),
+    _gateway(
+        "cloudflare",
+        _NO_KEY,
+        hosts=("gateway.ai.cloudflare.com", "api.cloudflare.com"),
+        sources=(
+            "https://developers.cloudflare.com/ai-gateway/usage/rest-api/",
+            "https://github.com/withastro/flue/issues/662",
+        ),
+    ),
+    _gateway(
+        "databricks",
+        _NO_KEY,
+        hosts=("*.cloud.databricks.com", "*.gcp.databricks.com", "*.azuredatabricks.net"),
+        sources=(
+            "https://github.com/BerriAI/litellm/pull/15801",
+            "https://github.com/aaif-goose/goose/pull/6320",
+            _PRICES,
+        ),
+    ),
+    _gateway(
+        "litellm",
+        _pinned_by("x-litellm-session-id", "x-litellm-trace-id", "x-session-id", *_AGENT_SESSIONS),
+        _STREAM_USAGE,
+        Case("claude", since=(4, 5), on=_CHAT, lifetimes=(PAID_5M, PAID_1H)),
+        sources=("LiteLLM 1.108.22 and 1.115.1",),
+    ),
+    _gateway(
+        "portkey",
+        base_url="https://api.portkey.ai/v1",
+        hosts=("api.portkey.ai",),
+        sources=("@portkey-ai/gateway 1.15.2",),
+    ),
+    _gateway(
+        "bifrost",
+        _pinned_by("x-bf-session-id", "x-session-id", *_AGENT_SESSIONS),
+        sources=(
+            "https://docs.getbifrost.ai/providers/supported-providers/anthropic",
+            "https://docs.getbifrost.ai/providers/session-affinity",
+        ),
+    ),
+    _gateway(
+        "openai-compatible",
+        Case(on=_OPENAI, routing=Routing.PREFIX_KEY),
         sources=("openai 3.76.1",),
     ),
 )

@@ -64,6 +64,11 @@ class Runtime:
         if settings.opentelemetry:
             self.engine.services.trace_context = telemetry.current_context
             self.engine.subscribe(telemetry.emit_span)
+        if settings.update_prices:
+            from keepwarm.runtime.price_updates import keep_prices_fresh
+
+            keep_prices_fresh()
+            self.engine.subscribe(keep_prices_fresh)
         self.engine.subscribe(self._publish)
         if settings.prompt_cache != "off" and self._recorder.writer is not None:
             self.engine.services.overhear = _overhearer(settings, self._recorder.writer.put)

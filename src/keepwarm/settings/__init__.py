@@ -191,6 +191,7 @@ class Settings(Layer, frozen=True, kw_only=True):
     keep_alive: bool = False
     keep_alive_daily_usd: Decimal = Decimal(10)
     keep_alive_idle_seconds: int = 7200
+    update_prices: bool = False
     hold_parallel: bool = False
     hold_parallel_seconds: int = 30
     scope: str | None = None

@@ -352,18 +352,16 @@ def _add_to(by_model: dict[str, Counts], model: str, more: Counts) -> None:
 
 
 def _counts(usage: Any) -> Counts | None:
-    uncached = count(usage, "input_tokens")
-    if uncached is None:
+    counted = count(usage, "input_tokens")
+    if counted is None:
         return None
-    read = count(usage, "cache_read_input_tokens")
-    write = count(usage, "cache_creation_input_tokens") or 0
     return Counts(
-        total_input=uncached + (read or 0) + write,
+        total_input=counted,
         output=count(usage, "output_tokens") or 0,
-        read=read,
-        write=write,
+        read=count(usage, "cache_read_input_tokens"),
+        write=count(usage, "cache_creation_input_tokens") or 0,
         write_by_ttl=by_lifetime(usage.get("cache_creation"), "ephemeral_", "_input_tokens"),
-    )
+    ).settled(is_gross=False)
 
 
 def _invocation_counts(usage: dict[str, Any], headers: Mapping[str, str]) -> Counts | None:

@@ -147,28 +147,20 @@ class Converse(Dialect):
             reply.complete = reply.ended = True
 
     def counts(self, usage: dict[str, Any], headers: Mapping[str, str]) -> Counts | None:
-        uncached = count(usage, "inputTokens")
-        if uncached is None:
+        counted = count(usage, "inputTokens")
+        if counted is None:
             return None
         # Converse leaves a count out when it is zero.
-        read = count(usage, "cacheReadInputTokens", "cacheReadInputTokenCount") or 0
-        write = count(usage, "cacheWriteInputTokens", "cacheWriteInputTokenCount") or 0
-        output = count(usage, "outputTokens") or 0
-        # GPT's `inputTokens` can hold the cached tokens. Then the total has them only once,
-        # unless Bedrock has added them again.
-        may_be_gross = 0 < read + write <= uncached
-        gross = may_be_gross and count(usage, "totalTokens") == uncached + output
         return Counts(
-            total_input=uncached if gross else uncached + read + write,
-            total_if_gross=uncached if may_be_gross and not gross else None,
-            output=output,
-            read=read,
-            write=write,
+            total_input=counted,
+            output=count(usage, "outputTokens") or 0,
+            read=count(usage, "cacheReadInputTokens", "cacheReadInputTokenCount") or 0,
+            write=count(usage, "cacheWriteInputTokens", "cacheWriteInputTokenCount") or 0,
             write_by_ttl={
                 str(detail["ttl"]): count(detail, "inputTokens") or 0
                 for detail in usage.get("cacheDetails") or ()
             },
-        )
+        ).settled(is_gross=False, total=count(usage, "totalTokens"))
 
 
 def _part(block: dict[str, Any], index: int | None, role: str) -> Part:

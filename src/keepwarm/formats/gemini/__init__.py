@@ -183,7 +183,7 @@ class Gemini(Dialect):
             read=count(usage, "cachedContentTokenCount") or 0,
             server_tools=bool(fetched),
             media=media_in(usage, _DETAILS, "tokenCount"),
-        )
+        ).settled(is_gross=True, total=count(usage, "totalTokenCount"))
 
 
 def _note_grounding(reply: Reply, grounding: Json) -> None:

@@ -101,7 +101,7 @@ class Interactions(Dialect):
                 for tool in objects(usage.get("grounding_tool_count"))
             },
             media=media_in(usage, _DETAILS, "tokens"),
-        )
+        ).settled(is_gross=True, total=count(usage, "total_tokens"))
 
 
 def _part(content: Any, index: int | None, role: str) -> Part:

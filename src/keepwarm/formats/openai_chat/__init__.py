@@ -9,6 +9,7 @@ from keepwarm.formats.base import (
     MARKED,
     Cheapest,
     NotePlace,
+    cache_control,
     limited,
     marked_text,
     take_markers,
@@ -98,6 +99,16 @@ class OpenAIChat(OpenAIStyle):
         parts[0].frame = sorted(field for field in item.items() if field[1] is not None) or None
         yield from parts
 
+    def mark(
+        self, document: Document, request: Request, index: int, ttl: str | None, rules: Rules
+    ) -> Document:
+        block = request.blocks[index]
+        # An assistant's message may go on with tool calls, which its marker would take in.
+        is_plain = block.kind is Kind.TEXT and block.index is None and block.role != "assistant"
+        if rules.marks_messages and is_plain:
+            return document.set(("messages", block.item, "cache_control"), cache_control(ttl))
+        return super().mark(document, request, index, ttl, rules)
+
     def can_split(self, request: Request, index: int, rules: Rules) -> bool:
         """Annotations cite by offsets into the message's text."""
         if not super().can_split(request, index, rules):
@@ -162,14 +173,16 @@ class OpenAIChat(OpenAIStyle):
         return body | {"max_completion_tokens" if is_openai else "max_tokens": tokens}
 
     def observe(self, reply: Reply, event: dict[str, Any]) -> None:
+        choices = event.get("choices") or ()
         usage = event.get("usage") or dig(event, "x_groq", "usage")
+        for choice in choices:  # Kimi puts it in a stream's last choice
+            usage = usage or choice.get("usage")
         reply.merge(usage)
         if usage or "cost" in event:
             reply.cost = cost_in_event(event) or reply.cost
         reply.describe(id=event.get("id"), model=event.get("model"), tier=event.get("service_tier"))
         if isinstance(provider := event.get("provider"), str):
             reply.served_by = provider
-        choices = event.get("choices") or ()
         reply.stopped |= any(choice.get("finish_reason") for choice in choices)
         reply.complete |= reply.stopped and bool(usage)
         reply.ended |= reply.stopped and self.is_usage_only(event)

@@ -48,6 +48,8 @@ class CodexLog:
         self._turn_ends: list[Logged] = []  # the last call of each turn that still stands
         self._uses_tools = False  # the reply that is yet to be counted
         self._may_be_summary = False  # the last call used no tool, and its turn goes on
+        self._uncounted: Json | None = None  # the last usage record, until a total takes it in
+        self._summary: _Counts | None = None  # of the last compaction that had such a record
 
     def read(self, row: Json) -> None:
         kind, payload = row.get("type"), row.get("payload")
@@ -62,7 +64,10 @@ class CodexLog:
             self._may_be_summary = False
         elif payload.get("type") == "thread_settings_applied":
             self._tier = convert(payload["thread_settings"].get("service_tier"), str | None)
+        elif kind == "token_usage_record":
+            self._uncounted = payload
         elif kind == "compacted" or payload.get("type") == "context_compacted":
+            self._count_summary(payload.get("compaction_response_id"), row)
             self._signs.add(Sign.COMPACTION)
             if self._may_be_summary:  # that request has no tools, so it misses too
                 self.calls[-1].signs |= {Sign.COMPACTION}
@@ -107,25 +112,35 @@ class CodexLog:
         own = info.get("last_token_usage")
         last = convert(own, _Counts) if own else total.since(self._total)
         self._total = total
-        read, written = last.cached_input_tokens, last.cache_write_input_tokens
-        if read + written > last.input_tokens:
-            raise ValueError
-        if not last.input_tokens:
+        if not last.input_tokens or last == self._summary:
             return
         if Sign.REASONING in self._signs:
             self._counts_first = self._began is None
         began = None if self._counts_first else self._began
         # Calls have no ids. Copies of a line get new times, but keep their turn and total.
         name = blake2b(repr(astuple(total)).encode(), digest_size=8).hexdigest()
+        self._add(f"{self._turn or self._origin}:{name}", last, began or self._asked_at or at)
+
+    def _count_summary(self, response: object, row: Json) -> None:
+        """A compaction's request has a usage record, and is left out of the running total."""
+        if self._uncounted and response and self._uncounted.get("response_id") == response:
+            self._summary = convert(self._uncounted["usage"], _Counts)
+            self._add(str(response), self._summary, self._asked_at or time_of(row))
+            self._asked_at = time_of(row)
+
+    def _add(self, name: str, last: _Counts, at: float) -> None:
+        read, written = last.cached_input_tokens, last.cache_write_input_tokens
+        if read + written > last.input_tokens:
+            raise ValueError
         lifetime = rules_for(self._model, profile=self._profile).lifetimes[0].name
         self.calls.append(
             Logged(
-                id=f"{AGENT}:{self._turn or self._origin}:{name}",
+                id=f"{AGENT}:{name}",
                 agent=AGENT,
                 profile=self._profile,
                 dialect="openai-responses",
                 model=self._model,
-                at=began or self._asked_at or at,
+                at=at,
                 session=self._session or self._turn,
                 thread=self._thread if self._thread != self._session else "",
                 usage=Usage(
@@ -149,5 +164,6 @@ class CodexLog:
             del self._turn_ends[-1:]
         self._turn_ends.append(self.calls[-1])
         self._began, self._may_be_summary, self._uses_tools = None, not self._uses_tools, False
+        self._uncounted = None
         self._signs.clear()
         self._fees.clear()

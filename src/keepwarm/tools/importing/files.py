@@ -1,13 +1,16 @@
 """Finds logs under one path and reads them line by line, so that a bad line costs only itself."""
 
+import gzip
 import json
 import os
 import re
 import sys
+import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from io import TextIOWrapper
 from pathlib import Path
+from typing import Any
 
 from msgspec import ValidationError
 
@@ -23,7 +26,9 @@ else:
 
 Complain = Callable[[BadFile], None]
 
-_SUFFIXES = (".jsonl", ".jsonl.zst")
+_SUFFIXES = (".jsonl", ".jsonl.gz", ".jsonl.zst")
+_OPENERS: dict[str, Callable[[Path, str], Any]] = {".gz": gzip.open, ".zst": zstd.open}
+_ARRAY = "is one JSON array, and a log has one object on each line; convert it with jq -c '.[]'"
 _LOOKS_LIKE_A_LOG = re.compile(r"^rollout-|\.(jsonl|ndjson)\b|\.zst$", re.IGNORECASE)
 
 
@@ -42,7 +47,7 @@ def find_logs(path: Path, complain: Complain) -> list[Path]:
         elif is_log and file.is_file():
             logs.append(file)
         elif not file.is_dir() and _LOOKS_LIKE_A_LOG.search(file.name):
-            complain(BadFile(file, None, "is not a .jsonl or .jsonl.zst file"))
+            complain(BadFile(file, None, "is not a .jsonl, .jsonl.gz or .jsonl.zst file"))
     return logs
 
 
@@ -59,23 +64,27 @@ def _walk(path: Path, complain: Complain) -> Iterator[Path]:
 
 def read_log(path: Path, complain: Complain) -> list[Logged]:
     """Its calls, in the file's order. No complaint quotes the file."""
-    claude, codex = ClaudeCodeLog(), CodexLog()
+    claude, codex, problems, opening = ClaudeCodeLog(), CodexLog(), list[BadFile](), ""
     try:
-        with zstd.ZstdFile(path) if path.suffix == ".zst" else path.open("rb") as raw:
+        with _OPENERS.get(path.suffix, open)(path, "rb") as raw:
             text = TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), errors="replace")
             for number, line in enumerate(iter(partial(text.readline, LONGEST_VALUE), ""), 1):
+                opening = opening or line.lstrip()[:1]
                 if len(line) == LONGEST_VALUE:
                     too_long = f"is over {LONGEST_VALUE >> 20} MB, so the file was read no further"
-                    complain(BadFile(path, None, f"line {number} {too_long}"))
+                    problems.append(BadFile(path, None, f"line {number} {too_long}"))
                     break
                 if problem := _read_line(line, claude, codex):
-                    complain(BadFile(path, number, problem))
-            if not (claude.calls or codex.calls):
-                complain(BadFile(path, None, "has no call with a token count"))
+                    problems.append(BadFile(path, number, problem))
+        if not (claude.calls or codex.calls):
+            empty = BadFile(path, None, "has no call with a token count")
+            problems = [BadFile(path, None, _ARRAY)] if opening == "[" else [*problems, empty]
+    except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError):
+        problems.append(BadFile(path, None, "is damaged or cut short, so it was read no further"))
     except OSError as error:
-        complain(_unreadable(path, error))
-    except (EOFError, zstd.ZstdError):
-        complain(BadFile(path, None, "is damaged or cut short, so it was read no further"))
+        problems.append(_unreadable(path, error))
+    for each in problems:
+        complain(each)
     return claude.calls + codex.calls
 
 
