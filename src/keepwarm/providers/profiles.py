@@ -480,6 +480,7 @@ _ALL = (
     _gateway(
         "openai-compatible",
         Case(on=_OPENAI, routing=Routing.PREFIX_KEY),
+        Case("claude", routing=Routing.NONE),  # it has no use for a key, and LiteLLM refuses one
         sources=("openai 3.76.1",),
     ),
 )

@@ -27,7 +27,7 @@ else:
 Complain = Callable[[BadFile], None]
 
 _SUFFIXES = (".jsonl", ".jsonl.gz", ".jsonl.zst")
-_OPENERS: dict[str, Callable[[Path, str], Any]] = {".gz": gzip.open, ".zst": zstd.open}
+_OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".zst": zstd.open}
 _ARRAY = "is one JSON array, and a log has one object on each line; convert it with jq -c '.[]'"
 _LOOKS_LIKE_A_LOG = re.compile(r"^rollout-|\.(jsonl|ndjson)\b|\.zst$", re.IGNORECASE)
 
