@@ -103,3 +103,9 @@ def test_an_account_outlives_a_rotating_token_and_keys_stay_apart():
     assert account("ya29.one") == account("ya29.two")
     assert account("dummy-1") != account("dummy-2")
     assert account("dummy-1", scope="team") == account("dummy-2", scope="team")
+
+
+def test_a_pool_of_api_keys_gets_one_routing_key():
+    engine = Engine()
+    calls = [prepare(engine, gpt(), CHAT, {"authorization": f"Bearer dummy-{n}"}) for n in "12"]
+    assert len({json.loads(call.body)["prompt_cache_key"] for call in calls}) == 1

@@ -18,7 +18,7 @@ from keepwarm.engine.services import Services
 from keepwarm.engine.stabilize import rearranging, splitting
 from keepwarm.engine.values import Parsed
 from keepwarm.formats.base import MARKED, REQUEST_MARKER_PATH
-from keepwarm.formats.reader import HEAD_BYTES, Keyed
+from keepwarm.formats.reader import HEAD_BYTES
 from keepwarm.planning import search
 from keepwarm.planning.decisions import Question, StandDown
 from keepwarm.planning.search import Limits
@@ -223,18 +223,19 @@ def _routing_key(memory: Memory, planned: Planned) -> str | None:
         return None
     if parsed.stateful:  # the prefix is out of sight, so only its earlier key is any use
         return parsed.conversation.key
+    host = parsed.endpoint.origin  # and not the account, since several keys may share one cache
     if parsed.rules.routing is Routing.PREFIX_KEY:
-        name = _prefix_name(layout, planned.shared_end, memory.keyed)
+        name = f"kw-{memory.keyed(host, parsed.model, _heads(layout, planned.shared_end)):016x}"
         return memory.conversations.key_for(name, parsed.conversation, parsed.at)
     # Every worker derives this name alike for all of a conversation's turns.
     first = [block.chain for block in layout.blocks[layout.messages.start :][:1]]
-    return f"kw-{memory.keyed(parsed.account, parsed.hints.session or first):016x}"
+    return f"kw-{memory.keyed(host, parsed.hints.session or first):016x}"
 
 
-def _prefix_name(layout: Layout, stable: int | None, keyed: Keyed) -> str:
-    """A name for how the prompt opens.
+def _heads(layout: Layout, stable: int | None) -> list[int]:
+    """Hashes of how the prompt opens.
 
-    It covers less than any provider's minimum, so that requests which could share a cache
+    They cover less than any provider's minimum, so that requests which could share a cache
     entry always share a name, whatever changes further on.
     """
     opening = layout.messages.start if stable is None else stable + 1
@@ -243,7 +244,7 @@ def _prefix_name(layout: Layout, stable: int | None, keyed: Keyed) -> str:
         heads.append(block.head)
         if block.size >= HEAD_BYTES:
             break
-    return f"kw-{keyed(layout.cache, heads):016x}"
+    return heads
 
 
 # The question for the planner
