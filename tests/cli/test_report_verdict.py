@@ -107,7 +107,7 @@ def test_errors_do_not_cancel_and_one_as_large_as_the_saving_withholds_it(report
     data, text = report(too_low + too_high)
     assert amounts(data, "projected_saving model_error") == [2.7, 5.4]
     assert data["verdict"] == "cannot tell yet"
-    assert "Cannot tell yet whether it helps: the model's error, $5.40, is as large as" in text
+    assert "Cannot tell yet whether it helps: the margin of error, $5.40, is as large as" in text
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import sys
 import time
 from contextlib import contextmanager
 from decimal import Decimal
+from pathlib import Path
 from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import psutil
@@ -18,12 +19,14 @@ from typer.testing import CliRunner
 from keepwarm.accounting.miss import Cause, Miss
 from keepwarm.cli import app
 from keepwarm.cli.display import dollars, percent
+from tests.cli.test_report_verdict import on, shadowed
 from tests.dashboard import crowd
 from tests.dashboard.sample import fill
 from tests.ledger.records import NOON, record, store
 
 SERIES = "chart => chart.data.map(trace => ({x: trace.x, y: trace.y}))"
 POLL_NOW = "document.dispatchEvent(new Event('visibilitychange'))"
+CLOCK = {"cause": "system_changed", "place": "system[2]", "kind": "clock"}
 expect.set_options(timeout=30_000)
 
 
@@ -506,8 +509,7 @@ def test_at_360_px_figures_keep_to_one_line_and_names_are_as_typed(page, crowded
         return new Set([...range.getClientRects()].map(box => box.top)).size > 1;
     }).map(figure => figure.textContent)"""
     page.set_viewport_size({"width": 360, "height": 700})
-    clock = {"cause": "system_changed", "place": "system[2]", "kind": "clock"}
-    for filters in clock, {"session": crowd.NAMES[0]}, {"session": "mixed"}, {"tenant": "odd"}:
+    for filters in CLOCK, {"session": crowd.NAMES[0]}, {"session": "mixed"}, {"tenant": "odd"}:
         follow(page, crowded, **filters)
         figures = page.locator("[data-figure], .lost strong, td:not(.text)")
         assert figures.count()
@@ -530,3 +532,134 @@ def test_a_link_from_another_site_is_refused_with_advice_that_works(browser, cro
         pasted = context.new_page()
         pasted.goto(page.url)
         expect(pasted.locator("[data-figure=cost]")).to_be_visible()
+
+
+@pytest.mark.parametrize("labels", [(None, None, None), ("search",) * 3, ("shadow", "some", "on")])
+def test_once_fully_on_the_overview_says_so_and_what_was_saved_since(page, tmp_path, labels):
+    unmarked = crowd.miss(Cause.NOT_MARKED, "0.27", fix="Switch keepwarm on.")
+    ledger = tmp_path / "ledger.db"
+    store(ledger, *shadowed(40, at=NOON - 7200, label=labels[0], miss=unmarked))
+    store(ledger, *shadowed(36, at=NOON - 60, label=labels[1]))
+    store(ledger, *on(4, at=NOON - 30, label=labels[1]))
+    with serving(tmp_path) as url:
+        loaded(page, url)
+        expect(page.locator("#totals")).to_contain_text("Switching fully on")  # as yet a rollout
+        store(ledger, *shadowed(1, at=NOON - 9), *on(40, at=NOON + 0.1234567, label=labels[2]))
+        follow(page, url)
+        answer = (
+            "Paid $1.20, against an estimated $12.00 without keepwarm: a saving of $10.80 (90.0%)."
+        )
+        expect(page.locator(".answer strong")).to_have_text(
+            f"keepwarm has been fully on since 2026-12-31 12:00. {answer}"
+        )
+        assert not re.search("Switch(ing)? ", page.locator("#views").inner_text())
+        choose(page, "Show only these 40 calls")
+        expect(page.locator(".answer strong")).to_have_text(answer)
+
+        store(ledger, *(record(at=NOON + 60) for _ in range(30)))  # with keepwarm off
+        follow(page, url)
+        expect(page.locator("#totals")).not_to_contain_text("has been fully on")
+
+
+PLACES = [{"list": "sessions", "page": 2}, {"search": "ticket"}, CLOCK, CLOCK | {"session": "long"}]
+
+
+def test_a_mistyped_name_matches_no_calls_on_every_page(page, crowded):
+    for place, field in zip(PLACES, ("Model", "Tenant") * 2, strict=True):
+        follow(page, crowded, **place)
+        page.get_by_label(field, exact=True).fill("acne")
+        page.keyboard.press("Enter")
+        loaded(page)
+        assert page.locator("#views h2").all_inner_texts() == ["No calls match these filters"]
+    follow(page, crowded, **CLOCK, tenant="odd")
+    expect(page.locator("#views")).to_have_text("No miss of this kind matches these filters")
+
+
+def test_a_search_finds_a_tenant_from_every_page(page, crowded):
+    for place in PLACES:
+        follow(page, crowded, **place)
+        page.get_by_role("searchbox").fill("acm")
+        page.keyboard.press("Enter")
+        loaded(page)
+        assert names(page, "tenants") == ["acme"]
+        expect(page.locator("#sessions")).to_contain_text("0 sessions with “acm” in the name.")
+
+
+def test_an_old_link_locks_only_its_own_tab_and_a_pasted_link_is_accepted(browser, crowded):
+    with browser.new_context() as context:
+        first, second = context.new_page(), context.new_page()
+        loaded(first, crowded)
+        loaded(second, crowded.partition("#")[0] + "#token=from-an-earlier-start")
+        expect(second.get_by_role("alert")).to_contain_text("out of date")
+        first.reload()
+        expect(first.locator("[data-figure=cost]")).to_be_visible()
+        second.evaluate("localStorage.clear()")
+        second.get_by_label("Access token").fill(crowded)
+        second.get_by_role("button", name="Open the dashboard").click()
+        expect(second.locator("[data-figure=cost]")).to_be_visible()
+        expect(second.get_by_role("alert")).to_be_hidden()
+
+
+def test_a_call_has_the_fix_of_the_cause_that_led_to_it(page, tmp_path):
+    def missed(session, usd, fix):
+        return record(session=session, miss=crowd.miss(Cause.MODEL_CHANGED, usd, fix=fix))
+
+    def fix(view):
+        return page.locator(f"{view} p", has_text="Fix:").inner_text()
+
+    lesser = missed("b", "2", "Do the other."), missed("b", "2", "Do the other.")
+    store(tmp_path / "ledger.db", missed("a", "9", "Do this."), missed("b", "3", "No."), *lesser)
+    with serving(tmp_path) as url:
+        follow(page, url, cause="model_changed")
+        assert "Do this." in (of_the_cause := fix("#cause"))
+        choose(page, "b")
+        assert fix("#miss") == of_the_cause
+        follow(page, url, session="b")
+        assert "Do the other." in (in_the_session := fix("#causes"))
+        page.locator(".problems h3 a").click()
+        loaded(page)
+        assert fix("#miss") == in_the_session
+
+
+@pytest.mark.parametrize("size", [{"width": 1280, "height": 720}, {"width": 320, "height": 568}])
+def test_a_shared_link_opens_with_its_miss_in_view(page, crowded, size):
+    page.set_viewport_size(size)
+    follow(page, crowded, session="long", **CLOCK)
+    expect(page.locator("#miss")).to_be_in_viewport(ratio=1)
+
+
+def test_it_starts_as_the_guide_sets_it_up(page, tmp_path):
+    guide = (Path(__file__).parents[2] / "docs" / "adopt.md").read_text()
+    setup = re.search(r"```sh\n(export KEEPWARM_HOME.*?)```", guide, re.DOTALL)[1]
+    env = {"PATH": os.defpath, "TMPDIR": str(tmp_path)}
+    printed = subprocess.check_output(["sh", "-ec", f"{setup}env"], env=env, text=True)
+    settings = dict(re.findall(r"^(KEEPWARM_\w+)=(.*)", printed, re.MULTILINE))
+    assert "KEEPWARM_CONFIG" in settings
+    with serving(tmp_path, **settings) as url:
+        loaded(page, url)
+        expect(page.locator("#totals")).to_contain_text("No calls are recorded yet")
+
+
+def test_at_320_px_no_cost_is_cut_off_and_no_labels_run_together(page, sample):
+    touching = """labels => labels.map(label => label.getBoundingClientRect())
+        .filter((box, n, all) => n && box.left < all[n - 1].right + 4).length"""
+    too_wide = "all => all.filter(box => box.scrollWidth > box.clientWidth).length"
+    page.set_viewport_size({"width": 320, "height": 568})
+    real = {"calls": "real"}
+    follow(page, sample[1], **real)
+    dearest = real | {"session": names(page, "sessions")[0]}
+    for filters in real, {"calls": "simulated"}, dearest, {"session": "aider-1"}:
+        follow(page, sample[1], **filters)
+        assert page.locator("html, .scroll").evaluate_all(too_wide) == 0
+        for chart in page.locator("[data-chart]").all():
+            assert chart.locator(".xtick text").count() > 1
+            assert chart.locator(".xtick text").evaluate_all(touching) == 0
+
+
+def test_misses_keep_their_numbers_when_shown_alone(page, crowded):
+    follow(page, crowded, session="long", show="misses")
+    numbers = [str(crowd.DEAREST_MISS), str(crowd.LESSER_MISS), "2400"]
+    assert names(page, "calls") == numbers
+    assert page.locator("[data-chart=calls] .xtick text").all_text_contents() == numbers
+    choose(page, "The system prompt changed: lost $2.00")
+    expect(page.locator("#miss")).to_contain_text("Request 1,300")

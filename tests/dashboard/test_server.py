@@ -113,7 +113,7 @@ async def test_an_absent_ledger_is_not_created_and_a_broken_one_is_named(serve, 
     assert "Cannot use the ledger" in text
 
 
-@pytest.mark.parametrize("view", views.VIEWS)
+@pytest.mark.parametrize("view", [view for view in views.VIEWS if view != "no-calls"])
 async def test_real_and_simulated_calls_stay_apart(serve, ledger, view):
     alike = {"tenant": "t", "label": "l", "miss": Miss(cause=Cause.EXPIRED, lost_tokens=9)}
     store(ledger, *(record(**alike, simulated=n > 0) for n in range(3)))
@@ -143,7 +143,8 @@ async def test_postgresql_gives_the_same_views(serve, ledger, postgres, tmp_path
         get = await serve(database)
         pages.append([await get(path) for path in (a + b for a in DATA[2:] for b in more)])
     assert pages[0] == pages[1]
-    assert all(status == 200 and text for status, text in pages[1])
+    assert {status for status, _ in pages[1]} == {200}
+    assert sum(not text for _, text in pages[1]) == len(more)  # those of "no-calls"
 
 
 async def test_a_label_filters_every_view_and_the_answer_is_the_reports(serve, ledger):

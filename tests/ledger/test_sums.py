@@ -189,7 +189,7 @@ def test_a_stretch_of_a_session_is_numbered_as_the_whole_is(place):
     insert(place, records)
     ours = [r.id for r in records if r.session == "a" and not r.simulated]
     timeline = Timeline(Ledger(place), Selection(session="a"), simulated=False, misses_only=False)
-    found = [call for call, _ in timeline.stretch(3, 5)]
+    found = [each.call for each in timeline.stretch(3, 5)]
     assert [call.id for call in found] == ours[2:7]
     assert [timeline.number_of(call) for call in found] == [3, 4, 5, 6, 7]
     assert timeline.count() == len(ours)

@@ -82,7 +82,7 @@ def outlook(totals: Totals) -> str:
         question = "what switching fully on would save" if totals.shadowed else "whether it helps"
         kind = "projected" if totals.shadowed else "estimated"
         if error and error >= abs(saving):
-            why = f"the model's error, {dollars(error)}, is as large as the {kind} saving"
+            why = f"the margin of error, {dollars(error)}, is as large as the {kind} saving"
             return f"Cannot tell yet {question}: {why}, {dollars(saving)}."
         so_far = f" So far the projected saving is {dollars(saving)}." * bool(totals.shadowed)
         return f"Cannot tell yet {question}: {_too_few(totals)}.{so_far}"
@@ -99,7 +99,7 @@ def outlook(totals: Totals) -> str:
         if totals.shadowed:
             return f"{claim}. That {_UNTESTED} A rollout would test it."
         return f"The estimate {_UNTESTED}"
-    checked = f"give or take {dollars(error)}, the model's error on the requests that were sent"
+    checked = f"give or take {dollars(error)}, judging by how well keepwarm predicted the bills"
     part = totals.untested_saving
     return f"{claim}, {checked}." + (
         f" Of that saving, {dollars(part)} {_UNTESTED}" if part else ""

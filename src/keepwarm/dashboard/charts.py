@@ -9,7 +9,7 @@ from keepwarm.cli.display import dollars, moment, percent
 from keepwarm.cli.report_words import cost_label
 from keepwarm.dashboard.wording import duration, number, outcome
 from keepwarm.ledger.totals import Totals
-from keepwarm.ledger.views import Call
+from keepwarm.ledger.views import Call, Request
 
 LONG_PAUSE = 300  # seconds: the shortest lifetime that providers commonly give an entry
 _ROOMY_STEPS = 40
@@ -37,22 +37,20 @@ def over_time(groups: Sequence[tuple[str, Totals]], step: str) -> dict[str, Any]
     }
 
 
-def session(
-    rows: Sequence[tuple[Call, float | None]], first: int, chosen: int | None
-) -> dict[str, Any]:
-    """Bars are numbered from `first`, as the table's rows are."""
-    calls = dict(enumerate((call for call, _ in rows), first))
-    pauses = {n: gap for n, (_, gap) in enumerate(rows, first) if gap and gap >= LONG_PAUSE}
+def session(rows: Sequence[Request], chosen: Call | None) -> dict[str, Any]:
+    """The bars stand side by side, whatever their numbers. Marks name them by index."""
+    calls = [row.call for row in rows]
+    pauses = {i: row.pause for i, row in enumerate(rows) if row.pause and row.pause >= LONG_PAUSE}
     return {
-        "first": first,
-        "chosen": [chosen] if chosen in calls else [],
-        "read": [call.cache_read for call in calls.values()],
-        "written": [call.cache_write for call in calls.values()],
-        "uncached": [call.uncached for call in calls.values()],
-        "misses": [n for n, call in calls.items() if call.missed],
-        "pings": [n for n, call in calls.items() if call.kind != "call"],
-        "pauses": [(n, duration(pause)) for n, pause in pauses.items()],
-        "tips": [_tip(n, call, pauses.get(n)) for n, call in calls.items()],
+        "numbers": [row.number for row in rows],
+        "chosen": [i for i, call in enumerate(calls) if call == chosen],
+        "read": [call.cache_read for call in calls],
+        "written": [call.cache_write for call in calls],
+        "uncached": [call.uncached for call in calls],
+        "misses": [i for i, call in enumerate(calls) if call.missed],
+        "pings": [i for i, call in enumerate(calls) if call.kind != "call"],
+        "pauses": [(i, duration(pause)) for i, pause in pauses.items()],
+        "tips": [_tip(row.number, row.call, pauses.get(i)) for i, row in enumerate(rows)],
     }
 
 

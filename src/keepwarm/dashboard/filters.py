@@ -6,8 +6,10 @@ from difflib import get_close_matches
 from urllib.parse import urlencode
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from keepwarm.accounting.miss import Cause, Change
+from keepwarm.cli.display import moment
 from keepwarm.cli.report import parse_since
 from keepwarm.errors import KeepwarmError
 from keepwarm.ledger.rows import storable
@@ -17,12 +19,13 @@ from keepwarm.ledger.views import ProblemKey
 _NAMED = ("model", "session", "tenant", "label")
 _FILTERS = ("since", "until", *_NAMED, "calls")
 # These say where the reader is among the filtered calls, so a link to elsewhere drops them.
-_POSITION = ("search", "list", "page", *ProblemKey._fields, "call", "show", "row")
+_POSITION = ("search", "list", "page", *ProblemKey._fields, "within", "call", "show", "row")
 _CHOICES = {
     "calls": ("real", "simulated"),
     "list": tuple(f"{name}s" for name in _NAMED),
     "cause": tuple(Cause),
     "kind": tuple(Change),
+    "within": ("session",),  # the cause was chosen among those of one session
     "show": ("misses",),
 }
 _COUNTED = ("page", "row")
@@ -57,6 +60,11 @@ class Filters(Struct, frozen=True):
 
     def here(self, **changes: object) -> str:
         return "?" + urlencode({name: x for name, x in (self.given | changes).items() if x})
+
+    def since(self, at: float) -> "Filters":
+        """From a moment on. The address has whole microseconds, so it names the one before."""
+        text = moment(at - 1e-6, "%Y-%m-%dT%H:%M:%S.%f")
+        return Filters(self.given | {"since": text}, replace(self.selection, since=at))
 
     def choose(self, present: Iterable[bool]) -> bool | None:
         """Whether to show the simulated calls, of the kinds that are present. None if neither."""

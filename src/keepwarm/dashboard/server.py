@@ -124,6 +124,6 @@ def _renderer() -> Callable[[str, Query], str]:
         template, gather = VIEWS[name]
         if (facts := gather(query)) is None:
             return ""
-        return templates.get_template(template).render(facts, filters=query.filters)
+        return templates.get_template(template).render({"filters": query.filters} | facts)
 
     return render

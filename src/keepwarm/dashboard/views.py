@@ -15,8 +15,8 @@ from keepwarm.ledger import misses
 from keepwarm.ledger.database import Ledger
 from keepwarm.ledger.location import Database
 from keepwarm.ledger.rows import storable
-from keepwarm.ledger.totals import By, Selection, Summary, ranked_names, summarize
-from keepwarm.ledger.views import Timeline, sessions_struck
+from keepwarm.ledger.totals import By, Selection, Summary, Totals, ranked_names, summarize
+from keepwarm.ledger.views import ProblemKey, Timeline, sessions_struck, switched_on_at
 from keepwarm.misses.loss import total
 from keepwarm.misses.problems import Problem
 from keepwarm.settings import Settings
@@ -77,14 +77,35 @@ class Advice(Struct, frozen=True):
 
 
 def totals(query: Query) -> Facts:
-    both = summarize([query.ledger], query.filters.selection, by="day", limit=1)
-    shown = query.filters.wanted(both)
-    parts = [part for part in (both, both.simulation) if part and part.group_count]
+    shown, others = _totals(query.ledger, query.filters)
+    on = _since_switched_on(query, shown.simulated) if shown and shown.shadowed else None
     return {
-        "totals": shown and shown.totals,
-        "simulated": bool(shown and shown.totals.simulated),
-        "others": [part.totals for part in parts if part is not shown],
+        "totals": shown,
+        "simulated": bool(shown and shown.simulated),
+        "others": others,
+        "on": on,
+        "totals_on": on and _totals(query.ledger, on)[0],
     }
+
+
+def no_calls(query: Query) -> Facts | None:
+    """For a page that has no totals, what they would say if no call matches."""
+    present = misses.count_calls(Ledger.at(query.ledger), query.filters.selection)
+    return totals(query) if query.filters.choose(present) is None else None
+
+
+def _totals(ledger: Database, filters: Filters) -> tuple[Totals | None, list[Totals]]:
+    """Those of the calls to show, and those of the other kind: real, or simulated."""
+    both = summarize([ledger], filters.selection, by="day", limit=1)
+    shown = filters.wanted(both)
+    parts = [part for part in (both, both.simulation) if part and part.group_count]
+    return shown and shown.totals, [part.totals for part in parts if part is not shown]
+
+
+def _since_switched_on(query: Query, simulated: bool) -> Filters | None:
+    """The same filters from then on, if keepwarm went from shadow to fully on."""
+    at = switched_on_at(Ledger.at(query.ledger), query.filters.selection, simulated=simulated)
+    return None if at is None else query.filters.since(at)
 
 
 def trend(query: Query) -> Facts | None:
@@ -111,11 +132,17 @@ def causes(query: Query) -> Facts | None:
     ledger, selection = Ledger.at(query.ledger), query.filters.selection
     if (simulated := query.filters.choose(misses.count_calls(ledger, selection))) is None:
         return None
+    # What went wrong in shadow is in the past, and its fix would be to switch on.
+    has_range = selection.since is not None or selection.until is not None
+    if on := None if has_range else _since_switched_on(query, simulated):
+        query, selection = replace(query, filters=on), on.selection
     every = [x for x in misses.ranked_causes(ledger, selection) if x.simulated == simulated]
     losses = [x for x in every if x.cause is not Cause.COMPACTION]
     findings = misses.other_findings(ledger, selection, query.now)
     return {
         "simulated": simulated,
+        "filters": query.filters,
+        "since_on": on is not None,
         "missed": sum(loss.calls for loss in losses),
         "lost": total(loss.lost_usd for loss in losses),
         "unpriced": sum(loss.unpriced for loss in losses),
@@ -127,25 +154,28 @@ def causes(query: Query) -> Facts | None:
     }
 
 
-def cause(query: Query) -> Facts:
+def cause(query: Query) -> Facts | None:
     """One problem, and the sessions that it struck."""
     ledger, filters = Ledger.at(query.ledger), query.filters
-    ranked = misses.ranked_causes(ledger, filters.selection)
-    alike = {x.simulated: x for x in ranked if (x.cause, x.place, x.kind) == filters.problem}
+    alike = _losses(query, filters.problem)
     if (simulated := filters.choose(alike)) is None or filters.problem is None:
-        return {"loss": None}
+        return None if no_calls(query) else {"loss": None}
     advice = _advice(query, alike[simulated])
     struck = sessions_struck(ledger, advice.selection, filters.problem, simulated=simulated)
-    search = filters.search
-    found = [each for each in struck if search in (each.session or "").casefold()]
-    window = _page(filters, len(found))
+    window = _page(filters, len(struck))
     return {
         "simulated": simulated,
         "loss": alike[simulated],
         "advised": advice,
         "window": window,
-        "sessions": window.of(found),
+        "sessions": window.of(struck),
     }
+
+
+def _losses(query: Query, problem: ProblemKey | None) -> dict[bool, misses.Loss]:
+    """Those of one problem, by whether their calls were simulated."""
+    ranked = misses.ranked_causes(Ledger.at(query.ledger), query.filters.selection)
+    return {x.simulated: x for x in ranked if (x.cause, x.place, x.kind) == problem}
 
 
 def _advice(query: Query, loss: misses.Loss) -> Advice:
@@ -161,7 +191,8 @@ def table(by: By, query: Query) -> Facts | None:
     ranked = ranked_names([Ledger.at(query.ledger)], filters.selection, by)
     if (simulated := filters.choose(ranked)) is None:
         return None
-    if by in ("tenant", "label") and ranked[simulated] == [""]:
+    is_asked_for = filters.given.get("list") == f"{by}s"
+    if by in ("tenant", "label") and ranked[simulated] == [""] and not is_asked_for:
         return None  # no call has one
     search = filters.search
     found = [name for name in ranked[simulated] if search in name.casefold()]
@@ -191,8 +222,10 @@ def session(query: Query) -> Facts | None:
         chosen = timeline.call(storable(filters.given["call"]))
     elif filters.problem:
         chosen = timeline.dearest_miss(filters.problem)
-    count, number = timeline.count(), timeline.number_of(chosen) if chosen else None
-    first = filters.given.get("row", number - SESSION_ROWS // 2 if number else count)
+    count = timeline.count()
+    first = filters.given.get(
+        "row", timeline.row_of(chosen) - SESSION_ROWS // 2 if chosen else count
+    )
     window = Window.starting(int(first), SESSION_ROWS, count)
     rows = timeline.stretch(window.first, window.size)
     return {
@@ -200,17 +233,31 @@ def session(query: Query) -> Facts | None:
         "imported": shown.totals.imported,
         "misses_only": misses_only,
         "chosen": chosen,
-        "number": number,
+        "number": chosen and timeline.number_of(chosen),
+        "fixed": chosen and _cause_of_call(query, timeline.problem_of(chosen), simulated),
         "window": window,
         "rows": rows,
         "long_pause": charts.LONG_PAUSE,
-        "chart": charts.session(rows, window.first, number),
+        "chart": charts.session(rows, chosen),
     }
+
+
+def _cause_of_call(
+    query: Query, problem: ProblemKey | None, simulated: bool
+) -> tuple[misses.Loss, Advice] | None:
+    """A call's fix is that of its cause, over the calls of the page that led to it."""
+    filters = query.filters
+    if filters.problem and "within" not in filters.given:
+        every_session = replace(filters.selection, session=None)
+        query = replace(query, filters=replace(filters, selection=every_session))
+    loss = _losses(query, problem).get(simulated)
+    return loss and (loss, _advice(query, loss))
 
 
 # Each view's template, and its facts.
 VIEWS: dict[str, tuple[str, Callable[[Query], Facts | None]]] = {
     "totals": ("totals.html", totals),
+    "no-calls": ("totals.html", no_calls),
     "trend": ("trend.html", trend),
     "causes": ("causes.html", causes),
     "cause": ("cause.html", cause),

@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
-from sqlalchemy import ColumnElement, and_, func, or_, select
+from sqlalchemy import ColumnElement, and_, func, or_, select, true
 
 from keepwarm.accounting.miss import Cause
 from keepwarm.ledger.database import Ledger
 from keepwarm.ledger.location import Database
 from keepwarm.ledger.rows import MONEY
-from keepwarm.ledger.schema import MONEY_PARTS, Trait, calls, sums, to_dollars
+from keepwarm.ledger.schema import HOUR, MONEY_PARTS, Trait, calls, sums, to_dollars
 from keepwarm.ledger.selection import Selection, hourly, within
 from keepwarm.ledger.totals import whole_sum
+from keepwarm.ledger.verdict import ENOUGH_CALLS
 
 _AMOUNTS = (*MONEY, "miss_cost")
 _PAGE = 5000
@@ -94,6 +95,29 @@ def version(ledgers: Iterable[Database]) -> str:
     return "-".join(str(figure) for row in rows for figure in row)
 
 
+def switched_on_at(ledger: Ledger, selection: Selection, *, simulated: bool) -> float | None:
+    """The time of the first call after the last one in shadow, if keepwarm is still on.
+
+    It takes enough such calls to tell that from a rollout, whose latest may be on by chance.
+    """
+    kind = int(Trait.SHADOW | Trait.SIMULATED | Trait.UPKEEP)
+    shadow = int(Trait.SHADOW | (Trait.SIMULATED if simulated else 0))
+    row, c = hourly(selection).c, calls.c
+    hours = select(row.hour).where(row.traits.bitwise_and(kind) == shadow).group_by(row.hour)
+    if not (shadowed := ledger.fetch(hours.having(func.sum(row["size"]) > 0))):
+        return None
+    start = max(hour for (hour,) in shadowed) * HOUR  # the sums are far quicker to search
+    wanted = [*within(calls, selection), c.simulated == simulated, c.kind == "call"]
+    last = select(func.max(c.at)).where(*wanted, c.traits.bitwise_and(kind) == shadow)
+    last = last.where(c.at.between(start, start + HOUR)).correlate(None)
+    later = select(c.at, c.traits).where(*wanted, c.at > last.scalar_subquery())
+    latest = ledger.fetch(later.order_by(c.at.desc()).limit(ENOUGH_CALLS))
+    # With `prompt_cache = "off"` no call has a projection.
+    if len(latest) < ENOUGH_CALLS or not any(traits & Trait.PROJECTED for _, traits in latest):
+        return None
+    return float(ledger.fetch(later.order_by(c.at).limit(1))[0][0])
+
+
 def to_call(row: Sequence[Any]) -> Call:
     fields, parts = dict(zip(_PLAIN, row, strict=False)), row[len(_PLAIN) : -1]
     if row[-1] & Trait.CACHE_UNREPORTED:  # stored as 0, for the sums
@@ -119,22 +143,36 @@ class SessionLoss(Struct, frozen=True):
     last_at: float
 
 
+class Request(NamedTuple):
+    number: int  # among the selected requests of its session, from 1
+    call: Call
+    pause: float | None  # the seconds since the session's call before it, selected or not
+
+
 class Timeline:
-    """The selected requests of a session, numbered from 1."""
+    """The selected requests of a session. With `misses_only`, the rest are not listed."""
 
     def __init__(
         self, ledger: Ledger, selection: Selection, *, simulated: bool, misses_only: bool
     ) -> None:
         self._fetch = ledger.fetch
         self._wanted = [*within(calls, selection), calls.c.simulated == simulated]
-        if misses_only:
-            self._wanted.append(calls.c.miss_cause != Cause.COMPACTION.value)
+        self._listed = calls.c.miss_cause != Cause.COMPACTION.value if misses_only else true()
 
     def count(self) -> int:
-        return self._count()
+        return self._count(self._listed)
 
     def number_of(self, call: Call) -> int:
-        return self._count(calls.c.at <= call.at, or_(calls.c.at < call.at, calls.c.id <= call.id))
+        return self._count(_up_to(call))
+
+    def row_of(self, call: Call) -> int:
+        """Its place in the list, from 1."""
+        return self._count(_up_to(call), self._listed)
+
+    def problem_of(self, call: Call) -> ProblemKey | None:
+        key = select(*(calls.c[f"miss_{name}"] for name in ProblemKey._fields))
+        rows = self._fetch(key.where(calls.c.id == call.id, calls.c.miss_cause.is_not(None)))
+        return ProblemKey(*rows[0]) if rows else None
 
     def call(self, name: str) -> Call | None:
         rows = self._fetch(CALLS.where(*self._wanted, calls.c.id == name))
@@ -146,11 +184,8 @@ class Timeline:
         rows = self._fetch(CALLS.where(*self._wanted, _of(problem)).order_by(*order).limit(1))
         return to_call(rows[0]) if rows else None
 
-    def stretch(self, first: int, size: int) -> list[tuple[Call, float | None]]:
-        """Each request, with the seconds since the session's call before it, selected or not.
-
-        A ping does not end a pause: it is there to bridge it.
-        """
+    def stretch(self, first: int, size: int) -> list[Request]:
+        """A ping does not end a pause: it is there to bridge it."""
         c, earlier = calls.c, calls.alias().c
         previous = (
             select(earlier.at)
@@ -160,12 +195,16 @@ class Timeline:
             .order_by(earlier.at.desc())
             .limit(1)
         )
-        names = select(c.id).where(*self._wanted).order_by(c.at, c.id).offset(first - 1).limit(size)
-        query = CALLS.add_columns(previous.scalar_subquery()).where(c.id.in_(names.correlate(None)))
-        found = [(to_call(row[:-1]), row[-1]) for row in self._fetch(query.order_by(c.at, c.id))]
+        number = func.row_number().over(order_by=(c.at, c.id)).label("number")
+        every = select(c.id, number, self._listed.label("listed")).where(*self._wanted).subquery()
+        listed = select(every).where(every.c.listed).order_by(every.c.number)
+        shown = listed.offset(first - 1).limit(size).subquery()
+        query = CALLS.add_columns(shown.c.number, previous.scalar_subquery())
+        rows = self._fetch(query.where(c.id == shown.c.id).order_by(shown.c.number))
+        found = [(n, to_call(row), at) for *row, n, at in rows]
         return [
-            (call, None if at is None or call.kind != "call" else call.at - at)
-            for call, at in found
+            Request(n, call, None if at is None or call.kind != "call" else call.at - at)
+            for n, call, at in found
         ]
 
     def _count(self, *more: ColumnElement[bool]) -> int:
@@ -188,6 +227,10 @@ def sessions_struck(
         for session, count, priced, tokens, micro, femto, last in ledger.fetch(query)
     ]
     return sorted(found, key=lambda x: (-(x.lost_usd or 0), -x.lost_tokens, x.session or ""))
+
+
+def _up_to(call: Call) -> ColumnElement[bool]:
+    return and_(calls.c.at <= call.at, or_(calls.c.at < call.at, calls.c.id <= call.id))
 
 
 def _of(problem: ProblemKey) -> ColumnElement[bool]:

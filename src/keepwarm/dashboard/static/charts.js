@@ -64,18 +64,22 @@ const CHARTS = {
   calls(series, width) {
     const parts = ["read", "written", "uncached"];
     const count = series.tips.length;
-    const x = series.tips.map((_, index) => index + series.first);
+    const x = series.tips.map((_, index) => index);
     const heights = x.map((_, index) => parts.reduce((sum, part) => sum + series[part][index], 0));
     const tallest = Math.max(1, ...heights);
     const marks = (numbers, symbol, name) => ({
-      mode: "markers", x: numbers, y: numbers.map((n) => heights[n - series.first] + tallest * 0.05),
+      mode: "markers", x: numbers, y: numbers.map((n) => heights[n] + tallest * 0.05),
       marker: { symbol, size: width / count > 12 ? 9 : 6, color: colour(name) }, cliponaxis: false,
-      ...tips(numbers.map((n) => series.tips[n - series.first])),
+      ...tips(numbers.map((n) => series.tips[n])),
     });
     const rule = (at, line) => ({ type: "line", x0: at, x1: at, y0: 0, y1: 1, yref: "paper", line });
     // A label is left out where it would run into the one before. The table has them all.
     let labelled = -Infinity;
     const labels = series.pauses.filter(([n]) => (n - labelled) * width / count > 60 && (labelled = n));
+    const slots = Math.max(count, Math.min(12, Math.floor(width / 60)));
+    const labelWidth = 16 + 8 * String(series.numbers.at(-1)).length;
+    const every = [1, 2, 5, 10, 20, 50, 100, 200, 500].find((step) => step * (width - 70) / slots > labelWidth) ?? 500;
+    const tickvals = x.filter((index) => (series.numbers[0] + index) % every === 0);
     return [
       [
         ...parts.map((part) => ({ type: "bar", x, y: series[part], marker: { color: colour(part) }, ...tips(series.tips) })),
@@ -85,7 +89,7 @@ const CHARTS = {
       {
         barmode: "stack",
         bargap: width / count > 6 ? 0.2 : 0,
-        xaxis: { range: [series.first - 0.7, series.first + Math.max(count, 12) - 0.3], tickformat: "d", nticks: 12 },
+        xaxis: { range: [-0.7, slots - 0.3], tickvals, ticktext: tickvals.map((index) => `${series.numbers[index]}`) },
         yaxis: { tickformat: "~s", range: [0, tallest * 1.12] },
         shapes: [
           ...series.pauses.map(([n]) => rule(n - 0.5, { color: colour("quiet"), width: 1, dash: "dot" })),

@@ -3,9 +3,13 @@ const form = document.getElementById("filters");
 const { range, since, until } = form.elements;
 export const NAMES = ["model", "session", "tenant", "label"];
 const PAGING = ["page", "row"];
-const IN_SESSION = ["call", "show"];
+const IN_SESSION = ["within", "call", "show"];
 // What a change of each field makes meaningless, beside the paging.
-const OUTDATED = { range: ["until"], session: [...IN_SESSION, "search", "list"], search: IN_SESSION };
+const OUTDATED = {
+  range: ["until"],
+  session: [...IN_SESSION, "search", "list"],
+  search: [...IN_SESSION, "session", "list", "cause", "place", "kind"],
+};
 const applied = new Map(); // each date as the URL has it
 let typed = null; // the field's value before the key that is now down
 
@@ -40,7 +44,6 @@ export function onFilter(go) {
   function apply({ name, value }) {
     const query = new URLSearchParams(location.search);
     for (const key of [...PAGING, ...(OUTDATED[name] ?? [])]) query.delete(key);
-    if (name === "search") query.delete("session");
     const key = name === "range" ? "since" : name;
     if (value) query.set(key, value);
     else query.delete(key);

@@ -7,25 +7,39 @@ const POLL_MS = 2000;
 const STALE_MS = 60_000; // "the last hour" moves on, and entries expire, with no new call
 const [filters, unlock, trouble, views, live, overview, calls] =
   ["filters", "unlock", "trouble", "views", "live", "overview", "calls"].map((id) => document.getElementById(id));
-const POSITION = ["search", "list", "page", "cause", "place", "kind"];
+const POSITION = ["search", "list", "page", "cause", "place", "kind", "within", "call", "show", "row"];
 const shownHtml = new WeakMap();
 let round = new AbortController();
 let timer;
 let whenLoaded;
 let seen = null; // the ledger's version when every view last loaded, and the time
 
-// A link's token dies with its server, so every tab may have it, and a bookmark opens. One that is
-// typed in may be the proxy's too, and stays in its tab.
+// A link's token dies with its server, so every tab may have it, and a bookmark opens. It is shared
+// only once the server has accepted it. One that is typed in may be the proxy's too, and stays in its tab.
+let offered = null;
+const tokenIn = (link) => link.match(/#token=([\w-]*)/)?.[1] ?? null;
+
 function takeTokenFromLink() {
-  if (!location.hash.startsWith("#token=")) return;
-  const [token] = location.hash.slice("#token=".length).match(/^[\w-]*/);
+  if (tokenIn(location.hash) === null) return;
+  offered = tokenIn(location.hash);
   history.replaceState(history.state, "", location.pathname + location.search);
-  localStorage.setItem("token", token);
+}
+
+function shareOfferedToken() {
+  if (offered === null) return;
+  localStorage.setItem("token", offered);
   sessionStorage.removeItem("token");
+  offered = null;
+}
+
+function whyLocked() {
+  if (offered === null && sessionStorage.getItem("token")) return "That token is wrong.";
+  if (offered === null && !localStorage.getItem("token")) return "";
+  return "That link is out of date. The dashboard prints a new one each time it starts.";
 }
 
 async function get(path, signal) {
-  const token = sessionStorage.getItem("token") ?? localStorage.getItem("token");
+  const token = offered ?? sessionStorage.getItem("token") ?? localStorage.getItem("token");
   const reply = await fetch(path, { signal, headers: token ? { "x-keepwarm-token": token } : {} });
   const text = await reply.text();
   if (!reply.ok) throw Object.assign(new Error(text), { status: reply.status });
@@ -54,7 +68,8 @@ function show(section, html) {
 
 function pageName() {
   const query = new URLSearchParams(location.search);
-  const first = ["session", "cause", "list", "search"].find((name) => query.get(name));
+  if (query.get("session") && (query.get("call") || query.get("cause"))) return "miss";
+  const first = ["session", "list", "search", "cause"].find((name) => query.get(name));
   return first === "list" ? query.get(first) : (first ?? "overview");
 }
 
@@ -73,7 +88,7 @@ function tell(error) {
   filters.hidden = views.hidden = locked;
   if (locked && !wasLocked) unlock.elements.token.focus();
   let message = error?.message ?? "";
-  if (locked) message = sessionStorage.getItem("token") ? "That token is wrong." : "";
+  if (locked) message = whyLocked();
   else if (error && !error.status) message = "The dashboard's server does not answer, so these figures may be old.";
   if (trouble.textContent !== message) trouble.textContent = message;
   trouble.hidden = !message;
@@ -88,6 +103,7 @@ async function refresh() {
   let failure;
   try {
     const version = await get("version", signal);
+    shareOfferedToken();
     if (seen?.version !== version || started - seen.at > STALE_MS) {
       const days = await get(`period${location.search}`, signal);
       showPeriod(JSON.parse(days));
@@ -142,7 +158,8 @@ function followUrl(opened) {
   whenLoaded = () => {
     if (arrive(views)) return;
     showChosenRow();
-    opened?.();
+    if (opened) opened();
+    else if (pageName() === "miss") calls.scrollIntoView();
   };
   refresh();
 }
@@ -156,7 +173,9 @@ function go(search, opened) {
 onFilter(go);
 unlock.addEventListener("submit", (event) => {
   event.preventDefault();
-  sessionStorage.setItem("token", unlock.elements.token.value.trim());
+  const typed = unlock.elements.token.value.trim();
+  offered = tokenIn(typed);
+  if (offered === null) sessionStorage.setItem("token", typed);
   unlock.reset();
   followUrl();
 });
@@ -182,6 +201,7 @@ addEventListener("popstate", () => followUrl());
 addEventListener("pagehide", () => leave(views));
 addEventListener("pageshow", ({ persisted }) => persisted && followUrl());
 addEventListener("storage", () => { // another tab has opened a new link
+  offered = null;
   sessionStorage.removeItem("token");
   followUrl();
 });
