@@ -115,7 +115,12 @@ async def test_an_absent_ledger_is_not_created_and_a_broken_one_is_named(serve, 
 
 @pytest.mark.parametrize("view", [view for view in views.VIEWS if view != "no-calls"])
 async def test_real_and_simulated_calls_stay_apart(serve, ledger, view):
-    alike = {"tenant": "t", "label": "l", "miss": Miss(cause=Cause.EXPIRED, lost_tokens=9)}
+    alike = {
+        "tenant": "t",
+        "label": "l",
+        "site": "a.py:1",
+        "miss": Miss(cause=Cause.EXPIRED, lost_tokens=9),
+    }
     store(ledger, *(record(**alike, simulated=n > 0) for n in range(3)))
     get = await serve()
     _, real = await get(f"/views/{view}?session=s&cause=expired")
@@ -133,7 +138,9 @@ async def test_real_and_simulated_calls_stay_apart(serve, ledger, view):
 
 async def test_postgresql_gives_the_same_views(serve, ledger, postgres, tmp_path):
     records = [
-        record(tenant="t", label="l", at=NOON - 4000 * n, simulated=n == 3, miss=lost)
+        record(
+            tenant="t", label="l", site="a.py:1", at=NOON - 4000 * n, simulated=n == 3, miss=lost
+        )
         for n, lost in enumerate([None, Miss(cause=Cause.EXPIRED, lost_tokens=9)] * 3)
     ]
     more = "", "&cause=expired&show=misses", "&search=S&page=9", "&until=9999-12-31T23:59:59"

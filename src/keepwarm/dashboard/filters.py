@@ -16,7 +16,7 @@ from keepwarm.ledger.rows import storable
 from keepwarm.ledger.totals import Selection, Summary
 from keepwarm.ledger.views import ProblemKey
 
-_NAMED = ("model", "session", "tenant", "label")
+_NAMED = ("model", "session", "tenant", "label", "site")
 _FILTERS = ("since", "until", *_NAMED, "calls")
 # These say where the reader is among the filtered calls, so a link to elsewhere drops them.
 _POSITION = ("search", "list", "page", *ProblemKey._fields, "within", "call", "show", "row")

@@ -99,7 +99,7 @@ def _totals(ledger: Database, filters: Filters) -> tuple[Totals | None, list[Tot
     both = summarize([ledger], filters.selection, by="day", limit=1)
     shown = filters.wanted(both)
     parts = [part for part in (both, both.simulation) if part and part.group_count]
-    return shown and shown.totals, [part.totals for part in parts if part is not shown]
+    return shown.totals if shown else None, [part.totals for part in parts if part is not shown]
 
 
 def _since_switched_on(query: Query, simulated: bool) -> Filters | None:
@@ -192,7 +192,7 @@ def table(by: By, query: Query) -> Facts | None:
     if (simulated := filters.choose(ranked)) is None:
         return None
     is_asked_for = filters.given.get("list") == f"{by}s"
-    if by in ("tenant", "label") and ranked[simulated] == [""] and not is_asked_for:
+    if by in ("tenant", "label", "site") and ranked[simulated] == [""] and not is_asked_for:
         return None  # no call has one
     search = filters.search
     found = [name for name in ranked[simulated] if search in name.casefold()]
@@ -251,7 +251,7 @@ def _cause_of_call(
         every_session = replace(filters.selection, session=None)
         query = replace(query, filters=replace(filters, selection=every_session))
     loss = _losses(query, problem).get(simulated)
-    return loss and (loss, _advice(query, loss))
+    return (loss, _advice(query, loss)) if loss else None
 
 
 # Each view's template, and its facts.
@@ -266,4 +266,5 @@ VIEWS: dict[str, tuple[str, Callable[[Query], Facts | None]]] = {
     "models": ("table.html", partial(table, "model")),
     "tenants": ("table.html", partial(table, "tenant")),
     "labels": ("table.html", partial(table, "label")),
+    "sites": ("table.html", partial(table, "site")),
 }

@@ -1,7 +1,7 @@
 // The form that shows the URL's filters, and changes them.
 const form = document.getElementById("filters");
 const { range, since, until } = form.elements;
-export const NAMES = ["model", "session", "tenant", "label"];
+export const NAMES = ["model", "session", "tenant", "label", "site"];
 const PAGING = ["page", "row"];
 const IN_SESSION = ["within", "call", "show"];
 // What a change of each field makes meaningless, beside the paging.
