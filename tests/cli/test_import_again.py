@@ -6,7 +6,9 @@ from contextlib import closing
 
 import pytest
 
-from tests.cli.test_import import OPENING, counted, ledger, load, logs, stored, turn
+from keepwarm.tools.importing import readings
+from tests.cli.test_import import OPENING, SECRET, counted, ledger, load, logs, stored, turn
+from tests.support.data import need
 
 __all__ = ["load", "logs"]
 
@@ -85,3 +87,50 @@ def test_every_file_that_is_skipped_is_named(load, logs, command):
     assert len(load(turn("a", 0, 0, 9000))["problems"]) == len(names) + 1
     errors = command("import", logs)[2]
     assert [name for name in [*names, "link.jsonl"] if name not in errors] == []
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    """The names of the logs that this process reads."""
+    names, read_log = [], readings.read_log
+    monkeypatch.setattr(
+        readings, "read_log", lambda log, *more: names.append(log.name) or read_log(log, *more)
+    )
+    return names
+
+
+def test_only_a_log_that_has_changed_is_read_again(load, opened):
+    load([*turn("a", 0, 0, 9000), *turn("b", 900, 0, 9100), "no object"], "old.jsonl")
+    first = load(turn("c", 0, 0, 7000, sessionId="two"))
+    assert load() == first | {"added": 0, "known": 3}
+    assert opened == ["old.jsonl", "log.jsonl"]
+    grown = turn("c", 0, 0, 7000, sessionId="two") + turn("d", 9, 7000, 50, sessionId="two")
+    assert load(grown)["added"] == 1
+    assert opened[2:] == ["log.jsonl"]
+
+
+def test_what_is_kept_of_a_log_has_no_text_and_may_be_damaged_or_pruned(load, command):
+    load(turn("a", 0, 0, 9000))
+    [kept] = (ledger().parent / "imported").iterdir()
+    assert SECRET.encode() not in kept.read_bytes()
+    kept.write_bytes(kept.read_bytes()[:-9])
+    assert load()["known"] == 1
+    assert command("prune", "--before", "9000-01-01", "--yes")[0] == 0
+    assert not kept.exists()
+    assert load()["added"] == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
+def test_workers_and_kept_readings_give_the_rows_of_a_plain_reading(load, opened, monkeypatch):
+    def rows():
+        edit("delete from keepwarm_calls")
+        return load(path=need("transcripts")), stored("*")
+
+    plain = load(path=need("transcripts")), stored("*")
+    opened.clear()
+    assert rows() == plain
+    readings.forget(ledger().parent)
+    monkeypatch.setattr(readings, "_WORTH_WORKERS", 0)
+    monkeypatch.setattr(readings.os, "cpu_count", lambda: 2)
+    assert rows() == plain
+    assert not opened

@@ -165,8 +165,12 @@ class Record(Struct, kw_only=True, dict=True):
         """US dollars, or None when the usage is unreported or the model unpriced."""
         if self.reported_cost is not None:
             return self.reported_cost
-        tokens = self.price_of(self.usage)
+        tokens = self._token_cost
         return None if tokens is None else sum(filter(None, self._extras), tokens)
+
+    @lazy
+    def _token_cost(self) -> Decimal | None:
+        return self.price_of(self.usage)
 
     @lazy
     def cost_is_floor(self) -> bool:
@@ -247,7 +251,7 @@ class Record(Struct, kw_only=True, dict=True):
         """The part of `cost` that paid for output."""
         if self.usage is None:
             return None
-        whole = self.price_of(self.usage)
+        whole = self._token_cost
         inputs = self.price_of(replace(self.usage, output=0))
         return None if whole is None or inputs is None else whole - inputs
 
@@ -260,7 +264,7 @@ class Record(Struct, kw_only=True, dict=True):
         if usage == self.usage:
             return self.cost
         # As a difference, so that fees inside a provider's own figure never count as a loss.
-        other, actual = self.price_of(usage), self.price_of(self.usage)
+        other, actual = self.price_of(usage), self._token_cost
         return None if other is None or actual is None else self.cost + other - actual
 
     def price_of(self, usage: Usage | None, other_model: str | None = None) -> Decimal | None:

@@ -1,5 +1,6 @@
 """`keepwarm import`: load Claude Code and Codex logs into the ledger."""
 
+import gc
 import sys
 from functools import partial
 from pathlib import Path
@@ -23,16 +24,21 @@ def import_logs(
     config: ConfigOption = None,
 ) -> None:
     """Load Claude Code or Codex logs into the ledger: times and counts, and no text."""
+    # All that is built here is kept to the end, so frequent collections would only take time.
+    gc.set_threshold(100_000)
+
     from msgspec.structs import asdict
 
     from keepwarm.accounting.prices import PriceBook
     from keepwarm.cli.display import progress_bars
     from keepwarm.misses.loss import total
     from keepwarm.runtime.config import load_settings
+    from keepwarm.runtime.folders import data_dir
     from keepwarm.runtime.recording import ledger_to_read
-    from keepwarm.tools.importing.files import find_logs, read_log
+    from keepwarm.tools.importing.files import find_logs
     from keepwarm.tools.importing.history import History
     from keepwarm.tools.importing.loading import load, losses
+    from keepwarm.tools.importing.readings import read_logs
     from keepwarm.tools.request_files import BadFile
 
     settings = load_settings(config)
@@ -44,8 +50,8 @@ def import_logs(
 
         fetch_prices()
     with progress_bars() as progress:
-        reading = progress.track(files, description="Reading")
-        history = History(read_log(file, problems.append) for file in reading)
+        reading = partial(progress.advance, progress.add_task("Reading", total=len(files)))
+        history = History(read_logs(path, files, data_dir(), problems.append, reading))
         records = list(history.records(PriceBook(settings)))
         if not records:
             _warn(problems)

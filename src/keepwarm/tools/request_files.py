@@ -42,7 +42,7 @@ _TIME_KEYS = ("at", "recorded_at", "timestamp")
 class BadFile(KeepwarmError):
     def __init__(self, path: Path, line: int | None, problem: str) -> None:
         super().__init__(f"{path}{f', line {line}' if line else ''}: {problem}")
-        self.line = line
+        self.line, self.problem = line, problem
 
 
 class Entry(Struct, frozen=True, kw_only=True):

@@ -89,11 +89,12 @@ class ClaudeCodeLog:
         thread, message = self._threads[agent], row["message"]
         name, model, at = name_in(message, "id"), name_in(message, "model"), time_of(row)
         last = thread.last if thread.last and thread.last.id == f"{AGENT}:{name}" else None
-        reply = _observed(message, None)
-        if last and thread.asked_at and _is_another_prompt(last, _billed(reply)):
+        if last and thread.asked_at and _is_another_prompt(last, thread, message):
             last = None
-        elif last:
-            reply = _observed(message, thread.reply)
+        reply = _observed(message, thread.reply if last else None)
+        if last and thread.reply and _adds_nothing(message, reply, thread.reply):
+            last.reasoned |= "thinking" in kinds_in(message)
+            return
         reason = reply.miss_reason
         call = _logged(
             id=f"{AGENT}:{name}",
@@ -116,7 +117,7 @@ class ClaudeCodeLog:
             return
         if follows is not thread.last:
             thread.signs.add(Sign.REWIND)
-            call.branch = follows
+            call.branch = follows.name if follows else None
         if agent and agent.startswith(_SUMMARIZER):
             thread.signs.add(Sign.COMPACTION)
         idle = {Sign.IMAGE: thread.has_image, Sign.REASONING: not rules_for(model).drops_thinking}
@@ -148,14 +149,25 @@ class ClaudeCodeLog:
             )
 
 
-def _is_another_prompt(last: Logged, billed: dict[str, Any]) -> bool:
+def _is_another_prompt(last: Logged, thread: _Thread, message: Json) -> bool:
     """Tools run while a reply streams, so their results alone do not show that it ended."""
-    return last.differs_from(replace(last, **billed))
+    if thread.reply and message.get("usage") == thread.reply.usage:
+        return False
+    return last.differs_from(replace(last, **_billed(_observed(message, None))))
+
+
+def _adds_nothing(message: Json, reply: Reply, earlier: Reply) -> bool:
+    """As with most of a reply's later lines, which differ from its first only in their text."""
+    return reply == earlier and message.get("stop_reason") is None
 
 
 def _observed(message: Json, earlier: Reply | None) -> Reply:
     """A fallback's block is on one line, and the usage that it explains may be on a later one."""
-    reply = Reply() if earlier is None else replace(earlier, usage={})
+    reply = (
+        Reply()
+        if earlier is None
+        else replace(earlier, usage={}, fees=dict(earlier.fees), declined=dict(earlier.declined))
+    )
     _MESSAGES.observe(reply, message | {"type": "message"})
     return reply
 

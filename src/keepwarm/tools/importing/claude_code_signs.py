@@ -27,8 +27,11 @@ _EFFORT_SET = re.compile(r"\s*<local-command-stdout>Set (effort level|model to .
 
 
 def signs_in(row: Json) -> Iterator[Sign]:
-    paths = ("subtype",), ("attachment", "type"), ("attachment", "hookName"), ("data", "hookName")
-    names = [dig(row, *path) for path in paths]
+    names = [row.get("subtype"), dig(row, "data", "hookName")]
+    if isinstance(attachment := row.get("attachment"), dict):
+        names += attachment.get("type"), attachment.get("hookName")
+        if attachment.get("isInitial"):  # a list that each new process sends
+            yield Sign.RESUME
     if row.get("type") == "user":
         message = row["message"]
         names += kinds_in(message)
@@ -41,8 +44,6 @@ def signs_in(row: Json) -> Iterator[Sign]:
         names.append(command[1])
     if _EFFORT_SET.match(text):
         yield Sign.EFFORT
-    if dig(row, "attachment", "isInitial"):  # a list that each new process sends
-        yield Sign.RESUME
     if row.get("isCompactSummary"):
         yield Sign.COMPACTION
     yield from (_SIGNS[name] for name in names if isinstance(name, str) and name in _SIGNS)

@@ -154,7 +154,7 @@ class CodexLog:
                 sub_agent=self._thread != self._session,
                 signs=frozenset(self._signs),
                 settings=self._settings,
-                branch=self._turn_ends[-1]
+                branch=self._turn_ends[-1].name
                 if self._turn_ends and Sign.REWIND in self._signs
                 else None,
                 reasoned=last.reasoning_output_tokens > 0,

@@ -24,6 +24,7 @@ class History:
         # A resumed session copies the first one's lines: it begins no earlier, and ends later.
         logs = sorted(filter(None, logs), key=_span)
         self.shared_ids = _tell_apart([call for log in logs for call in log])
+        self._ids = {call.name: call.id for log in logs for call in log}
         for log in logs:
             latest: dict[str, str] = {}
             for call in log:
@@ -73,7 +74,7 @@ class History:
             conversations[call.id] = conversation or call.session
             record = _record(call, conversations[call.id], prices)
             if before is not None and not call.unbilled:
-                branch = left.get(call.branch.id) if call.branch else None
+                branch = left.get(self._ids.get(call.branch)) if call.branch else None
                 _explain(record, call, Shortfall(call, before, branch, rules[key]))
             left[call.id] = left_by(call, before, rules[key], caches=key in caching)
             yield record

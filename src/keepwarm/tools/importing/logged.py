@@ -39,8 +39,13 @@ class Logged(Struct, kw_only=True):
     turns: tuple[Usage, ...] | None = None
     signs: frozenset[Sign] = frozenset()  # of what happened since the call before
     settings: dict[Sign, object] = {}  # by the sign that a change in one would be
-    branch: "Logged | None" = None  # the call that a rewind went back to
+    branch: str | None = None  # the `name` of the call that a rewind went back to
     providers_reason: tuple[Cause, str] | None = None  # for a miss, with its place
+
+    @property
+    def name(self) -> str:
+        """Tells it from the other calls of its log."""
+        return self.own_id or self.id
 
     @property
     def inputs(self) -> tuple[int, int, int]:
