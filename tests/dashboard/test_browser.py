@@ -185,11 +185,15 @@ def test_a_session_shows_its_causes_calls_pings_and_pauses(page, sample, ask):
         report[name] for name in ("cache_read", "cache_write", "uncached")
     ]
     assert len(misses["x"]) == sum(problem["calls"] for problem in problems)
-    assert len(pings["x"]) == report["pings"] > 0
+    assert len(pings["x"]) == report["pings"]
     listed = rows(page, "calls")
     assert len(listed) == report["calls"] + report["pings"]
     pauses = sum("After a pause" in row[6] for row in listed)
     assert chart.locator(".shapelayer path").count() == pauses > 0
+    sessions = ask("report", "--by", "session")["simulation"]["groups"]
+    pinged = max(sessions, key=lambda group: group["pings"])
+    follow(page, sample[1], session=pinged["session"])
+    assert len(chart.evaluate(SERIES)[-1]["x"]) == pinged["pings"] > 0
 
 
 def test_filters_work_by_keyboard_and_live_in_the_url(page, sample):

@@ -12,7 +12,7 @@ from io import TextIOWrapper
 from pathlib import Path
 from typing import Any
 
-from msgspec import ValidationError
+import msgspec
 
 from keepwarm.tools.importing.claude_code import ClaudeCodeLog
 from keepwarm.tools.importing.codex import CodexLog
@@ -89,17 +89,21 @@ def read_log(path: Path, complain: Complain) -> list[Logged]:
 
 
 def _read_line(line: str, claude: ClaudeCodeLog, codex: CodexLog) -> str | None:
-    if not (content := line.lstrip("\ufeff").strip()):
-        return None
     try:
-        row = json.loads(content)
-    except (ValueError, RecursionError):
-        return "is not valid JSON" if line.endswith("\n") else "is cut short"
+        row = msgspec.json.decode(line)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        # The slower parser also takes half a character, which a log has where a text was cut.
+        if not (content := line.lstrip("\ufeff").strip()):
+            return None
+        try:
+            row = json.loads(content)
+        except (ValueError, RecursionError):
+            return "is not valid JSON" if line.endswith("\n") else "is cut short"
     if not isinstance(row, dict):
         return "is not a JSON object"
     try:
         (codex if "payload" in row else claude).read(row)
-    except (AttributeError, LookupError, TypeError, ValidationError, ValueError):
+    except (AttributeError, LookupError, TypeError, msgspec.ValidationError, ValueError):
         return "lacks a usable id, model, time or token count"
     return None
 
