@@ -1,7 +1,7 @@
 """Claude Code's logs. Each block of a reply has a line, and each line repeats the usage."""
 
 from collections import defaultdict
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from msgspec import Struct
@@ -21,6 +21,7 @@ AGENT = "claude-code"
 RESOLD = (f"{AGENT}:msg_bdrk_", f"{AGENT}:msg_vrtx_")  # the ids of Bedrock's and Vertex's replies
 _MESSAGES = DIALECTS["anthropic"]
 _logged = partial(Logged, agent=AGENT, profile="anthropic", dialect="anthropic")
+_rules_for = cache(rules_for)
 _LONGEST_WAIT = 900  # seconds for a first block; past that the request was sent again, unlogged
 _SUMMARIZER = "acompact"  # begins the id of the sub-agent that writes a compaction's summary
 
@@ -120,7 +121,7 @@ class ClaudeCodeLog:
             call.branch = follows.name if follows else None
         if agent and agent.startswith(_SUMMARIZER):
             thread.signs.add(Sign.COMPACTION)
-        idle = {Sign.IMAGE: thread.has_image, Sign.REASONING: not rules_for(model).drops_thinking}
+        idle = {Sign.IMAGE: thread.has_image, Sign.REASONING: not _rules_for(model).drops_thinking}
         call.signs = frozenset(sign for sign in thread.signs if not idle.get(sign))
         has_image = Sign.IMAGE in thread.signs or (
             thread.has_image and Sign.COMPACTION not in thread.signs
