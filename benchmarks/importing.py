@@ -20,14 +20,12 @@ from statistics import median
 
 from tests.support.data import need
 
-IDS = re.compile(
-    rb'("(?:sessionId|uuid|parentUuid|agentId|requestId)": ?"|"id": ?"msg_)', re.IGNORECASE
-)
+IDS = re.compile(rb'("(?:sessionId|uuid|parentUuid|agentId|requestId)": ?"|"id": ?"msg_)')
 NO_NETWORK = ["unshare", "--net", "--map-root-user"]
 
 
 def copy_logs(folder, copies):
-    """Copies of one day share their times, so each is moved to another day of the month."""
+    """Each copy is a project, on one day of the month."""
     logs = {log.name: log.read_bytes() for log in need("transcripts").glob("claude-code-*.jsonl")}
     for n in copies:
         (project := folder / "projects" / f"project-{n}").mkdir(parents=True)

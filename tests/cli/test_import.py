@@ -91,7 +91,8 @@ def test_a_repeated_message_counts_once_with_its_final_usage_even_in_a_later_imp
     assert stored("id, output") == [("claude-code:a", 400), ("claude-code:b", 50)]
     assert stored("cost_micro")[0] == (3 * 3 + 9000 * 3.75 + 400 * 15,)
     assert load(rows)["updated"] == 0
-    assert not any(SECRET.encode() in file.read_bytes() for file in ledger().parent.iterdir())
+    files = filter(Path.is_file, ledger().parent.rglob("*"))
+    assert not any(SECRET.encode() in file.read_bytes() for file in files)
 
 
 def test_a_resumed_session_goes_on_with_the_conversation_that_it_copied(load):
