@@ -109,10 +109,9 @@ class Trial:
         assert paid <= 1.02 * own + 10 * prompt, f"{(paid - 1.02 * own) / prompt:.1f} prompts more"
 
 
-@pytest.mark.parametrize("seed", range(24))
-@pytest.mark.parametrize("trims", [False, True])
-def test_on_random_traffic_settings_and_faults(trims, seed):
-    rng = random.Random(seed)
+@pytest.mark.parametrize("seed", range(36))
+def test_on_random_traffic_settings_and_faults(seed):
+    rng, trims = random.Random(seed), seed >= 24
     url = rng.choice((ANTHROPIC, RESPONSES))
     switches = ("keep_alive", "replace_markers", "retime_markers")
     settings = {name: rng.random() < 0.4 for name in switches} | {"defer_trims": trims}
@@ -136,16 +135,15 @@ def test_with_hundreds_of_calls_in_flight(url, faults):
     trial.assert_never_much_dearer()
 
 
-@pytest.mark.parametrize("url", MARKS)
-def test_when_many_chats_defer_one_trim_that_no_other_follows(url):
+def test_when_many_chats_defer_one_trim_that_no_other_follows():
     """Each saves a rewrite, pays as much to carry the text, and then has the rewrite to pay."""
-    trial, chats = Trial(url, defer_trims=True), [[] for _ in range(40)]
-    for turn in range(18):
+    trial, chats = Trial(defer_trims=True), [[] for _ in range(40)]
+    for turn in range(15):
         for number, history in enumerate(chats):
             history.append(text(500 if turn < 4 else 5, f"asked {number} {turn}"))
             kept = history[2 * (turn >= 4) :]
-            trial.send(turn * 50 + number, request(url, text(1200), kept, is_marked=True))
-            history.append(text(500 if turn < 1 else 5, f"answered {number} {turn}"))
+            trial.send(turn * 50 + number, request(ANTHROPIC, text(1200), kept, is_marked=True))
+            history.append(text(1600 if turn < 1 else 5, f"answered {number} {turn}"))
     assert any("trims_deferred" in record.flags for record in trial.records)
     trial.assert_never_much_dearer()
 

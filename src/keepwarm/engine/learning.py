@@ -39,8 +39,6 @@ def learn_from_request(services: Services, planned: Planned, compared: Compared 
     cap = float(services.settings.keep_alive_daily_usd) / price if price else 0
     memory.tell(decisions.accepted(decision, memory.planner.application(caller).reliability, cap))
     _follow(memory, planned, compared)
-    if services.settings.defer_trims:
-        trims.learn(memory, planned)
     if planned.watched and (found := memory.drift.compare(planned.watched, parsed.conversation.id)):
         memory.tell(Drifted(parsed.at, found))
     if planned.outlined is not None:
@@ -49,6 +47,8 @@ def learn_from_request(services: Services, planned: Planned, compared: Compared 
     forms = signed.forms_of(memory, planned) if parsed.rules.binds_thinking else []
     if tries or forms:
         memory.tell(Edited(parsed.at, tries, forms))
+    if services.settings.defer_trims:
+        trims.learn(memory, planned)
 
 
 def _may_be_retried(services: Services, parsed: Parsed) -> bool:

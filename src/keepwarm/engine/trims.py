@@ -87,10 +87,9 @@ def learn(memory: Memory, planned: Planned) -> None:
         return
     messages = messages_of(parsed.layout.request)
     name = memory.keyed(parsed.layout.blocks[-1].chain, deferral and deferral.source)
-    if _answered(messages):
-        past.histories.pop(_ending(memory, parsed, _answered(messages)))
+    past.histories.pop(_ending(memory, parsed, _answered(messages)))
     memory.tell(Edited(parsed.at, endings=[(ending := _ending(memory, parsed, messages), name)]))
-    if parsed.hints.cache is not False and parsed.is_ours_to_edit:
+    if parsed.is_ours_to_edit and _may_defer(planned):
         size = len(parsed.body) + _MESSAGE_BYTES * len(messages) + _bytes_in(deferral)
         conversation, session = parsed.conversation.id, (parsed.owner, parsed.hints.session)
         history = HeldHistory(name, conversation, session, messages, deferral)
