@@ -29,6 +29,7 @@ def import_logs(
 
     from msgspec.structs import asdict
 
+    from keepwarm import __version__
     from keepwarm.accounting.prices import PriceBook
     from keepwarm.cli.display import progress_bars
     from keepwarm.misses.loss import total
@@ -51,7 +52,8 @@ def import_logs(
         fetch_prices()
     with progress_bars() as progress:
         reading = partial(progress.advance, progress.add_task("Reading", total=len(files)))
-        history = History(read_logs(path, files, data_dir(), problems.append, reading))
+        logs = read_logs(path, files, data_dir(), __version__, problems.append, reading)
+        history = History(logs)
         records = list(history.records(PriceBook(settings)))
         if not records:
             _warn(problems)

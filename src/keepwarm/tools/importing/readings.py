@@ -15,7 +15,6 @@ from tempfile import NamedTemporaryFile
 
 from msgspec import DecodeError, Struct, msgpack
 
-from keepwarm import __version__
 from keepwarm.tools.importing.files import Complain, read_log
 from keepwarm.tools.importing.logged import Logged
 from keepwarm.tools.request_files import BadFile
@@ -31,13 +30,20 @@ class _Reading(Struct):
 
 
 def read_logs(
-    root: Path, logs: Sequence[Path], home: Path, complain: Complain, advance: Callable[[], object]
+    root: Path,
+    logs: Sequence[Path],
+    home: Path,
+    version: str,
+    complain: Complain,
+    advance: Callable[[], object],
 ) -> list[list[Logged]]:
-    """The calls of each log under `root`. `home` is the data folder."""
+    """The calls of each log under `root`. `home` is the data folder, and `version` is ours."""
     found = root.stat()
     file = home / _FOLDER / f"{found.st_dev}-{found.st_ino}"
     kept = _recall(file)
-    stamps = {log: _stamp(log) for log in logs}  # before reading, since a log may be growing
+    stamps = {
+        log: _stamp(log, version) for log in logs
+    }  # before reading, since a log may be growing
     unread = [log for log in logs if stamps[log] not in kept]
     readings = {}
     with closing(_read_all(unread)) as new:
@@ -58,13 +64,13 @@ def forget(home: Path) -> None:
         shutil.rmtree(home / _FOLDER)
 
 
-def _stamp(log: Path) -> str:
+def _stamp(log: Path, version: str) -> str:
     """It changes with the file, or with the code that reads it. A pipe has none."""
     with suppress(OSError):
         if log.is_file():
             found = log.stat()
             times = found.st_mtime_ns, found.st_ctime_ns
-            return repr((__version__, found.st_dev, found.st_ino, found.st_size, *times))
+            return repr((version, found.st_dev, found.st_ino, found.st_size, *times))
     return ""
 
 
