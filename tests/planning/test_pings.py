@@ -44,7 +44,8 @@ def test_a_series_replaces_those_of_its_entry_or_conversation():
 def test_only_a_later_call_ends_a_series():
     schedule = schedule_of(first := series(1, began=5), series(2, began=5), series(3, began=5))
     schedule.overtake(4, {1})
-    schedule.overtake(5, {2, "chat 3", CALLER.application})
+    schedule.overtake(5, {1})  # its own call, heard of again
+    schedule.overtake(6, {2, "chat 3", CALLER.application})
     assert list(schedule) == [first]
 
 

@@ -105,7 +105,14 @@ class Sent(Struct, eq=False):
 
     def content(self, index: int) -> Any:
         """A block's content, or None if the text is not at hand."""
-        return self.request and DIALECTS[self.fingerprint.dialect].part(self.request, index).value
+        if (request := self.request) is None:
+            return None
+        dialect, system = DIALECTS[self.fingerprint.dialect], self.spans[Section.SYSTEM]
+        if index not in system:
+            return dialect.part(request, index).value
+        if not request.system:  # one message may hold it all, and is decoded only once
+            request.system = [part.value for part in dialect.parts_in(request, system)]
+        return request.system[index - system.start]
 
 
 def section_names(layout: Layout) -> tuple[int, int]:

@@ -154,6 +154,7 @@ class Request(Struct):
     blocks: list[Block]
     markers: list[tuple[int, str]]  # the caller's: block index and lifetime, in order
     settings: dict[str, int]  # a hash of each separator that it has
+    system: list[Any] = []  # each system block's content, once someone has asked
     marked: list[Path] = []  # the items that hold those markers, in order
     forbids_storing: bool = False  # the caller has told the provider not to keep it
 

@@ -96,7 +96,7 @@ class Schedule(Generic[S]):
     def overtake(self, at: float, names: set[int | str]) -> None:
         self._recent.append((at, names))
         for name in names & self._by_name.keys():
-            if (series := self._by_name.get(name)) is not None and series.began <= at:
+            if (series := self._by_name.get(name)) is not None and series.began < at:
                 self.drop(series)
 
     def first(self) -> S | None:

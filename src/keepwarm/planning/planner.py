@@ -17,7 +17,7 @@ from keepwarm.cache.bill import Entry
 from keepwarm.cache.layout import Layout, Marking
 from keepwarm.cache.tree import Node, Tree, World, entries_of, keep, live
 from keepwarm.planning import search
-from keepwarm.planning.balance import Balance, Balances
+from keepwarm.planning.balance import ALLOWANCE, Balance, Balances
 from keepwarm.planning.decisions import (
     Accepted,
     Billed,
@@ -271,7 +271,7 @@ class Planner:
         need += (lost := sum(cost for _, cost in forgone(ours, own)))
         need += decision.debt(ours)[1] if question.debt else 0
         # Until some waits have run their course, only savings pay for taking an entry away.
-        if lost and question.at - (application.began or question.at) < EARLY:
+        if lost > ALLOWANCE * own.cost and question.at - (application.began or question.at) < EARLY:
             need += self.balances[world].stake(caller, tokens)
         if not need or need <= self.room(caller, tokens, question.at, world):
             return None
