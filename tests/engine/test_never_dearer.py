@@ -138,11 +138,12 @@ def test_with_hundreds_of_calls_in_flight(url, faults):
 def test_when_many_chats_defer_one_trim_that_no_other_follows():
     """Each saves a rewrite, pays as much to carry the text, and then has the rewrite to pay."""
     trial, chats = Trial(defer_trims=True), [[] for _ in range(40)]
+    system = [{"type": "text", "text": text(1200)} | MARKS[ANTHROPIC]]  # so markers save nothing
     for turn in range(15):
         for number, history in enumerate(chats):
             history.append(text(500 if turn < 4 else 5, f"asked {number} {turn}"))
             kept = history[2 * (turn >= 4) :]
-            trial.send(turn * 50 + number, request(ANTHROPIC, text(1200), kept, is_marked=True))
+            trial.send(turn * 50 + number, request(ANTHROPIC, system, kept, is_marked=True))
             history.append(text(1600 if turn < 1 else 5, f"answered {number} {turn}"))
     assert any("trims_deferred" in record.flags for record in trial.records)
     trial.assert_never_much_dearer()
