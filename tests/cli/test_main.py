@@ -59,7 +59,8 @@ def test_the_demo_says_that_it_is_simulated_and_ends_with_the_first_step(command
 
 def test_help_lists_every_command_under_a_step_and_shows_no_type_for_a_flag(command):
     listed = command("--help")[1]
-    assert listed.index("1. Watch") < listed.index("│ report ") < listed.index("2. Try it")
+    assert listed.index("│ config ") < listed.index("│ run ") < listed.index("│ report ")
+    assert "in shadow" not in listed  # `run` and `serve` edit requests by default
     for name, each in get_command(app).commands.items():
         assert f"│ {name} " in listed
         for words in [name], *([name, sub] for sub in getattr(each, "commands", ())):

@@ -4,6 +4,7 @@ import pytest
 
 import keepwarm
 from keepwarm.clients import finishing
+from keepwarm.runtime.unseen import warn_unseen
 from tests.clients.stored import Scripted
 from tests.clients.upstream import Upstream, listening
 
@@ -15,6 +16,11 @@ class Records(list):
             time.sleep(0.005)
         assert len(self) == count
         return self
+
+
+@pytest.fixture(autouse=True)
+def unwarned():
+    warn_unseen.cache_clear()
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pytest
 
 import keepwarm
 from keepwarm import hints
-from keepwarm.clients import ambient, private
+from keepwarm.clients import ambient
 from keepwarm.clients.attempt import settled
 from keepwarm.settings import Budgets
 from keepwarm.simulator import Simulator
@@ -281,7 +281,6 @@ async def test_a_signature_of_unknown_making_is_left_whole(
 
 @instrumented
 async def test_a_call_that_litellm_sends_natively_gets_a_warning(urls, upstream, records, caplog):
-    private.warn_unmetered_once.cache_clear()
     request = {"model": f"anthropic/{CLAUDE}", "max_tokens": 9, "messages": [message("user", "Hi")]}
     create = need("litellm").anthropic.messages.acreate
     await create(**request, api_base=urls["anthropic"], api_key="dummy")
@@ -348,3 +347,29 @@ def test_claude_is_cached_through_a_litellm_proxy(litellm_proxy, records, profil
     ask()
     assert simulator.bills[-1] is bills[-1]
     assert (records[-1].cost, records[-1].miss) == (0, None)
+
+
+@instrumented
+@pytest.mark.parametrize("method", ["call", "acall", "stream", "threads"])
+@pytest.mark.parametrize("model", [f"anthropic/{CLAUDE}", f"openai/{GPT}"])
+async def test_dspys_own_engine(upstream, records, urls, model, method):
+    dspy = need("dspy")
+    base = urls[model.partition("/")[0]]
+    lm = dspy.LM(model, api_base=base, api_key="dummy", cache=False, num_retries=0)
+    for _ in range(3):
+        if method == "call":
+            assert lm(RULES)
+        elif method == "acall":
+            assert await lm.acall(RULES)
+        elif method == "stream":
+            stream = dspy.streamify(lambda: dspy.Prediction(answer=lm(RULES)))
+            assert [chunk async for chunk in stream()][-1].answer
+        else:
+            assert dspy.Parallel(num_threads=2)([(lm, (RULES,))])[0]
+    bills = upstream.simulator.bills
+    assert bills[-1].cache_read
+    assert [(r.usage.cache_read, r.usage.output) for r in records] == [
+        (bill.cache_read, bill.output) for bill in bills
+    ]
+    places = {(record.site.partition(":")[0], record.framework) for record in records}
+    assert places == {("tests/clients/test_frameworks.py", "DSPy")}

@@ -18,7 +18,7 @@ import pytest
 
 import keepwarm
 from keepwarm.clients import ambient, private
-from keepwarm.clients.everywhere import _COVERS
+from keepwarm.clients.everywhere import _COVERS, _OUT_OF_REACH
 from keepwarm.settings import Budgets
 from tests.clients.sdks import KINDS, PATHS, each, for_kinds
 from tests.clients.test_upkeep import hurried  # noqa: F401
@@ -163,7 +163,7 @@ def test_other_traffic_is_left_alone(upstream, records):
         with library.Client() as shared:
             if library is httpx2:
                 anthropic.Anthropic(base_url=upstream.url, api_key="dummy", http_client=shared)
-            shared.post(f"{upstream.url}/v1/messages", content=body, headers={"x-keepwarm-a": "1"})
+            shared.post(f"{upstream.url}/orders", content=body, headers={"x-keepwarm-a": "1"})
     assert [(s.body, s.headers["x-keepwarm-a"]) for s in upstream.seen] == [(body, "1")] * 2
     assert not records
 
@@ -198,7 +198,7 @@ async def test_a_programs_mocks_still_work(upstream, records):
     client.close()
 
 
-@pytest.mark.parametrize("name", _COVERS)
+@pytest.mark.parametrize("name", [name for name in _COVERS if name not in _OUT_OF_REACH])
 def test_an_sdk_with_other_internals_gets_a_warning(name, caplog):
     module = ModuleType(name)
     for kind in "BaseClient", "BaseApiClient", "HTTPHandler", "AsyncHTTPHandler", "SigV4Auth":
@@ -208,13 +208,11 @@ def test_an_sdk_with_other_internals_gets_a_warning(name, caplog):
 
 
 async def test_a_client_with_other_internals_works(upstream, records, monkeypatch, caplog):
-    private.warn_unmetered_once.cache_clear()
     keepwarm.instrument(settings=settings_for(CLAUDE, upstream))
     monkeypatch.setattr(private, "SIGN", "_renamed")
     with CLAUDE.make(upstream.url) as client:
         await CLAUDE.ask(client)
-    assert not upstream.seen[0].edited
-    assert not records
+    assert len(records) == 1  # as a plain httpx call
     assert "cannot meter" in caplog.text
 
 

@@ -8,13 +8,19 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import anthropic
+import anyio.to_thread
 import pytest
 import uvloop
 
 import keepwarm
+from keepwarm.accounting.miss import Cause, Change, Miss
+from keepwarm.cli import main
+from keepwarm.runtime.folders import data_dir
 from tests.clients.sdks import CLAUDE
+from tests.ledger.records import record, store
 
 REQUEST = {"model": CLAUDE, "max_tokens": 9, "messages": [{"role": "user", "content": "Hello"}]}
 instrumented = pytest.mark.parametrize("way", ["instrument"], indirect=True)
@@ -68,6 +74,15 @@ def test_a_task_has_the_line_that_started_it(make, records, run):
     assert [record.site for record in records] == [line, line]
 
 
+@instrumented
+async def test_each_job_in_anyios_threads_has_its_own_line(make, records):
+    create = partial(make(anthropic.Anthropic).messages.create, **REQUEST)
+    await anyio.to_thread.run_sync(create)
+    lines = [line_above()]
+    await anyio.to_thread.run_sync(create)
+    assert [record.site for record in records] == [*lines, line_above()]
+
+
 PROGRAM = """import anthropic, keepwarm, strands
 client = keepwarm.wrap(anthropic.Anthropic(base_url={url!r}, api_key="dummy"))
 strands.ask(client.messages.create, {request!r})
@@ -98,3 +113,19 @@ def test_the_report_has_a_path_within_the_program(upstream, tmp_path, kept_in, s
     report = json.loads(run("keepwarm", "report", "--by", "site", "--json"))
     assert [(group["site"], group["calls"]) for group in report["groups"]] == [(site, 1)]
     assert f",{site},Strands" in run("keepwarm", "report", "--csv")
+
+
+def test_explain_lists_a_problems_sites_and_its_frameworks_remedy(monkeypatch, capsys):
+    def lost(tokens, site, framework):
+        miss = Miss(cause=Cause.HISTORY_CHANGED, kind=Change.TRIMMING, lost_tokens=tokens, fix="F.")
+        return record(miss=miss, site=site, framework=framework)
+
+    data_dir().mkdir(parents=True, exist_ok=True)
+    calls = lost(2000, "a.py:1", None), *(lost(9000, "b.py:2", "Strands") for _ in range(2))
+    store(data_dir() / "ledger.db", *calls)
+    monkeypatch.setattr(sys, "argv", ["keepwarm", "explain"])
+    with pytest.raises(SystemExit):
+        main()
+    text = " ".join(capsys.readouterr().out.split())
+    assert text.index("At b.py:2, through Strands: 2 calls") < text.index("At a.py:1: 1 call")
+    assert "In Strands: By default an Agent keeps only its last 40 messages" in text

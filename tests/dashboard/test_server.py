@@ -234,7 +234,7 @@ def test_another_address_needs_a_token():
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr(server, "find_spec", lambda _: None)
-    with pytest.raises(KeepwarmError, match=r"pip install .keepwarm\[dashboard\]"):
+    with pytest.raises(KeepwarmError, match=r"install .*'jinja2>=.* 'plotly"):
         dashboard(port=0)
 
 

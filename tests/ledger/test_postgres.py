@@ -183,7 +183,7 @@ def test_a_missing_driver_names_its_extra_and_loses_nothing(url, writer, monkeyp
         patch.delattr("keepwarm.ledger.postgres", raising=False)
         writer.put(record())
         assert not writer.flush()
-    assert "pip install 'keepwarm[postgres]'" in caplog.text
+    assert "'psycopg[binary]>=" in caplog.text
     eventually(writer.flush)
     assert stored(url) == 1
 

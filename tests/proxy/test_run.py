@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from keepwarm.ledger.totals import Selection, summarize
+from keepwarm.runtime.folders import data_dir
 from keepwarm.simulator import Simulator
 from tests.support.running import RUN, environment, run, totals
 
@@ -83,7 +84,7 @@ def on_terminal(command, env):
 
 
 def test_totals_are_this_runs_and_match_the_bill(env, simulator, tmp_path):
-    first = run("--log", "calls.log", *python(CALLS), env=env)
+    first = run("--log", "calls.log", "--label", "trial", *python(CALLS), env=env)
     assert first.stdout == "answered\n" * 2
     *opening, last = first.stderr.splitlines()
     assert len(opening) == 3
@@ -92,6 +93,8 @@ def test_totals_are_this_runs_and_match_the_bill(env, simulator, tmp_path):
     assert "without keepwarm: a saving of $0.0" in last
     assert "Saved by caching: $0.0" in last
     assert (tmp_path / "calls.log").read_text().count(MODEL) == 2
+    labelled = summarize([data_dir() / "ledger.db"], Selection(), by="label").groups
+    assert [(label, each.calls) for label, each in labelled] == [("trial", 2)]
 
     env |= {"KEEPWARM_LEDGER": "off", "KEEPWARM_PROXY__TOKEN": "a-token-meant-for-serve"}
     spent = totals(run("--json", *python(CALLS), env=env))

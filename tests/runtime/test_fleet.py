@@ -275,7 +275,7 @@ def test_a_missing_or_mismatched_secret_is_named(world, join, caplog):
 def test_a_missing_extra_is_named_and_fails_no_call(world, monkeypatch, caplog):
     monkeypatch.setattr(archive, "find_spec", lambda _: None)
     assert world.call(world.start(shared_state="redis://127.0.0.1:9", secret=SECRET)).usage
-    assert 'pip install "keepwarm[redis]"' in caplog.text
+    assert "'redis>=" in caplog.text
 
 
 def test_a_wrong_password_is_named_and_not_shown(world, join, server, caplog):

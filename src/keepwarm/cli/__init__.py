@@ -11,11 +11,12 @@ from typer.core import TyperGroup
 from keepwarm.cli.common import ConfigOption, printable
 from keepwarm.errors import KeepwarmError
 
-# The steps of docs/adopt.md, and then the rest.
+# In the order of docs/adopt.md.
 _PANELS = {
     "Try it, with no key": ("demo", "chat", "estimate", "import"),
-    "1. Watch, in shadow": ("run", "serve", "report", "dashboard"),
-    "2. Try it on a share, then 3. switch on": ("config", "probe"),
+    "Set it up": ("config", "probe"),
+    "Cache a program's calls": ("run", "serve"),
+    "See what it saves": ("report", "dashboard"),
     "Save more": ("explain", "replay", "stabilize", "warm", "check"),
     "Look after it": ("learned", "prune"),
 }

@@ -11,7 +11,7 @@ from keepwarm.cli.common import printable
 from keepwarm.cli.display import counted, dollars, percent, plain_console
 from keepwarm.ledger.misses import Finding, Loss
 from keepwarm.misses.loss import total
-from keepwarm.misses.problems import Problem
+from keepwarm.misses.problems import Problem, SiteLoss
 from keepwarm.misses.templates import Template
 from keepwarm.misses.texts import Excerpt
 from keepwarm.tools.explain.explanation import Explanation
@@ -42,6 +42,7 @@ KINDS = {
 }
 _POLICIES = {"as_sent": "as sent", "keepwarm": "with keepwarm"}
 _INDENT = 3
+_SITES = 5
 _SUSPECTS = 10
 
 
@@ -109,15 +110,29 @@ class _Page:
         unpriced = f" ({problem.unpriced:,} unpriced)" if problem.unpriced else ""
         size = f"{counted(problem.calls, 'call')}{unpriced}, {problem.lost_tokens:,} tokens."
         self.say(f"{size} See {problem.example}{_detail(problem)}", indent=_INDENT)
+        self.sites(problem.sites)
         if problem.excerpt:
             self.diff(problem.excerpt)
         elif others := problem.spans[1:]:
             self.say(f"Also at {'; '.join(map(_other, others))}.", indent=_INDENT)
         self.say(f"Fix: {problem.fix}", "cyan", _INDENT)
+        remedies = {site.framework: site.remedy for site in problem.sites if site.remedy}
+        for framework, remedy in remedies.items():
+            self.say(f"In {framework}: {remedy}", "cyan", _INDENT)
         if problem.saves_usd:
             saving = f"Estimated saving: {dollars(problem.saves_usd)}, net of what the fix costs."
             overlap = " The recommendation below would save the same dollars another way."
             self.say(saving + overlap * bool(result.recommendation.steps), indent=_INDENT)
+
+    def sites(self, sites: tuple[SiteLoss, ...]) -> None:
+        for each in sites[:_SITES]:
+            through = f", through {each.framework}" if each.framework else ""
+            lost = "" if each.lost_usd is None else f", {dollars(each.lost_usd)}"
+            self.say(
+                f"At {each.site}{through}: {counted(each.calls, 'call')}{lost}.", indent=_INDENT
+            )
+        if rest := sites[_SITES:]:
+            self.say(f"At {counted(len(rest), 'more site')}, which --json lists.", indent=_INDENT)
 
     def compaction(self, problems: list[Problem]) -> None:
         times = counted(sum(each.calls for each in problems), "compaction")

@@ -79,6 +79,7 @@ def report(
     from keepwarm.ledger.totals import Selection, summarize
     from keepwarm.runtime.config import load_settings
     from keepwarm.runtime.recording import ledger_to_read
+    from keepwarm.runtime.unseen import unseen_since
     from keepwarm.tools.recommending import recommend
 
     settings = load_settings(config)
@@ -96,15 +97,17 @@ def report(
     simulated, compared = summary.totals.simulated, None
     if middle is not None:
         compared = periods.compare(ledger, selection, middle, simulated=simulated)
+    unseen = unseen_since(start)
     advice = recommend(ledger, selection, settings, simulated=simulated)
     if as_json:
-        more = {"comparison": compared and _periods_as_data(compared), "notes": [ESTIMATE]}
+        more = {"comparison": compared and _periods_as_data(compared), "notes": [ESTIMATE, *unseen]}
         print_json({"recommendation": advice} | _as_data(summary, by.value) | more)
     else:
         from keepwarm.cli.advice_view import show_recommendation
-        from keepwarm.cli.report_view import point_at_explain, show
+        from keepwarm.cli.report_view import point_at_explain, show, show_unseen
 
         show(summary, by.value, selection, ledger, compared)
+        show_unseen(unseen)
         point_at_explain(ledger, selection, simulated=simulated)
         show_recommendation(advice)
 

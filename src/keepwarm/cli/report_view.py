@@ -52,6 +52,12 @@ def show(
         console.print("Or see a simulated run first, with `keepwarm demo`.")
 
 
+def show_unseen(notes: dict[str, float]) -> None:
+    for note, at in notes.items():
+        warned = f"Calls may be missing. At {moment(at)} UTC a program was warned"
+        plain_console().print(f"\n{warned}: {printable(note)}")
+
+
 def point_at_explain(ledger: Database, selection: Selection, *, simulated: bool) -> None:
     ranked = ranked_causes(Ledger.at(ledger), selection)
     losses = [loss for loss in ranked if loss.cause is not Cause.COMPACTION]

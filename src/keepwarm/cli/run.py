@@ -18,6 +18,9 @@ def run(
     command: Annotated[
         list[str] | None, typer.Argument(metavar="-- COMMAND...", show_default=False)
     ] = None,
+    label: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Label the calls that have no label.")
+    ] = None,
     log: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Append a line for each call to this file.")
     ] = None,
@@ -26,7 +29,7 @@ def run(
     ] = False,
     config: ConfigOption = None,
 ) -> None:
-    """Run a command with its model calls going through keepwarm, and show what they cost."""
+    """Run a command with its model calls cached by keepwarm, and show what they cost."""
     if not command or not command[0]:
         raise KeepwarmError("Name a command to run, as in: keepwarm run -- claude")
     if sys.platform == "win32":
@@ -37,6 +40,7 @@ def run(
     from keepwarm.runtime.config import load_settings
 
     wiring = wire(load_settings(config), os.environ, dotenv_names(Path.cwd(), command), command)
+    wiring.label = label
     try:
         code = run_proxy.run_behind_proxy(run_child.Child(command), wiring, log, as_json)
     except run_child.NotStarted as error:

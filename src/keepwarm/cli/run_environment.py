@@ -63,6 +63,7 @@ class Wiring(Struct):
     settings: Settings  # with an entry for each upstream that only a variable names
     redirects: list[Redirect] = []
     left_alone: dict[str, str] = {}  # by variable, the reason
+    label: str | None = None  # for the calls that bring none
 
 
 def wire(

@@ -67,7 +67,7 @@ async def _serve(child: run_child.Child, wiring: Wiring, tally: LedgerWriter) ->
         if event.type == "token_usage":
             tally.put(event.record)
 
-    proxy = Proxy(wiring.settings)
+    proxy = Proxy(wiring.settings, label=wiring.label)
     await proxy.start()
     try:
         proxy.runtime.engine.subscribe(count)

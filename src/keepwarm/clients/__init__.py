@@ -28,6 +28,7 @@ _ADAPTERS = {
     ("google", "Client"): "gemini",
     ("google", "AsyncClient"): "gemini",
     ("botocore", "BedrockRuntime"): "bedrock",
+    ("aiobotocore", "BedrockRuntime"): "bedrock",
 }
 
 
@@ -68,14 +69,12 @@ def wrap(
 
 def adapter_for(client: object) -> ModuleType:
     kind = type(client)
-    # Other Google libraries have a Client too, and aiobotocore's pass for botocore's.
-    modules = [base.__module__ for base in kind.__mro__]
-    if not any(module.startswith("aiobotocore") for module in modules):
-        for base, module in zip(kind.__mro__, modules, strict=True):
-            package = module.partition(".")[0]
-            adapter = _ADAPTERS.get((package, base.__name__))
-            if adapter and (package != "google" or module.startswith("google.genai.")):
-                return import_module(f"{__name__}.{adapter}")
+    for base in kind.__mro__:
+        package = base.__module__.partition(".")[0]
+        adapter = _ADAPTERS.get((package, base.__name__))
+        # Other Google libraries have a Client too.
+        if adapter and (package != "google" or base.__module__.startswith("google.genai.")):
+            return import_module(f"{__name__}.{adapter}")
     given = (
         f"the class {client.__name__} itself"
         if isinstance(client, type)

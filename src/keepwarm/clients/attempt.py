@@ -32,6 +32,8 @@ CREDENTIAL_HEADERS = ("authorization", "x-api-key", "api-key", "x-goog-api-key")
 
 # Inside `warm`: the calls that it has made.
 warmed: ContextVar[list[Call] | None] = ContextVar("keepwarm_warmed", default=None)
+# The ticket of the attempt that this context sent last.
+_sent: ContextVar[object] = ContextVar("keepwarm_sent", default=None)
 
 
 class Message(NamedTuple):
@@ -161,6 +163,7 @@ class Attempt:
     def leave(self, headers: MutableMapping[str, Any]) -> None:
         """The request is about to be sent with `headers`, which may have gained hints again."""
         drop_hints(headers, keep=self.message.headers)  # it has some for a keepwarm proxy
+        _sent.set(self._ticket)
         if self._call is not None:
             self._call.unsent = False
 
@@ -274,6 +277,11 @@ async def exchange(attempt: Attempt, wire: Wire) -> Any:
         response = wire.watch(response, attempt) if attempt.is_open else response
     await attempt.recorded()
     return response
+
+
+def is_being_sent() -> bool:
+    """For a hook in an HTTP library: whether the request in hand has an attempt already."""
+    return finishing.awaits_reply(_sent.get())
 
 
 async def settled(result: Any) -> Any:

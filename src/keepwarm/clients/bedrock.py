@@ -1,4 +1,4 @@
-"""boto3's bedrock-runtime client, hooked through botocore's events.
+"""The bedrock-runtime client of boto3 or aiobotocore, hooked through botocore's events.
 
 Copies share the original's handlers, and tell them whose call is being made. The handlers leave
 the original's own calls alone, unless `instrument` is on.
@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
+from inspect import iscoroutinefunction
 from io import BytesIO
 from queue import Queue
 from threading import Thread
 from typing import Any, NamedTuple
 
-from keepwarm.clients import ambient, finishing, private
+from keepwarm.clients import ambient, finishing, over_aiohttp, over_httpx, private
 from keepwarm.clients.attempt import (
     EVERYWHERE,
     Attempt,
@@ -23,10 +24,12 @@ from keepwarm.clients.attempt import (
     drop_hints,
     lowered,
     run_now,
+    settled,
 )
 from keepwarm.clients.pinging import Sender
 from keepwarm.clients.private import StandIn
 from keepwarm.forks import ForkLock
+from keepwarm.runtime.unseen import warn_unseen
 
 # The name of our entry in a copy of a client, in the original's `meta` and in a request's context.
 _KEY = "keepwarm"
@@ -82,19 +85,29 @@ def listen_to(client: Any) -> None:
 
 
 def _on_behalf_of(copy: _Copy, method: str) -> Callable[..., Any]:
-    def call(*args: Any, **kwargs: Any) -> Any:
+    async def call(*args: Any, **kwargs: Any) -> Any:
         token = _calling.set(copy)
         try:
-            return getattr(copy.source, method)(*args, **kwargs)
+            return await settled(getattr(copy.source, method)(*args, **kwargs))
         finally:
             _calling.reset(token)
 
-    return call
+    return _as_fits(copy.source, call)
+
+
+def _is_async(client: Any) -> bool:
+    return iscoroutinefunction(type(client).close)
+
+
+def _as_fits(client: Any, steps: Callable[..., Any]) -> Callable[..., Any]:
+    """A coroutine function as it is for aiobotocore, and as a plain function for botocore."""
+    return steps if _is_async(client) else lambda *args, **kwargs: run_now(steps(*args, **kwargs))
 
 
 def _register_handlers(client: Any) -> object:
     """Returns a mark by which the handlers know the copies of this client."""
     endpoint, mark = vars(client).get(private.ENDPOINT), object()
+    is_async = _is_async(client)
 
     def current_hook() -> Hook | None:
         copy = _calling.get()
@@ -103,7 +116,7 @@ def _register_handlers(client: Any) -> object:
             return copy.hook
         return EVERYWHERE if ambient.current else None
 
-    def before_sign(
+    async def before_sign(
         request: Any, request_signer: Any = None, operation_name: str = "", **_: Any
     ) -> None:
         if (ping := request.context.get(_PING)) is not None:
@@ -113,7 +126,7 @@ def _register_handlers(client: Any) -> object:
         hook = current_hook()
         if hook is None and _RESEND not in request.context:
             return
-        _prepare(hook or EVERYWHERE, request, request_signer)
+        await _prepare(hook or EVERYWHERE, request, request_signer, is_async)
         if (attempt := request.context.get(_KEY)) is not None:
             sender = partial(_sender, endpoint, request_signer, operation_name, request)
             attempt.ping_through(sender, request.headers)
@@ -124,12 +137,12 @@ def _register_handlers(client: Any) -> object:
         elif current_hook():
             drop_hints(request.headers)
 
-    handlers = {
+    handlers: dict[str, Any] = {
         # Emitted for each attempt. Under its bare name, a handler runs after all of the user's.
-        "before-sign": before_sign,
+        "before-sign": _as_fits(client, before_sign),
         "before-send": before_send,
-        "response-received": _on_response,
-        "needs-retry": lambda request_dict, **_: 0 if _RESEND in request_dict["context"] else None,
+        "response-received": _as_fits(client, _on_response),
+        "needs-retry": _delay_of_resend,
         "after-call-error": _on_error,
     }
     for event, handler in handlers.items():
@@ -137,18 +150,19 @@ def _register_handlers(client: Any) -> object:
     return mark
 
 
-def _prepare(hook: Hook, request: Any, signer: Any) -> None:
+async def _prepare(hook: Hook, request: Any, signer: Any, is_async: bool) -> None:
     body = _body_of(request.data)
     if request.method != "POST" or not body or request.context.get("is_presign_request"):
         drop_hints(request.headers)
         return
     original = Message(request.url, lowered(request.headers), body)
     resend = request.context.pop(_RESEND, None)
-    attempt = resend or hook.begin(original, private.account_of(signer))
+    attempt = resend or hook.begin(original, private.account_of(signer), is_async=is_async)
     request.context[_KEY] = attempt
     if resend is None:
+        await attempt.admit()
         with attempt.in_flight():
-            run_now(attempt.hold())
+            await attempt.hold()
     # Against the attempt's own original, so that a resend keeps botocore's fresh retry headers.
     attempt.message.rewrite_headers(request.headers, attempt.original)
     request.url = attempt.message.url
@@ -164,12 +178,12 @@ def _sender(endpoint: Any, signer: Any, operation: str, sent: Any) -> Sender:
         url, headers, body = attempt.message
         request = kind("POST", url, dict(headers), body)
         request.context = context | {_PING: attempt.message}
-        signer.sign(operation, request)
-        response = endpoint.http_session.send(request.prepare())
+        await settled(signer.sign(operation, request))
+        response = await settled(endpoint.http_session.send(request.prepare()))
         attempt.start(response.status_code, response.headers)
-        attempt.feed(response.content)
+        attempt.feed(await settled(response.content))
 
-    return Sender(endpoint.http_session, post, is_async=False)
+    return Sender(endpoint.http_session, post, is_async=iscoroutinefunction(signer.sign))
 
 
 def _body_of(data: Any) -> bytes | None:
@@ -185,7 +199,7 @@ def _body_of(data: Any) -> bytes | None:
     return data if isinstance(data, bytes) else None
 
 
-def _on_response(
+async def _on_response(
     context: dict[str, Any],
     response_dict: Any,
     parsed_response: Any,
@@ -206,14 +220,26 @@ def _on_response(
         attempt.end()
     else:
         stream = parsed_response.get("stream") or parsed_response.get("body")
-        if hasattr(stream, private.RAW_STREAM):
-            setattr(stream, private.RAW_STREAM, _Tee(getattr(stream, private.RAW_STREAM), attempt))
-        else:
-            gone = f"{type(stream).__name__}.{private.RAW_STREAM}"
-            private.warn_unmetered_once(
-                f"streamed replies, as {gone} is gone from this version of botocore"
-            )
-            attempt.finish()
+        _listen_to_stream(stream, attempt)
+    await attempt.recorded()
+
+
+def _listen_to_stream(stream: Any, attempt: Attempt) -> None:
+    raw = getattr(stream, private.RAW_STREAM, None)
+    if raw is None:
+        gone = f"{type(stream).__name__}.{private.RAW_STREAM}"
+        warn_unseen(f"streamed replies, as {gone} is gone from this version of botocore")
+        attempt.finish()
+    elif hasattr(raw, "aiter_raw"):  # aiobotocore, over httpx
+        raw.stream = over_httpx.Tee(raw.stream, attempt)
+    elif hasattr(raw, "wait_for_close"):  # aiobotocore, over aiohttp
+        over_aiohttp.listen_to(raw, attempt)
+    else:
+        setattr(stream, private.RAW_STREAM, _Tee(raw, attempt))
+
+
+def _delay_of_resend(request_dict: dict[str, Any], **_: Any) -> int | None:
+    return 0 if _RESEND in request_dict["context"] else None
 
 
 def _on_error(context: dict[str, Any], **_: Any) -> None:

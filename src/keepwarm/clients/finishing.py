@@ -34,6 +34,11 @@ def is_open(ticket: object) -> bool:
     return ticket in _unfinished
 
 
+def awaits_reply(ticket: object) -> bool:
+    call = _unfinished.get(ticket)
+    return call is not None and not call.is_answered
+
+
 def finish(ticket: object) -> None:
     if not is_open(ticket):
         return

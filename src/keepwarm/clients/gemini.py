@@ -18,7 +18,8 @@ from keepwarm.clients.attempt import Hook, drop_hints, running_loop
 from keepwarm.clients.over_aiohttp import AiohttpDelegate
 from keepwarm.clients.over_httpx import HttpxDelegate, hook_on
 from keepwarm.clients.pinging import TokenSource
-from keepwarm.clients.private import StandIn, bare, need, warn_unmetered_once
+from keepwarm.clients.private import StandIn, bare, need
+from keepwarm.runtime.unseen import warn_unseen
 
 
 def hook_of(client: Any) -> Hook | None:
@@ -91,9 +92,11 @@ def _warn_of_unmetered_calls(api: Any) -> None:
     has_aiohttp = getattr(sys.modules[sdk.__module__], private.HAS_AIOHTTP, False)
     uses_aiohttp = getattr(api, private.USES_AIOHTTP, lambda: has_aiohttp)()
     if uses_aiohttp and not hasattr(sdk, private.GET_AIOHTTP_SESSION):
-        warn_unmetered_once("async calls over aiohttp, as this version of the SDK has no hook")
+        warn_unseen(
+            "google-genai's async calls over aiohttp, as this version of the SDK has no hook"
+        )
     if _uses_requests(api):
-        warn_unmetered_once("sync calls, as they use google-auth's own mutual TLS session")
+        warn_unseen("google-genai's sync calls, as they use google-auth's own mutual TLS session")
 
 
 class _View(StandIn):

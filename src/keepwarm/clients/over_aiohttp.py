@@ -1,6 +1,5 @@
-"""Stands in for the aiohttp session of google-genai's async calls."""
+"""Stands in for the aiohttp session of google-genai or LiteLLM."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 from keepwarm.clients import private
@@ -28,12 +27,12 @@ class AiohttpDelegate(StandIn):
             options["headers"] = without_hints(headers)
             return await self.inner.request(method, url, **options)
         attempt = self._hook.begin(Message(str(url), lowered(headers), body), is_async=True)
-        return await exchange(attempt, _AiohttpWire(self.inner, method, options, self._token))
+        return await exchange(attempt, AiohttpWire(self.inner, method, options, self._token))
 
 
-class _AiohttpWire:
+class AiohttpWire:
     def __init__(
-        self, session: Any, method: str, options: dict[str, Any], token: TokenSource
+        self, session: Any, method: str, options: dict[str, Any], token: TokenSource | None
     ) -> None:
         self._session = session
         self._method = method
@@ -48,11 +47,11 @@ class _AiohttpWire:
         attempt.leave(headers)
         options = {**self._options, "headers": headers, "data": body or None}
         response = await self._session.request(self._method, url, **options)
-        attempt.ping_through(self._sender, headers)
+        attempt.ping_through(self.sender, headers)
         attempt.start(_native(response).status, _native(response).headers, decoded=True)
         return response
 
-    def _sender(self) -> Sender:
+    def sender(self) -> Sender:
         return Sender(self._session, self._ping, is_async=True, token=self._token)
 
     async def _ping(self, attempt: Attempt) -> None:
@@ -62,56 +61,15 @@ class _AiohttpWire:
         _native(response).release()
 
     def watch(self, response: Any, attempt: Attempt) -> Any:
-        _native(response).content = _Tee(_native(response).content, attempt)
+        listen_to(_native(response), attempt)
         return response
+
+
+def listen_to(response: Any, attempt: Attempt) -> None:
+    from keepwarm.clients.aiohttp_reader import Reader
+
+    response.content = Reader(response.content, attempt)
 
 
 def _native(response: Any) -> Any:
     return getattr(response, private.AIOHTTP_RESPONSE, response)
-
-
-class _Tee(StandIn):
-    """A response's StreamReader. Gemini's replies are never filtered, so it only listens."""
-
-    __slots__ = ("_attempt",)
-
-    def __init__(self, reader: Any, attempt: Attempt) -> None:
-        super().__init__(reader)
-        self._attempt = attempt
-
-    async def _heard(self, read: Awaitable[bytes]) -> bytes:
-        with self._attempt.in_flight():
-            chunk = await read
-        self._attempt.feed(chunk)
-        if self.inner.at_eof():
-            self._attempt.end()
-        await self._attempt.recorded()
-        return chunk
-
-    async def read(self, n: int = -1) -> bytes:
-        return await self._heard(self.inner.read(n))
-
-    async def readany(self) -> bytes:
-        return await self._heard(self.inner.readany())
-
-    async def readline(self, **limits: Any) -> bytes:
-        return await self._heard(self.inner.readline(**limits))
-
-    def iter_any(self) -> AsyncIterator[bytes]:
-        return _until_empty(self.readany)
-
-    def iter_chunked(self, n: int) -> AsyncIterator[bytes]:
-        return _until_empty(lambda: self.read(n))
-
-    def __aiter__(self) -> AsyncIterator[bytes]:
-        return _until_empty(self.readline)
-
-    def set_exception(self, *args: Any, **kwargs: Any) -> None:
-        # How a response tells its reader that it was closed or released.
-        self._attempt.finish()
-        self.inner.set_exception(*args, **kwargs)
-
-
-async def _until_empty(read: Callable[[], Awaitable[bytes]]) -> AsyncIterator[bytes]:
-    while chunk := await read():
-        yield chunk

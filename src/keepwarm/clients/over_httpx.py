@@ -90,6 +90,9 @@ class HttpxDelegate(StandIn):
         # The library's own method, made to use our `build_request` and `send`.
         return MethodType(self.inner.__class__.request, self)
 
+    def pass_on(self, request: Any, **options: Any) -> Any:
+        return self.inner.send(request, **options)
+
     def _send_now(self, request: Any, **options: Any) -> Any:
         return run_now(self._send(request, **options))
 
@@ -97,7 +100,7 @@ class HttpxDelegate(StandIn):
         attempt = self._attempts.get(request)
         if attempt is None:
             drop_hints(request.headers)
-            return await settled(self.inner.send(request, **options))
+            return await settled(self.pass_on(request, **options))
         wire = _HttpxWire(self, request, attempt.message, options)
         if not attempt.is_open:  # the SDK sends the same request again, with a fresh token
             attempt = self._begin(attempt.original)
@@ -127,7 +130,7 @@ class _HttpxWire:
                 for name in SIGV4_HEADERS:
                     request.headers.pop(name, None)
                 await settled(getattr(signer, private.SIGN)(request))
-        response = await settled(self._delegate.inner.send(request, **self._options))
+        response = await settled(self._delegate.pass_on(request, **self._options))
         decoded = _loaded_content(response) is not None
         attempt.ping_through(partial(self._sender, request), request.headers)
         attempt.start(response.status_code, response.headers, decoded=decoded)
@@ -166,7 +169,7 @@ class _HttpxWire:
             response.headers.pop("content-length", None)
         content = _loaded_content(response)
         if content is None:
-            response.stream = _Tee(response.stream, attempt)
+            response.stream = Tee(response.stream, attempt)
             return response
         content = attempt.feed(content) + attempt.end()
         if not attempt.filters_reply:
@@ -185,7 +188,7 @@ class _HttpxWire:
         return filtered
 
 
-class _Tee(StandIn):
+class Tee(StandIn):
     """A response's byte stream, sync or async. Each chunk is passed on as it arrives."""
 
     __slots__ = ("_attempt",)

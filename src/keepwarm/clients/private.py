@@ -3,8 +3,7 @@
 No other file spells one of those names.
 """
 
-import logging
-from functools import cache, partial, reduce
+from functools import partial, reduce
 from typing import Any
 
 # anthropic and openai clients
@@ -45,6 +44,16 @@ LITELLM_RETRIES = ("single_connection_request", "single_connection_post_request"
 LITELLM_AIOHTTP_MODULE = "litellm.llms.custom_httpx.aiohttp_handler"
 LITELLM_ROUTES_MODULE = "litellm.rust_bridge.catalog"
 LITELLM_SESSION = "_get_async_client_session"
+
+# HTTP libraries
+HTTPX_SEND_ONE = "_send_single_request"
+AIOHTTP_REQUEST = "_request"
+AIOHTTP_MIDDLEWARES = "_middlewares"
+
+# lm15, which DSPy has a copy of
+LM15_MODULES = ("lm15.transports", "dspy._vendor.lm15.transports")
+LM15_SENDS = {"StdlibTransport": "stream", "StdlibAsyncTransport": "_do_stream"}
+LM15_BODY = ("_chunks", "_release")
 
 # google-auth's wrapper of an aiohttp response
 AIOHTTP_RESPONSE = "_response"
@@ -89,13 +98,6 @@ def need(owner: object, name: str) -> Any:
         raise OutOfReach(
             f"{type(owner).__name__}.{name} is gone from this version of the SDK."
         ) from None
-
-
-def warn_unmetered(calls: str) -> None:
-    logging.getLogger("keepwarm").warning("keepwarm cannot meter this client's %s.", calls)
-
-
-warn_unmetered_once = cache(warn_unmetered)
 
 
 def account_of(signer: object) -> str | None:

@@ -10,9 +10,10 @@ from typing import Any
 from keepwarm.clients import private
 from keepwarm.clients.attempt import Hook
 from keepwarm.clients.over_httpx import HttpxDelegate, hook_on
-from keepwarm.clients.private import OutOfReach, bare, need, warn_unmetered
+from keepwarm.clients.private import OutOfReach, bare, need
+from keepwarm.runtime.unseen import warn_unseen
 
-PAST_THE_HTTP_CLIENT = "calls, as X.509 workload identity sends them past the HTTP client"
+PAST_THE_HTTP_CLIENT = "openai's calls, as X.509 workload identity sends them past the HTTP client"
 
 
 def hook_of(client: Any) -> Hook | None:
@@ -26,7 +27,7 @@ def sees_calls(client: Any) -> bool:
 def attach(client: Any, hook: Hook) -> Any:
     need(client, private.SIGN)
     if _bypasses_send(client):
-        warn_unmetered(PAST_THE_HTTP_CLIENT)
+        warn_unseen(PAST_THE_HTTP_CLIENT)
     try:
         twin = type(client).copy(client, http_client=bare(need(client, private.HTTP_CLIENT)))
     except Exception as error:

@@ -43,7 +43,7 @@ async def _warm(send: Callable[[], Any]) -> Record:
     finally:
         warmed.reset(token)
     if isinstance(reply, dict) and "body" in reply:  # InvokeModel leaves its reply unread
-        reply["body"].read()
+        await settled(reply["body"].read())
     if not calls:
         raise KeepwarmError("The SDK's call did not pass through keepwarm.")
     return calls[-1].finish()

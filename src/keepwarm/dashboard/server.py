@@ -15,14 +15,13 @@ from keepwarm.cli.display import moment
 from keepwarm.dashboard.filters import BadFilter, read_filters
 from keepwarm.dashboard.views import VIEWS, Query
 from keepwarm.dashboard.wording import FILTERS
-from keepwarm.errors import KeepwarmError
+from keepwarm.errors import KeepwarmError, install_command
 from keepwarm.ledger.location import Database
 from keepwarm.ledger.views import version
 from keepwarm.settings import Settings
 
 _STATIC = Path(__file__).parent / "static"
 _ASSETS = ("page.js", "charts.js", "filters.js", "place.js", "page.css", "icon.svg")
-_NEEDS_EXTRA = 'The dashboard needs its extra: pip install "keepwarm[dashboard]"'
 # Plotly adds its rules to an empty <style> element, and this is the hash of no text. Its one
 # other style sheet is for maps, and stays blocked.
 _EMPTY_STYLE = "'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='"
@@ -103,7 +102,7 @@ def _plotly_bundle() -> Path:
     """Found without importing plotly, none of whose Python is used."""
     plotly = find_spec("plotly")
     if plotly is None or plotly.origin is None or find_spec("jinja2") is None:
-        raise KeepwarmError(_NEEDS_EXTRA)
+        raise KeepwarmError(f"The dashboard needs its extra: {install_command('dashboard')}")
     return Path(plotly.origin).parent / "package_data" / "plotly.min.js"
 
 

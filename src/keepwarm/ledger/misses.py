@@ -12,7 +12,8 @@ from keepwarm.ledger.database import Ledger
 from keepwarm.ledger.schema import PROBLEM, Trait, calls, reads, to_dollars, writes
 from keepwarm.ledger.selection import Selection, hourly, within
 from keepwarm.ledger.totals import whole_sum
-from keepwarm.misses.problems import Part
+from keepwarm.misses.problems import Part, SiteLoss
+from keepwarm.misses.remedies import remedy_for
 
 Waste = Literal["unread_writes", "shorter_lifetime", "uncacheable"]
 # Those that a diff of two requests can show.
@@ -154,6 +155,29 @@ def parts_of(ledger: Ledger, selection: Selection, loss: Loss) -> list[Part]:
             query.group_by(*keys)
         )
     ]
+
+
+def sites_of(ledger: Ledger, selection: Selection, loss: Loss) -> list[SiteLoss]:
+    """Dearest first. Calls with no site are left out."""
+    c = calls.c
+    sums = [whole_sum(c[name]) for name in ("miss_tokens", "miss_cost_micro", "miss_cost_femto")]
+    query = (
+        select(c.site, c.framework, func.count(), func.count(c.miss_cost_micro), *sums)
+        .where(*rows_of(loss), *within(calls, selection), c.site.is_not(None))
+        .group_by(c.site, c.framework)
+    )
+    found = (
+        SiteLoss(
+            site=site,
+            framework=framework,
+            calls=count,
+            lost_tokens=tokens,
+            lost_usd=to_dollars(micro, femto) if priced else None,
+            remedy=remedy_for(framework, loss.cause, loss.kind),
+        )
+        for site, framework, count, priced, tokens, micro, femto in ledger.fetch(query)
+    )
+    return sorted(found, key=dearest_first)
 
 
 def latest(

@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import Connection, NullPool, create_engine, func, select
 from sqlalchemy.dialects.postgresql import insert
 
-from keepwarm.errors import ConfigError, KeepwarmError
+from keepwarm.errors import ConfigError, KeepwarmError, install_command
 from keepwarm.ledger.faults import LedgerBusy
 from keepwarm.ledger.location import PostgresUrl
 
@@ -16,7 +16,7 @@ try:
     from psycopg.conninfo import conninfo_to_dict
 except ImportError:
     raise KeepwarmError(
-        "A ledger on PostgreSQL needs its driver: pip install 'keepwarm[postgres]'."
+        f"A ledger on PostgreSQL needs its driver: {install_command('postgres')}"
     ) from None
 
 SILENCE = 120.0  # seconds for one statement, after which the server counts as hung

@@ -14,6 +14,17 @@ from keepwarm.misses.texts import Excerpt
 _VAGUE = (Change.TRIMMING, Change.OTHER)  # one rebuilt text is now the one, now the other
 
 
+class SiteLoss(Struct, frozen=True, kw_only=True):
+    """The part of a problem that comes from one line of the program."""
+
+    site: str
+    framework: str | None
+    calls: int
+    lost_tokens: int
+    lost_usd: Decimal | None  # over the calls that have a price
+    remedy: str | None  # the framework's own, where one of its defaults causes such a loss
+
+
 class Problem(Struct, frozen=True, kw_only=True):
     cause: Cause
     place: str | None
@@ -24,6 +35,7 @@ class Problem(Struct, frozen=True, kw_only=True):
     lost_usd: Decimal | None  # over the calls that have a price
     unpriced: int
     agent: str | None = None  # whose log they were imported from
+    sites: tuple[SiteLoss, ...] = ()  # dearest first
     fix: str
     # Only where the fix is an agent's own variables, which no setting of keepwarm's replaces.
     environment: dict[str, str] = {}

@@ -14,7 +14,7 @@ from aiohttp import ClientResponse, HttpVersion11, web
 from keepwarm.background import IDLE_AFTER
 from keepwarm.engine.call import Call
 from keepwarm.engine.faults import never_left
-from keepwarm.engine.hinting import for_upstream
+from keepwarm.engine.hinting import Hints, for_upstream
 from keepwarm.engine.sending import Head, Wait, sending
 from keepwarm.errors import BudgetExceeded
 from keepwarm.proxy import bodies
@@ -72,7 +72,8 @@ class Worker:
 
 
 class Relay:
-    def __init__(self, runtime: Runtime, upstream: Upstream) -> None:
+    def __init__(self, runtime: Runtime, upstream: Upstream, hints: Hints) -> None:
+        self._hints = hints
         settings = runtime.settings
         self._engine = runtime.engine
         self._stores = runtime.stores
@@ -237,7 +238,9 @@ class Relay:
         sender, engine = partial(self._hand_over, route), self._engine
         behind = relayed(route.base + url.removeprefix(route.known_as), {}, engine.settings)
         behind = behind and behind._replace(side="relayed by a proxy")
-        call = engine.prepare(url, headers, body, sender=sender, relayed=behind, admit=False)
+        call = engine.prepare(
+            url, headers, body, hints=self._hints, sender=sender, relayed=behind, admit=False
+        )
         if not is_batch and (call.planned is None or call.planned.prompt is None):
             bodies.check_nesting(body)
         return call

@@ -9,6 +9,7 @@ from typing import Any
 from aiohttp import web
 
 from keepwarm.access import Access, listen
+from keepwarm.engine.hinting import Hints
 from keepwarm.formats import dialect_for, is_watched
 from keepwarm.formats.batches import creates_batch
 from keepwarm.proxy.key_check import check_credentials, split_check
@@ -40,7 +41,10 @@ class Proxy:
         host: str = "127.0.0.1",
         port: int = 0,
         clock: Callable[[], float] = time.time,
+        label: str | None = None,
     ) -> None:
+        """`label` is for the calls that bring none."""
+        self._hints = Hints(label=label)
         settings = settings_in_force(settings)
         self._own = own = settings.proxy
         self._host, self._port = host.strip("[]"), port
@@ -66,7 +70,7 @@ class Proxy:
             max_field_size=HEADER_LIMIT,
             max_headers=MOST_HEADERS,
         )
-        self._relay, self._monitor = Relay(self.runtime, Upstream()), Monitor()
+        self._relay, self._monitor = Relay(self.runtime, Upstream(), self._hints), Monitor()
         self.runtime.engine.subscribe(self._monitor.hear)
         self._signs = announce(bound.getsockname()[1], self.runtime.stores)
         loop = asyncio.get_running_loop()

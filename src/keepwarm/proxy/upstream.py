@@ -21,6 +21,7 @@ from keepwarm.errors import ConfigError
 from keepwarm.proxy.refusing import Refused
 from keepwarm.proxy.room import Upload
 from keepwarm.proxy.routes import Route
+from keepwarm.runtime.outer import FROM_PROXY
 
 # Seconds. A server that has closed a socket says so within one round trip, from anywhere on earth.
 ROUND_TRIP = 0.5
@@ -156,6 +157,7 @@ class Upstream:
             headers=headers,
             data=_Whole(body) if isinstance(body, bytes) else body,
             allow_redirects=False,
+            trace_request_ctx=FROM_PROXY,
             proxy=self._proxy_for(route.base),
         )
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from keepwarm.engine.batch_starts import Pruned
 from keepwarm.engine.core import Engine
 from keepwarm.engine.memory import FORMAT
-from keepwarm.errors import KeepwarmError
+from keepwarm.errors import KeepwarmError, install_command
 from keepwarm.lazy import lazy
 from keepwarm.settings import Settings
 from keepwarm.sharing.learned import Batch, Damaged, Snapshot, pack, secret_id, unpack
@@ -146,7 +146,7 @@ def lack_for_redis(settings: Settings) -> str | None:
             "one secret. Give them all the same KEEPWARM_SECRET."
         )
     if find_spec("redis") is None:
-        return 'shared_state names Redis, which needs an extra: pip install "keepwarm[redis]".'
+        return f"shared_state names Redis, which needs an extra: {install_command('redis')}"
     return None
 
 

@@ -27,6 +27,7 @@ from keepwarm.runtime.config import load_settings
 from keepwarm.settings import Settings
 
 OUTER = "_KEEPWARM_RUN"  # KEEPWARM_* is kept for settings
+FROM_PROXY = object()  # marks a proxy's own requests, so that `instrument` leaves them alone
 _RECEIPT_HEADER = "x-keepwarm-receipt"
 _EDITING = ("prompt_cache_ttl", "stabilize", "retime_markers", "replace_markers")
 _VERSION = re.compile(r"v\d\w*")  # a proxy's paths begin with a provider's name instead

@@ -5,7 +5,7 @@ the delegate that `wrap` would have put there. Tracers patch other things, an SD
 and its HTTP library, so neither is in the way when the other is removed.
 """
 
-import logging
+import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,6 +19,8 @@ from keepwarm.clients.sites import claim
 from keepwarm.engine.hinting import Hints
 from keepwarm.forks import ForkLock
 from keepwarm.runtime import runtime_for
+from keepwarm.runtime.outer import OUTER
+from keepwarm.runtime.unseen import warn_unseen
 from keepwarm.settings import Settings
 
 __all__ = ["instrument", "uninstrument"]
@@ -33,10 +35,11 @@ def instrument(
     stable_prefix: str | None = None,
     cache: bool | None = None,
 ) -> None:
-    """Cache and meter the model calls of every client that `wrap` takes, and LiteLLM's.
+    """Cache and meter the model calls of every client that `wrap` takes, LiteLLM's and DSPy's.
 
-    That includes clients which exist already, and SDKs which are imported later. Calling it again
-    replaces the settings and hints that are given, and keeps the rest, as `wrap` does.
+    That includes clients which exist already, SDKs which are imported later, and plain httpx,
+    aiohttp and requests calls to a provider. Calling it again replaces the settings and hints that
+    are given, and keeps the rest, as `wrap` does.
     """
     hints = Hints(session, tenant, stable_prefix, cache, label)
     claim(sys._getframe(1))
@@ -70,13 +73,22 @@ def _cover(home: str, name: str, module: ModuleType) -> None:
                 vars(module)[_COVERED] = True
                 cover(module)
     except Exception as error:
-        logging.getLogger("keepwarm").warning(
-            "Calls through %s work as before, but keepwarm may neither cache nor meter them: %s",
-            module.__name__,
-            error if isinstance(error, private.OutOfReach) else type(error).__name__,
-        )
+        why = str(error) if isinstance(error, private.OutOfReach) else type(error).__name__
+        warn_unseen(f"calls through {module.__name__}, which work as before ({why.rstrip('.')})")
 
 
+def _warn_of(name: str, _: ModuleType) -> None:
+    if not (name == "claude_agent_sdk" and OUTER in os.environ):
+        warn_unseen(f"calls through {name}", _OUT_OF_REACH[name])
+
+
+# Libraries that send over gRPC or from another process, each with the way round.
+_OUT_OF_REACH = {
+    "claude_agent_sdk": "Start the program with `keepwarm run`.",
+    "google.generativeai": "Use the google-genai package.",
+    "vertexai.generative_models": "Use the google-genai package.",
+    "xai_sdk": "Use the openai package with xAI's base URL.",
+}
 _WEBSOCKETS = "websockets.client"
 _COVERED = "_keepwarm_covered"
 _COVERS: dict[str, Callable[[ModuleType], None]] = {
@@ -90,7 +102,14 @@ _COVERS: dict[str, Callable[[ModuleType], None]] = {
     private.LITELLM_HTTPX_MODULE: partial(_cover, "litellm", "cover_httpx"),
     private.LITELLM_AIOHTTP_MODULE: partial(_cover, "litellm", "cover_aiohttp"),
     private.LITELLM_ROUTES_MODULE: partial(_cover, "litellm", "warn_of_native_calls"),
+    **dict.fromkeys(private.LM15_MODULES, partial(_cover, "plain", "cover_lm15")),
+    **dict.fromkeys(("httpx", "httpx2"), partial(_cover, "plain", "cover_httpx")),
+    "aiohttp": partial(_cover, "plain", "cover_aiohttp"),
+    "requests.adapters": partial(_cover, "plain", "cover_requests"),
+    "urllib.request": partial(_cover, "plain", "warn_of_urllib"),
+    **{name: partial(_warn_of, name) for name in _OUT_OF_REACH},
     "threading": partial(_cover, "work", "cover_threads"),
+    "anyio.to_thread": partial(_cover, "work", "cover_anyio"),
     "concurrent.futures.thread": partial(_cover, "work", "cover_pools"),
     **dict.fromkeys(("asyncio", "uvloop"), partial(_cover, "work", "cover_tasks")),
 }

@@ -13,7 +13,8 @@ from keepwarm.clients import ambient
 from keepwarm.clients.attempt import EVERYWHERE, Attempt, settled
 from keepwarm.clients.over_httpx import HttpxDelegate
 from keepwarm.clients.pinging import TokenSource
-from keepwarm.clients.private import OutOfReach, StandIn, warn_unmetered_once
+from keepwarm.clients.private import OutOfReach, StandIn
+from keepwarm.runtime.unseen import warn_unseen
 
 Offer = Callable[[Any, Any], Any]  # from the owner and what it stores, to what is handed out
 
@@ -45,7 +46,9 @@ class _Attribute:
         try:
             return self._offer(owner, stored)
         except Exception as error:
-            warn_unmetered_once(f"calls, as reaching them raised {type(error).__name__}")
+            warn_unseen(
+                f"{type(owner).__name__}'s calls, as reaching them raised {type(error).__name__}"
+            )
             return stored
 
     def _stored(self, owner: Any, kind: type | None) -> Any:

@@ -21,6 +21,7 @@ from keepwarm.clients.over_httpx import SIGV4_HEADERS
 from keepwarm.clients.private import need
 from keepwarm.engine.hinting import signed_headers
 from keepwarm.engine.parsing import credential_in
+from keepwarm.runtime.unseen import warn_unseen
 
 # LiteLLM signs for AWS before it sends. Who made each recent signature can sign the edited body.
 _signers: Bounded[str, Any] = Bounded(1024)
@@ -119,7 +120,7 @@ def warn_of_native_calls(module: ModuleType) -> None:
         with suppress(AttributeError, IndexError):
             route = args[0].route.name
             if ambient.current and chosen.name in _NATIVE and route in _MODEL_ROUTES:
-                private.warn_unmetered_once(f"{route.lower()} calls, which LiteLLM sends from Rust")
+                warn_unseen(f"{route.lower()} calls, which LiteLLM sends from Rust")
         return chosen
 
     vars(module)["rollout"] = choose_and_warn

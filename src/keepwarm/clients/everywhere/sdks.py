@@ -9,6 +9,7 @@ from keepwarm.clients.attempt import EVERYWHERE, drop_hints
 from keepwarm.clients.everywhere.handing import Delegate, admit, hand_out, is_httpx
 from keepwarm.clients.over_aiohttp import AiohttpDelegate
 from keepwarm.clients.private import need
+from keepwarm.runtime.unseen import warn_unseen
 
 _ADMITS = "_keepwarm_admits"
 
@@ -29,7 +30,7 @@ def _for_stainless(client: Any, http_client: Any) -> Any:
     delegate = Delegate(http_client, signer=client)
     delegate.sees_replies = stainless.sees_calls(client)
     if not delegate.sees_replies:
-        private.warn_unmetered_once(stainless.PAST_THE_HTTP_CLIENT)
+        warn_unseen(stainless.PAST_THE_HTTP_CLIENT)
     if delegate.is_async and getattr(sign, _ADMITS, None) is not sign:
         _admit_before_signing(type(client))
     return delegate
@@ -103,7 +104,6 @@ def cover_botocore(module: ModuleType) -> None:
 
 def _for_botocore(client: Any, endpoint: Any) -> Any:
     """A client asks for its endpoint before each request, which is in time to add handlers."""
-    is_botocores = type(endpoint).__module__.startswith("botocore.")  # and not aiobotocore's
-    if is_botocores and type(client).__name__ == "BedrockRuntime":
+    if type(client).__name__ == "BedrockRuntime":
         bedrock.listen_to(client)
     return endpoint

@@ -4,7 +4,7 @@ Each function takes the module that starts such work. The work itself is left as
 """
 
 from contextlib import suppress
-from functools import wraps
+from functools import partial, wraps
 from threading import current_thread
 from types import ModuleType
 from typing import Any
@@ -25,11 +25,23 @@ def cover_pools(module: ModuleType) -> None:
 
     @wraps(run)
     def run_from_site(job: Any, *args: Any, **kwargs: Any) -> Any:
-        setattr(current_thread(), STARTED_AT, getattr(job, STARTED_AT, NOWHERE))
+        _take_site_of(job)
         return run(job, *args, **kwargs)
 
     _note_before(kind, "__init__")
     kind.run = run_from_site
+
+
+def cover_anyio(module: ModuleType) -> None:
+    """Its threads are a pool too."""
+    run_sync = need(module, "run_sync")
+
+    @wraps(run_sync)
+    async def run_from_site(func: Any, *args: Any, **options: Any) -> Any:
+        _note(job := partial(func))
+        return await run_sync(_run_job, job, *args, **options)
+
+    vars(module)["run_sync"] = run_from_site
 
 
 def cover_tasks(module: ModuleType) -> None:
@@ -55,6 +67,15 @@ def _note_before(kind: type, name: str) -> None:
         return method(work, *args, **kwargs)
 
     setattr(kind, name, note_and_call)
+
+
+def _run_job(job: Any, *args: Any) -> Any:
+    _take_site_of(job)
+    return job(*args)
+
+
+def _take_site_of(job: object) -> None:
+    setattr(current_thread(), STARTED_AT, getattr(job, STARTED_AT, NOWHERE))
 
 
 def _note(work: object) -> None:

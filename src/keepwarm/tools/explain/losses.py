@@ -70,6 +70,7 @@ def _problem(
         lost_usd=total(part.lost_usd for part in parts),
         unpriced=sum(part.unpriced for part in parts),
         agent=typical.agent,
+        sites=() if typical.agent else tuple(misses.sites_of(ledger, selection, loss)),
         fix=fix,
         example=f"{when}, session {example.session}",
         path=example.path,
