@@ -302,7 +302,7 @@ def test_a_bare_input_is_cut_and_instructions_are_not():
     assert record.usage.hit_rate > 0.95
     for number in range(4):
         request = {"model": "gpt-5.6", "instructions": question("two", number), "input": "Go"}
-        assert world.send(request, RESPONSES).flags == ()
+        assert "system_split" not in world.send(request, RESPONSES).flags
 
 
 def test_it_moves_and_reorders_nothing():

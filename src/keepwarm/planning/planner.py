@@ -271,7 +271,7 @@ class Planner:
         need += (lost := sum(cost for _, cost in forgone(ours, own)))
         need += decision.debt(ours)[1] if question.debt else 0
         # Until some waits have run their course, only savings pay for taking an entry away.
-        if lost > ALLOWANCE * own.cost and question.at - (application.began or question.at) < EARLY:
+        if lost > ALLOWANCE * tokens and question.at - (application.began or question.at) < EARLY:
             need += self.balances[world].stake(caller, tokens)
         if not need or need <= self.room(caller, tokens, question.at, world):
             return None
