@@ -97,7 +97,8 @@ def test_a_rollout_is_told_to_finish(command):
 def test_markers_that_lose_money_are_replaced_in_a_ledger_and_in_a_log(command, tmp_path):
     run(marked_one_shots(), prompt_cache="shadow")
     live = recommended(command, by=["report"])
-    log = save(tmp_path / "log.jsonl", *marked_one_shots())
+    timed = ({"at": n * 10, "request": each} for n, each in enumerate(marked_one_shots()))
+    log = save(tmp_path / "log.jsonl", *timed)
     played = recommended(command, log, by=["explain", "replay"])
     assert live["settings"] == played["settings"] == ON | {"replace_markers": True}
     assert float(live["saves_usd"]) == pytest.approx(float(played["saves_usd"]), rel=0.05)
