@@ -48,6 +48,14 @@ def recorded(rows, **settings):
     return records
 
 
+def sliding_window():
+    system, history = workloads.said("system", workloads.text(2500, "rules")), []
+    for turn in range(30):
+        history.append(workloads.said("user", workloads.text(60, "asked", turn)))
+        yield turn * 20, "chat", {"messages": [system, *history[-11:]]}
+        history.append(workloads.said("assistant", workloads.text(700, "answered", turn)))
+
+
 def burst():
     return [(0, session, request) for _, session, request in workloads.one_shots(8, 0)]
 
@@ -60,8 +68,9 @@ def burst():
         (lambda: list(workloads.string_examples())[:20], "shadow", ON | SPLIT),
         (lambda: workloads.clock_chats()[:20], "shadow", ON | {"stabilize": True}),
         (lambda: workloads.clock_chats()[:20], "auto", {"stabilize": True}),
+        (sliding_window, "shadow", ON | {"defer_trims": True}),
     ],
-    ids=["defaults", "parallel", "one string", "clock", "clock, already on"],
+    ids=["defaults", "parallel", "one string", "clock", "clock, already on", "window"],
 )
 def test_applying_it_saves_what_it_said_and_leaves_nothing(rows, start, settings):
     checked = advice.check(workloads.traffic_of(rows(), MODEL)[0], prompt_cache=start)

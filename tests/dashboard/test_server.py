@@ -16,6 +16,8 @@ from keepwarm.dashboard import server, views
 from keepwarm.errors import KeepwarmError
 from keepwarm.ledger.location import locate
 from keepwarm.settings import ProxySettings, Settings
+from tests.cli.test_explain import home, run
+from tests.cli.test_recommendation import one_string
 from tests.cli.test_report_verdict import on, shadowed
 from tests.dashboard.crowd import miss
 from tests.ledger.records import NOON, record, store
@@ -331,3 +333,9 @@ async def test_a_call_says_why_its_cost_is_missing_or_low(serve, ledger, fields,
     for session in "odd", "s":
         _, page = await get(f"/views/calls?session={session}", **{"x-keepwarm-token": TOKEN})
         assert (words in page) == (session == "odd")
+
+
+async def test_the_overview_has_the_recommendation(serve):
+    run(one_string(), prompt_cache="shadow")
+    page = await (await (await serve(home() / "ledger.db")).get("/views/advice")).text()
+    assert "keepwarm config set stabilize split" in page

@@ -22,6 +22,7 @@ from keepwarm.misses.problems import Problem
 from keepwarm.settings import Settings
 from keepwarm.tools.explain.losses import problems_of
 from keepwarm.tools.explain.recorded import UNSEEN
+from keepwarm.tools.recommending import recommend
 
 T = TypeVar("T")
 
@@ -108,6 +109,15 @@ def _since_switched_on(query: Query, simulated: bool) -> Filters | None:
     return None if at is None else query.filters.since(at)
 
 
+def recommendation(query: Query) -> Facts | None:
+    selection = query.filters.selection
+    present = misses.count_calls(Ledger.at(query.ledger), selection)
+    if (simulated := query.filters.choose(present)) is None:
+        return None
+    advice = recommend(query.ledger, selection, query.settings, simulated=simulated)
+    return {"simulated": simulated, "advice": advice} if advice.input_usd or advice.notes else None
+
+
 def trend(query: Query) -> Facts | None:
     def by(step: Literal["hour", "day"]) -> Summary | None:
         return query.filters.wanted(summarize([query.ledger], query.filters.selection, by=step))
@@ -179,7 +189,6 @@ def _losses(query: Query, problem: ProblemKey | None) -> dict[bool, misses.Loss]
 
 
 def _advice(query: Query, loss: misses.Loss) -> Advice:
-    """`explain`'s, short of the replay, which takes too long for a page."""
     ledger, selection = Ledger.at(query.ledger), query.filters.selection
     if is_cut := loss.calls > LATEST_MISSES:
         selection = misses.latest(ledger, selection, LATEST_MISSES, *misses.rows_of(loss))
@@ -258,6 +267,7 @@ def _cause_of_call(
 VIEWS: dict[str, tuple[str, Callable[[Query], Facts | None]]] = {
     "totals": ("totals.html", totals),
     "no-calls": ("totals.html", no_calls),
+    "advice": ("advice.html", recommendation),
     "trend": ("trend.html", trend),
     "causes": ("causes.html", causes),
     "cause": ("cause.html", cause),

@@ -4,6 +4,7 @@ import re
 from unicodedata import category
 
 from keepwarm.accounting.miss import Cause
+from keepwarm.cli.advice_view import recommended, step_line
 from keepwarm.cli.common import ESTIMATE
 from keepwarm.cli.display import counted, dollars, moment, percent
 from keepwarm.cli.explain_view import CAUSES, finding_line, title
@@ -58,5 +59,5 @@ FILTERS = {
     "finding": finding_line,
     **{each.__name__: each for each in (as_typed, duration, moment, number, outcome)},
     **{each.__name__: each for each in (cost_heading, cost_label, coverage, headline, outlook)},
-    **{each.__name__: each for each in (dollars, percent, projected)},
+    **{each.__name__: each for each in (dollars, percent, projected, recommended, step_line)},
 }

@@ -92,6 +92,12 @@ STEPS = (
         "cut text, sort tools and move lines that change, which the model sees",
         needs_text=True,
     ),
+    Step(
+        "defer_trims",
+        True,
+        "go on sending, for a while, history that you have dropped, which the model sees",
+        needs_text=True,
+    ),
 )
 
 
