@@ -133,7 +133,7 @@ async def test_real_and_simulated_calls_stay_apart(serve, ledger, view):
     assert "$0.0252" not in real + simulated  # the three together
     if view == "calls":
         assert (real.count("<td>$0.0084"), simulated.count("<td>$0.0084")) == (1, 2)
-    elif view not in ("causes", "cause"):
+    elif view not in ("advice", "causes", "cause"):
         assert "$0.0084" in real
         assert "$0.0168" in simulated
 
@@ -337,5 +337,6 @@ async def test_a_call_says_why_its_cost_is_missing_or_low(serve, ledger, fields,
 
 async def test_the_overview_has_the_recommendation(serve):
     run(one_string(), prompt_cache="shadow")
-    page = await (await (await serve(home() / "ledger.db")).get("/views/advice")).text()
+    get = await serve(home() / "ledger.db")
+    _, page = await get("/views/advice")
     assert "keepwarm config set stabilize split" in page
