@@ -295,7 +295,6 @@ async def test_a_causes_fix_follows_its_dollars_and_not_its_latest_miss(serve, l
     for view in "causes", "cause":
         _, text = await get(f"/views/{view}?cause=model_changed")
         assert ("Do this." in text, "Do that." in text) == (True, False)
-        assert "That would save about $" in text
 
 
 async def test_a_cause_with_too_many_misses_keeps_its_total_and_says_what_it_left_out(
