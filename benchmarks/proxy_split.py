@@ -14,7 +14,7 @@ import aiohttp
 import msgspec
 import uvloop
 
-from benchmarks.proxy import KB, Paths, latency, show
+from benchmarks.proxy import KB, Gateway, Paths, latency, show
 from keepwarm.tools.replay.filler import prose
 from tests.support.servers import free_port, keepwarm_serving, serving
 
@@ -57,11 +57,11 @@ def bodies(prompts):
 async def measure(urls):
     ratios = []
     async with aiohttp.ClientSession() as session:
-        paths = Paths(session, urls)
-        await latency(paths, bodies(questions(5)), False, 20)  # whatever is loaded on first use
+        paths = Paths(session, {name: Gateway(url) for name, url in urls.items()})
+        await latency(paths, bodies(questions(5)), 20)  # whatever is loaded on first use
         show(f"Added p50 in ms, {ROUNDS} calls", ["defaults", "split", "ratio"])
         for name, prompts in CASES.items():
-            found = await latency(paths, bodies(prompts()), False, ROUNDS)
+            found = await latency(paths, bodies(prompts()), ROUNDS)
             usual, split = (found[path][0] - found["direct"][0] for path in ("defaults", "split"))
             ratios.append(split / usual)
             show(name, [f"{value:.2f}" for value in (usual, split, ratios[-1])])

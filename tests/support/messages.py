@@ -16,13 +16,14 @@ def _message(usage, content, stop_reason):
     }
 
 
-def _usage(prompt_tokens, output):
+def _usage(prompt_tokens, output, inputs):
     written = min(prompt_tokens, 400)
     return {
         "input_tokens": 3,
         "cache_creation_input_tokens": written,
         "cache_read_input_tokens": prompt_tokens - written,
         "output_tokens": output,
+        **(inputs or {}),
     }
 
 
@@ -34,15 +35,15 @@ def delta(text):
     return event("content_block_delta", index=0, delta={"type": "text_delta", "text": text})
 
 
-def whole(prompt_tokens, text, output):
+def whole(prompt_tokens, text, output, inputs=None):
     content = [{"type": "text", "text": text}]
-    return json.dumps(_message(_usage(prompt_tokens, output), content, "end_turn")).encode()
+    return json.dumps(_message(_usage(prompt_tokens, output, inputs), content, "end_turn")).encode()
 
 
-def streamed(prompt_tokens, deltas, output):
+def streamed(prompt_tokens, deltas, output, inputs=None):
     stop = {"stop_reason": "end_turn", "stop_sequence": None}
     return [
-        event("message_start", message=_message(_usage(prompt_tokens, 1), [], None)),
+        event("message_start", message=_message(_usage(prompt_tokens, 1, inputs), [], None)),
         event("content_block_start", index=0, content_block={"type": "text", "text": ""}),
         *deltas,
         event("content_block_stop", index=0),

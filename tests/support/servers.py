@@ -51,9 +51,10 @@ def serving(command, port, folder, **variables):
 
 
 def keepwarm_serving(upstream, folder, **variables):
-    """`keepwarm serve` with the settings in `variables`, and Anthropic pointed at `upstream`."""
+    """`keepwarm serve` with the settings in `variables`, and two providers at `upstream`."""
     port, config = free_port(), folder / "keepwarm.toml"
-    config.write_text(f"[providers.anthropic]\nbase_url = {json.dumps(upstream)}\n")
+    entry = f"base_url = {json.dumps(upstream)}\n"
+    config.write_text(f"[providers.anthropic]\n{entry}[providers.openai]\n{entry}")
     command = [sys.executable, "-m", "keepwarm", "serve", "--port", port]
     variables |= {"KEEPWARM_CONFIG": str(config), "KEEPWARM_HOME": str(folder / "home")}
     return serving(command, port, folder, **variables)
