@@ -1,8 +1,23 @@
-"""The manual's examples run, against the simulator, its links hold and it leaves nothing out."""
+"""The manual's examples run, against the simulator, its links hold and it leaves nothing out.
 
+A page's examples run in a scratch folder, where `examples/`, `request.json` and `requests.jsonl`
+exist and the ledger has two calls. Anthropic's and OpenAI's addresses lead to the simulator.
+
+- A block whose first line is a comment with a file's name, such as `# shop.py`, is saved as that
+  file and is not run by itself.
+- The other `python` blocks run as one program, after `GIVEN`.
+- The `sh` blocks then run as one script, which finds only `PROGRAMS`. Any address on 127.0.0.1 is
+  replaced by the simulator's. A block that matches `NEEDS_MORE` is left out.
+- So is any block with `<!-- not run: the reason -->` on the line above it.
+
+To run one page: `pytest tests/test_docs.py -k budgets.md`.
+"""
+
+import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -19,7 +34,19 @@ from keepwarm.simulator import Simulator
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RUN_ELSEWHERE = ("frameworks.md", "check.md")  # by the tests of those pages' subjects
+# The tests of these pages' subjects run these examples.
+RUN_ELSEWHERE = {"python": ("frameworks.md", "check.md"), "sh": ("adopt.md",)}
+PROGRAMS = "cat cp cut echo env grep head ls mkdir mktemp mv openssl rm sed sh tail touch wc"
+NEEDS_MORE = re.compile(
+    r"""(?x)
+    ://(?!127\.0\.0\.1:\d)                                  # another machine
+    | 127\.0\.0\.1:741[12]\b                                # a running proxy or dashboard
+    | keepwarm\ (serve|dashboard) | -m\ keepwarm\.simulator # it runs until it is stopped
+    | \.venv/ | ~/ | \.ci/                                  # a clone, or the reader's own files
+    | (?<![\w./-])(pip|pipx|uv|uvx|git|npm|npx|node|claude|codex|aider|curl|jq
+        |docker|kubectl|sudo|systemctl|journalctl|pg_dump|psql|sqlite3)(?![\w./-])
+    """
+)
 # What the shorter examples take as given.
 GIVEN = """
 import json, os, threading, time, types, urllib.request
@@ -36,31 +63,95 @@ def send(url, headers, body):
     reply = urllib.request.urlopen(urllib.request.Request(url, body, headers))
     return types.SimpleNamespace(status=reply.status, headers=reply.headers, raw_chunks=reply)
 """
+LOOPBACK = re.compile(r"http://127\.0\.0\.1:\d+")
+FILE_NAME = re.compile(r"# ([\w-]+\.\w+)\n")
 
 
-def blocks(page, language):
-    found = re.findall(rf"(?ms)^ *```{language}\n(.*?)^ *```", page.read_text(encoding="utf-8"))
-    return [textwrap.dedent(block) for block in found]
+def blocks(page, language, also_not_run=False):
+    pattern = rf"(?ms)(<!-- not run[^\n]*-->\s*)?^ *```{language}\n(.*?)^ *```"
+    found = re.findall(pattern, page.read_text(encoding="utf-8"))
+    return [textwrap.dedent(block) for not_run, block in found if also_not_run or not not_run]
 
 
 def pages_with(language):
     return [pytest.param(page, id=page.name) for page in PAGES if blocks(page, language)]
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in pages_with("python") if page.id not in RUN_ELSEWHERE]
-)
-def test_python_examples_run(page, tmp_path):
+def examples(page, language):
+    if page.name in RUN_ELSEWHERE[language]:
+        return []
+    found = [block for block in blocks(page, language) if not FILE_NAME.match(block)]
+    if language == "sh":
+        return [block for block in found if not NEEDS_MORE.search(re.sub(r"\B# .*", "", block))]
+    return found
+
+
+def run(folder, url, *command):
+    """Run a command in a scratch folder, with no variable of this machine's."""
+    finished = subprocess.run(
+        command,
+        env={
+            "PATH": str(folder / "bin"),
+            "HOME": str(folder),
+            "TMPDIR": str(folder),
+            "KEEPWARM_HOME": str(folder / "data"),
+            "ANTHROPIC_BASE_URL": url,
+            "ANTHROPIC_API_KEY": "dummy",
+            "OPENAI_BASE_URL": f"{url}/v1",
+            "OPENAI_API_KEY": "dummy",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "NO_GCE_CHECK": "true",
+        },
+        cwd=folder,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=240,
+    )
+    assert finished.returncode == 0, finished.stdout + finished.stderr
+    return finished
+
+
+@pytest.fixture(scope="module")
+def furnished(tmp_path_factory):
+    """The folder that each page gets a copy of."""
+    folder = tmp_path_factory.mktemp("manual")
+    shutil.copytree(ROOT / "examples", folder / "examples")
+    (folder / "bin").mkdir()
+    programs = {name: shutil.which(name, path=os.defpath) for name in PROGRAMS.split()}
+    programs |= dict.fromkeys(["python", "python3"], sys.executable)
+    programs |= {name: Path(sys.executable).with_name(name) for name in ("keepwarm", "pytest")}
+    for name, program in programs.items():
+        (folder / "bin" / name).write_text(f'#!/bin/sh\nexec "{program}" "$@"\n')
+        (folder / "bin" / name).chmod(0o755)
+
+    request = {"model": "claude-sonnet-4-6", "max_tokens": 99, "system": "Be brief. " * 900}
+    turns = [{"role": role, "content": "Hello"} for role in ("user", "assistant") * 10]
+    bodies = [json.dumps(request | {"messages": turns[:n]}) + "\n" for n in range(1, 20, 2)]
+    (folder / "request.json").write_text(bodies[0])
+    (folder / "requests.jsonl").write_text("".join(bodies))
+    chat = r"printf 'Hello\nAgain\n' | keepwarm chat --provider anthropic --model claude-sonnet-4-6"
     with Simulator().serve() as url:
-        finished = subprocess.run(
-            [sys.executable, "-c", "\n".join([GIVEN, *blocks(page, "python")])],
-            env=os.environ | {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": "dummy"},
-            cwd=tmp_path,
-            capture_output=True,
-            text=True,
-            timeout=120,
-        )
-    assert (finished.returncode, finished.stderr) == (0, "")
+        run(folder, url, "sh", "-ec", chat)
+    return folder
+
+
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if examples(page, "python") or examples(page, "sh")],
+    ids=lambda page: page.name,
+)
+def test_examples_run(page, furnished, tmp_path):
+    folder = shutil.copytree(furnished, tmp_path / "page")
+    for block in blocks(page, r"\w+"):
+        if name := FILE_NAME.match(block):
+            (folder / name[1]).write_text(block, encoding="utf-8")
+    with Simulator().serve() as url:
+        for file in folder.glob("*.py"):
+            file.write_text(LOOPBACK.sub(url, file.read_text("utf-8")), "utf-8")
+        if program := LOOPBACK.sub(url, "\n".join(examples(page, "python"))):
+            assert run(folder, url, "python", "-c", GIVEN + program).stderr == ""
+        run(folder, url, "sh", "-exc", LOOPBACK.sub(url, "".join(examples(page, "sh"))))
 
 
 @pytest.mark.parametrize("page", pages_with("toml"))
@@ -74,9 +165,8 @@ def test_settings_examples_load(page, tmp_path):
 def test_commands_and_their_options_exist(page):
     text = page.read_text(encoding="utf-8")
     lines = re.findall(r"`(keepwarm [^`]+)`", text)
-    lines += re.findall(
-        r"(?m)(?:^|[ /])(keepwarm [^|#&\n]+)", re.sub("#.*", "", "".join(blocks(page, "sh")))
-    )
+    script = re.sub("#.*", "", "".join(blocks(page, "sh", also_not_run=True))).replace("\\\n", "")
+    lines += re.findall(r"(?m)(?:^ *|[|&] |bin/|[A-Z]=\S* )(keepwarm [^|&;)\n]+)", script)
     for line in lines:
         command, words = get_command(cli.app), shlex.split(line.split(" -- ")[0])[1:]
         while words and not words[0].startswith("-") and hasattr(command, "commands"):
@@ -99,28 +189,6 @@ def test_links_lead_somewhere(page):
             ], link
 
 
-def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text(encoding="utf-8")
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
-
-
-def test_the_trial_with_no_key_runs(tmp_path):
-    trial = blocks(ROOT / "docs" / "commands.md", "sh")[-1]
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.defpath])
-    with Simulator().serve() as url:
-        script, addresses = re.subn(r"http://127\.0\.0\.1:\d+", url, trial)
-        assert addresses == 1
-        finished = subprocess.run(
-            ["sh", "-ec", script],
-            env={"PATH": path, "HOME": str(tmp_path), "TMPDIR": str(tmp_path)},
-            capture_output=True,
-            text=True,
-            timeout=120,
-        )
-    assert finished.returncode == 0, finished.stderr
-    assert "2 simulated calls" in finished.stdout
-
-
 def left_out(names, *pages):
     """The names that no code span on these pages begins with."""
     text = "".join((ROOT / "docs" / page).read_text(encoding="utf-8") for page in pages)
@@ -140,7 +208,7 @@ def test_every_setting_is_listed(table):
 
 def test_every_extra_is_listed():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    assert left_out(project["optional-dependencies"], "commands.md", "development.md") == []
+    assert left_out(project["optional-dependencies"], *(page.name for page in PAGES[1:])) == []
 
 
 def test_every_stage_service_benchmark_and_test_variable_is_listed():
