@@ -16,6 +16,7 @@ To run one page: `pytest tests/test_docs.py -k budgets.md`.
 import json
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -27,6 +28,7 @@ from pathlib import Path
 import pytest
 from typer.main import get_command
 
+import keepwarm
 from keepwarm import cli
 from keepwarm.runtime.config import load_settings
 from keepwarm.settings import Budgets, ProviderSettings, ProxySettings, Settings
@@ -196,9 +198,24 @@ def left_out(names, *pages):
     return [n for n in names if not re.search(rf"`\[?(\w*\.)?{re.escape(n)}(?![\w-])", text)]
 
 
-def test_every_command_is_listed():
-    commands = [f"keepwarm {name}" for name in get_command(cli.app).commands]
-    assert left_out(commands, "commands.md") == []
+def test_the_api_page_has_every_public_name_and_its_present_docstring():
+    page = runpy.run_path(str(ROOT / "docs" / "make_api.py"))["page"]()
+    written = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    assert written == page, "Run: python docs/make_api.py"
+    assert [name for name in keepwarm.__all__ if f"### `{name}`" not in page] == []
+
+
+def test_the_source_points_at_no_page_that_an_installed_copy_lacks():
+    files = [file for file in ROOT.glob("src/keepwarm/**/*.*") if file.suffix != ".pyc"]
+    assert [file for file in files if re.search(rb"docs/[\w-]+\.md", file.read_bytes())] == []
+
+
+def test_every_command_and_option_is_listed():
+    text = (ROOT / "docs" / "commands.md").read_text(encoding="utf-8")
+    sections = dict(re.findall(r"(?ms)^## `keepwarm (\w+)`\n(.*?)(?=^## |\Z)", text))
+    for name, command in get_command(cli.app).commands.items():
+        options = {each for option in command.params for each in option.opts if "--" in each}
+        assert options - {"--config", "--json"} <= set(re.findall(r"--[\w-]+", sections[name]))
 
 
 @pytest.mark.parametrize("table", [Settings, Budgets, ProxySettings, ProviderSettings])

@@ -5,7 +5,7 @@ import sys
 
 
 class KeepwarmError(Exception):
-    """Its message is complete: a command prints it as it is, with no traceback."""
+    """The base of keepwarm's errors. The message is complete, and can be shown as it is."""
 
 
 class ConfigError(KeepwarmError, ValueError):
@@ -17,7 +17,10 @@ class ConversationError(KeepwarmError, ValueError):
 
 
 class BudgetExceeded(KeepwarmError):
-    """A budget that the user set is spent, so the call was not sent."""
+    """A budget has no room for this call, so the call was not sent.
+
+    `for_now` is true if calls in progress hold a part of the budget, which they may yet give back.
+    """
 
     setting = ""  # the budget's name, less its unit
     for_now = False  # open calls hold a part of it, which they may yet give back

@@ -23,7 +23,7 @@ __all__ = ["Recorder", "ToolCall", "Verdict", "assert_cacheable"]
 
 
 class Recorder(Simulator):
-    """A simulated provider that keeps each request. Reach it by `transport()` or `serve()`.
+    """A `Simulator` that keeps each request in `requests`, for `assert_cacheable`.
 
     Requests are timed only if a clock is given, so that a slow machine cannot fail a test.
     """
@@ -59,7 +59,7 @@ class Recorder(Simulator):
         return reply
 
     def save(self, path: str | PathLike[str]) -> None:
-        """As JSON Lines, for `keepwarm check`, `explain` and `replay`. It holds the prompts."""
+        """Write the requests, prompts included, for `keepwarm check`, `explain` and `replay`."""
         Path(path).write_text("".join(json.dumps(row) + "\n" for row in self.requests))
 
 
@@ -70,9 +70,10 @@ def assert_cacheable(
     allow: Collection[str] = (),
     settings: Settings | None = None,
 ) -> Verdict:
-    """Fail if a request breaks the prefix, or the simulated hit rate is under `min_hit_rate`.
+    """Fail if a request changes a cached prefix, or the simulated hit rate is too low.
 
-    `requests` is a `Recorder`, request bodies, or a file of them. `allow` names causes to pass.
+    `requests` is a `Recorder`, request bodies, or a file of them. `min_hit_rate` is a share such as
+    0.8. `allow` names the causes of a miss that should not fail the test.
     """
     __tracebackhide__ = True
     if isinstance(requests, Recorder) and not requests.requests:

@@ -82,6 +82,13 @@ class Budgeted(Struct, frozen=True):
 
 
 class Record(Struct, kw_only=True, dict=True):
+    """What is known about one finished call.
+
+    `usage` is a `Usage`, or `None` if the provider reported none. `miss` is `None`, or has the
+    `cause`, `path`, `lost_tokens`, `lost_usd` and `fix` of a cache miss. `site` is the line of your
+    program that made the call, if that is known. Costs are in US dollars.
+    """
+
     id: str
     at: float  # when the call began, by the engine's clock
     kind: Literal["call", "ping", "warm"] = "call"
@@ -162,7 +169,7 @@ class Record(Struct, kw_only=True, dict=True):
     # Pricing loads a large table, so it waits until someone asks: off the request's path.
     @lazy
     def cost(self) -> Decimal | None:
-        """US dollars, or None when the usage is unreported or the model unpriced."""
+        """What the call cost, or `None` if the usage is unreported or the model has no price."""
         if self.reported_cost is not None:
             return self.reported_cost
         tokens = self._token_cost
@@ -212,7 +219,7 @@ class Record(Struct, kw_only=True, dict=True):
 
     @lazy
     def uncached_cost(self) -> Decimal | None:
-        """Of the program's own request with no caching, in which case no ping is sent."""
+        """What the program's own request would have cost with no caching. For a ping it is 0."""
         own = self.baseline or self.usage
         cost = self._instead(own and own.without_cache())
         for model, usage in self.other_models.items() if self.kind == "call" else ():
@@ -223,12 +230,12 @@ class Record(Struct, kw_only=True, dict=True):
 
     @lazy
     def baseline_cost(self) -> Decimal | None:
-        """The cost as the caller wrote the request. In shadow it is the bill."""
+        """What the call would have cost without keepwarm. In shadow mode this is the bill."""
         return self._instead(self.baseline)
 
     @lazy
     def projected_cost(self) -> Decimal | None:
-        """The cost with keepwarm fully on, pings included. Where it is, this is the bill."""
+        """What the call would have cost with keepwarm fully on, including any pings."""
         cost = self._repriced(self.projected)
         return None if cost is None else cost + (self.projected_ping_cost or 0)
 
@@ -301,7 +308,10 @@ class Record(Struct, kw_only=True, dict=True):
 
 
 class TokenUsage(Struct, frozen=True):
-    """One for each ledger row. `usage` is None when the provider reported none."""
+    """The event for each row of the ledger. Its `type` is `"token_usage"`.
+
+    It has the call's `record`, and that record's `usage` and `cost`.
+    """
 
     type: ClassVar[str] = "token_usage"
     record: Record
@@ -316,7 +326,11 @@ class TokenUsage(Struct, frozen=True):
 
 
 class LedgerReconciled(Struct, frozen=True):
-    """The estimate made before a call, against what the provider reported after it."""
+    """The event that follows `TokenUsage` when the provider reported usage.
+
+    Its `type` is `"ledger_reconciled"`. `estimated_input` and `estimated_read` are the tokens that
+    keepwarm expected before the call, and `usage` is what the provider reported after it.
+    """
 
     type: ClassVar[str] = "ledger_reconciled"
     record: Record
@@ -326,7 +340,7 @@ class LedgerReconciled(Struct, frozen=True):
 
     @property
     def error(self) -> int:
-        """Input tokens reported, less those estimated."""
+        """The input tokens that were reported, minus those that were estimated."""
         return self.usage.total_input - self.estimated_input
 
 

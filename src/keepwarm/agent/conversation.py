@@ -42,9 +42,21 @@ _NO_SUMMARY = "The summary was empty, cut short, refused or a tool call, so the 
 
 
 class Conversation:
-    """The context of one agent. It sends nothing: pass `request()` to an SDK, and `add` the reply.
+    """An agent's context. It only appends, so that each request extends the cached one before it.
 
-    See docs/agent.md for the options. One conversation is for one thread at a time.
+    It sends nothing: pass `request()` to an SDK, and `add` the reply. Use it from one thread at a
+    time. A mistake raises `KeepwarmError` and changes nothing.
+
+    - `history` is a list of messages, or a request's keyword arguments, to go on from.
+    - `dialect` and `profile` name the API and the provider, where they are not the model's usual.
+    - `timestamps`, `timezone` and `clock` control the time that each message is stamped with.
+    - `volatile` says where changing sections go: with the newest turn, or in the system prompt.
+    - `memory_budget` (in tokens) and `tools_per_turn` limit the memories and on-demand tools that
+      go with a message. `ranker` chooses them.
+    - `compact_at` is the input, in tokens, at which the history needs a summary. With `summarize`,
+      a function that sends a request and returns the reply, `request()` gets that summary itself.
+    - `cold_after` is the idle time, in seconds, after which the cache counts as expired.
+    - `native_tools=False` describes the tools in the system prompt, to be called in text.
     """
 
     def __init__(
@@ -119,7 +131,7 @@ class Conversation:
         self._context = Context(state, prompt, self._writer, ranker or bm25)
 
     def say(self, text: str, *, attachments: Sequence[Any] = ()) -> None:
-        """Add a user's message. Attachments are the dialect's own blocks."""
+        """Add a user's message. Attachments are content blocks in the API's own shape."""
         now = datetime.fromtimestamp(self._clock(), self._zone)
         stamp = now.strftime("[%Y-%m-%d %H:%M:%S %Z]") if self._state.options.timestamps else ""
         said = Said(stamp, _text(text, "A message"), _blocks(attachments))
@@ -166,12 +178,12 @@ class Conversation:
 
     @property
     def tool_calls(self) -> list[ToolCall]:
-        """The calls that await `add_result`."""
+        """The calls that await `add_result`, each with an `id`, a `name` and `arguments`."""
         return [deepcopy(c.meant) for c in self._state.calls if c.meant and c.result is None]
 
     @property
     def needs_reply(self) -> bool:
-        """Whether the model has yet to see a message or a result, such as that of its search."""
+        """Whether to send another request, since the model has yet to see a message or result."""
         return bool(self._state.said or self._state.calls or self._state.interrupted)
 
     def add_result(
@@ -192,14 +204,17 @@ class Conversation:
         raise ConversationError(f"No tool call with the id {wanted!r} awaits a result.")
 
     def remember(self, text: str) -> None:
+        """Add a fact to the agent's memory, without losing the cache."""
         if (entry := _text(text, "A memory").strip()) not in self._state.memories:
             self._changed().memories.append(entry)
 
     def activate_skill(self, name: str, text: str) -> None:
+        """Give the model a named set of instructions, from the next request on."""
         name, text = _text(name, "A skill's name"), _text(text, "A skill")
         self._changed().skills[name] = text
 
     def drop_skill(self, name: str) -> None:
+        """Tell the model that a skill no longer applies."""
         self._changed().skills.pop(_text(name, "A skill's name"), None)
 
     def add_tool(self, tool: GivenTool) -> None:
@@ -228,6 +243,7 @@ class Conversation:
 
     @property
     def needs_compaction(self) -> bool:
+        """Whether the input has reached `compact_at`, or 60% of it once the cache has expired."""
         state, limit = self._state, self._state.options.compact_at
         if limit is None or self.tool_calls:
             return False
@@ -245,8 +261,8 @@ class Conversation:
     def compact(self, summary: Any) -> None:
         """Replace the history with a summary, given as text or as a reply.
 
-        Calls go together with their results, and all thinking goes. Messages that the model has
-        not answered stay, word for word.
+        The history's tool calls, results and thinking are dropped with it. Messages that the model
+        has not answered stay, word for word.
         """
         self._require_history()
         if not (text := self._summary(summary)):
@@ -258,9 +274,11 @@ class Conversation:
         state.compactions += 1
 
     def dumps(self) -> str:
+        """Return the conversation as JSON, including its text."""
         return encode(self._state)
 
     def save(self, path: str | PathLike[str]) -> None:
+        """Write `dumps()` to a file that only its owner can read, replacing it atomically."""
         replace_file(Path(path), self.dumps().encode())
 
     @classmethod
@@ -272,6 +290,7 @@ class Conversation:
 
     @classmethod
     def load(cls, path: str | PathLike[str], prompt: Prompt, **unsaved: Any) -> Self:
+        """Like `loads`, from a file that `save` wrote."""
         chat = cls.__new__(cls)
         chat._attach(decode(Path(path).read_bytes(), str(path)), prompt, **unsaved)
         return chat

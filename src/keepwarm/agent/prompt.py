@@ -19,10 +19,10 @@ class Section(NamedTuple):
 
 
 class Prompt:
-    """Sections and tools. Many conversations can share one, and none of them changes it.
+    """A system prompt in named sections, with its tools. Many conversations can share one.
 
-    Tools are typed functions, or dicts in a provider's or MCP's shape, and are kept in
-    order of name. Those in `on_demand` reach the model only when they are needed.
+    Tools are typed functions, or dicts in a provider's or MCP's shape, and are kept in order of
+    name. Those in `on_demand` reach the model only when they are needed.
     """
 
     def __init__(
@@ -50,7 +50,11 @@ class Prompt:
         layer: Layer = "instructions",
         volatile: bool = False,
     ) -> Self:
-        """Add a section, or replace the one of that name in its place. Empty text is left out."""
+        """Add a section, or replace the one of that name in its place. Empty text is left out.
+
+        `text` may be a function, which is called for each turn. The layers are sent in this order:
+        `"instructions"`, `"project"`, `"memory"`. Set `volatile` for text that changes often.
+        """
         if layer not in LAYERS:
             raise ConversationError(f"Unknown layer {layer!r}; allowed: {', '.join(LAYERS)}.")
         if not (isinstance(text, str) or callable(text)):
@@ -59,6 +63,7 @@ class Prompt:
         return self
 
     def remove(self, name: str) -> None:
+        """Remove the section of that name, if there is one."""
         self._sources.pop(name, None)
 
     def sections(self, *, volatile: bool) -> list[Section]:
@@ -86,6 +91,7 @@ class Prompt:
 
     @property
     def text(self) -> str:
+        """The whole prompt: the text of `stable`, followed by that of `volatile`."""
         stable = self.stable
         return stable + self._volatile_after(stable)
 

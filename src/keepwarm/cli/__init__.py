@@ -11,7 +11,7 @@ from typer.core import TyperGroup
 from keepwarm.cli.common import ConfigOption, printable
 from keepwarm.errors import KeepwarmError
 
-# In the order of docs/adopt.md.
+# In the order in which a new user needs them.
 _PANELS = {
     "Try it, with no key": ("demo", "chat", "estimate", "import"),
     "Set it up": ("config", "probe"),
@@ -82,7 +82,7 @@ def _root(
         ),
     ] = False,
 ) -> None:
-    """Prompt caching for LLM agents. Start with `keepwarm demo`, then follow docs/adopt.md."""
+    """Prompt caching for LLM agents. Start with `keepwarm demo`, which needs no key."""
 
 
 def main() -> None:

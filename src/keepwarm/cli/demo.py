@@ -40,5 +40,5 @@ def demo(as_json: JsonOption = False, config: ConfigOption = None) -> None:
     console.print(f"\n    {WRAP_LINE}\n")
     console.print(
         "The first step is to watch, in shadow. No request is changed, and `keepwarm report` "
-        f"projects your saving (see docs/adopt.md):\n\n    {SHADOW_LINE}"
+        f"projects your saving:\n\n    {SHADOW_LINE}"
     )

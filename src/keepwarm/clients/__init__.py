@@ -42,11 +42,14 @@ def wrap(
     stable_prefix: str | None = None,
     cache: bool | None = None,
 ) -> ClientT:
-    """Cache and meter the model calls of an anthropic, openai, google-genai or boto3 client.
+    """Return a copy of an SDK's client whose model calls are cached and recorded.
 
-    Use the result: a copy with its own settings and hints, which shares the original's connections.
-    The original is left as it was.
-    Wrapping a wrapped client replaces the settings and hints that are given, and keeps the rest.
+    `client` is a client of anthropic, openai or google-genai, or a Bedrock client of boto3 or
+    aiobotocore. Use the result, because the original is left as it was. The two share connections.
+
+    `settings` changes only the settings that it names. The other arguments are those of `hints`,
+    and apply to every call of the copy. If `client` is already wrapped, the copy keeps the settings
+    and hints that you do not give again.
     """
     adapter = adapter_for(client)
     hints = Hints(session, tenant, stable_prefix, cache, label)

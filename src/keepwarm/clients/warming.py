@@ -15,11 +15,12 @@ from keepwarm.formats.replay import with_turn
 
 
 def warm(client: Any, /, **request: Any) -> Any:
-    """Cache the prompt of `request`, which is what you would pass to the SDK's own method.
+    """Write a prompt to the provider's cache before its first real call. This call is billed.
 
-    Returns the call's `Record`, whose `usage.cache_write` is what was written; with an async
-    client, await it. The messages may be left out. Raises the SDK's own errors, and
-    `KeepwarmError` for a request that cannot be warmed safely.
+    `request` is what you would pass to the SDK's own method, and its messages may be left out. The
+    result is the call's `Record`, where `usage.cache_write` counts the tokens written. With an
+    async client, await it. Raises the SDK's own errors, and `KeepwarmError` for a request that
+    cannot be warmed safely.
     """
     adapter = adapter_for(client)
     try:

@@ -56,7 +56,11 @@ def begin(services: Services, incoming: Incoming, kind: Literal["call", "warm"] 
 
 
 class Call:
-    """Send `url`, `headers` and `body`, then report the reply. Only `admit` raises."""
+    """A request from an `Engine`. Send its `url`, `headers` and `body`, then report the reply.
+
+    If no reply comes, set `unsent` before `finish`: `True` if the request never left, which makes
+    it free, and `False` if it did, so that budgets count an estimate.
+    """
 
     counts_many = False  # whether its reply holds the usage of many calls, as a batch's does
 
@@ -109,10 +113,10 @@ class Call:
             self.budget_hold.take()
 
     def hold(self, wake: Wake) -> float | None:
-        """With `hold_parallel`, ask just before sending. None means: send now.
+        """With `hold_parallel`, return the most seconds to wait before sending, or `None`.
 
-        Otherwise wait that many seconds, or until `wake` is called, from any thread. Then go on
-        with `again()`, and if it was `wake` that ended the wait, ask that call the same.
+        End the wait early if `wake` is called, which any thread may do. Then go on with the call
+        that `again()` returns. If `wake` ended the wait, call `hold` on that call too.
         """
         services, decision = self._services, self._decision
         if decision is None or self._incoming is None or self._gates or self.is_answered:
@@ -131,7 +135,7 @@ class Call:
         return None
 
     def again(self) -> "Call":
-        """After a wait, the call planned afresh. It stands for this one, which leaves no record."""
+        """After a wait, return a newly planned call to send. This one then leaves no record."""
         if self._incoming is not None and not self.is_answered and self._replacement is None:
             self._unstake()
             self._open_gates()
@@ -146,7 +150,7 @@ class Call:
         return self._pinging is not None and self._services.clock() >= self._pinging.deadline
 
     def withdraw(self) -> None:
-        """In place of `finish`, for a ping that is not sent: no record, and no more like it."""
+        """In place of `finish`, drop a ping that you did not send, and those planned after it."""
         if self._pinging is not None and not self.is_answered:
             self._services.keep_alive.stop(self._pinging)
             self.series = None
@@ -156,6 +160,7 @@ class Call:
     # The reply
 
     def start(self, status: int, response_headers: Mapping[str, str]) -> None:
+        """Report the reply's status and headers, as soon as they arrive."""
         planned, memory, self._status = self.planned, self._services.memory, status
         if planned is None or self._meter is not None:
             return
@@ -182,9 +187,9 @@ class Call:
             self._soon(partial(self._open_gates, is_over=self._meter is None))
 
     def fallback(self) -> "Call | None":
-        """After a rejection that keepwarm's metadata may have caused, the call to send instead.
+        """After a rejection that keepwarm's edits may have caused, return a call to send instead.
 
-        That call then stands for this one, which leaves no record of its own.
+        Otherwise return `None`. The new call replaces this one, which leaves no record of its own.
         """
         planned = self.planned
         if planned is None or self._record is not None:
@@ -202,7 +207,7 @@ class Call:
 
     @property
     def filters_reply(self) -> bool:
-        """Whether `feed` gives decoded bytes, less a usage chunk that keepwarm asked for.
+        """Whether `feed` decodes the reply, to remove a usage chunk that only keepwarm asked for.
 
         If so, drop `content-encoding` and `content-length` from the reply's headers.
         """
@@ -237,7 +242,7 @@ class Call:
     # The record
 
     def finish(self) -> Record:
-        """Account for the call, however far it got. Later calls give the same record."""
+        """Return the record. Call it however the call ended; a repeat gives the same record."""
         services, planned = self._services, self.planned
         if self._record is not None:
             return self._record

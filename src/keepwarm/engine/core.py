@@ -26,7 +26,11 @@ _NO_SECRET = b"keepwarm"
 
 
 class Engine:
-    """Prepares requests and accounts for their replies. Safe to share between threads."""
+    """Prepares requests and accounts for their replies, for programs with their own HTTP code.
+
+    It touches no file, socket or thread, and threads can share one. `secret` is the key of its
+    hashes. `counters` and `memory` are how keepwarm's own runtime shares budgets and learning.
+    """
 
     def __init__(
         self,
@@ -37,7 +41,6 @@ class Engine:
         counters: Counters | None = None,
         memory: Memory | None = None,
     ) -> None:
-        """Engines that are given one `memory` learn together, whatever their settings."""
         self.settings = settings = settings or Settings()
         settings.check_entries()
         self.clock, self._has_budgets = clock, bool(settings.budgets.given())
@@ -57,14 +60,17 @@ class Engine:
         admit: bool = True,
         defer: bool = False,
     ) -> Call:
-        """The call to send in place of this request. Raises nothing but `BudgetExceeded`.
+        """Return the `Call` to send in place of this request. Raises only `BudgetExceeded`.
 
-        `hints` fill in for those that the headers and the enclosing `hints()` block leave out.
-        `account` stands for the credential when the headers do not hold it yet.
-        `sender` is anything that helps to send this call's pings, and comes back on each.
-        `relayed` says that it goes by way of a keepwarm proxy, which then plans it.
-        Without `admit`, the budgets wait for `call.admit()`, which may block.
-        With `defer`, an edit that can take seconds is left in `call.slow_edit`, for a thread.
+        `account` names the credential when the headers do not hold it yet. `sender` is any object
+        that you will need for sending this call's pings, and comes back as each ping's `sender`.
+
+        The other options serve keepwarm's own clients and proxy:
+
+        - `hints` fills in those that the headers and the enclosing `hints()` block leave out.
+        - `relayed` says that the request goes through a keepwarm proxy, which then plans it.
+        - `admit=False` leaves the check of the budgets, which may block, to `call.admit()`.
+        - `defer=True` leaves an edit that can take seconds in `call.slow_edit`, for a thread.
         """
         incoming = Incoming(url, headers, body, hints, account, relayed)
         call = begin(self.services, incoming)
@@ -89,22 +95,22 @@ class Engine:
         relayed: Relayed | None = None,
         admit: bool = True,
     ) -> Call:
-        """The cheapest call that caches this request's prompt. Raises `KeepwarmError` if none."""
+        """Return the cheapest call that caches this prompt, or raise `KeepwarmError`."""
         relayed, hints = relayed and relayed._replace(edits=True), replace(hints, cache=True)
         call = begin(self.services, Incoming(url, headers, body, hints, account, relayed), "warm")
         warming = Call.of(self.services, warming_for(call.planned, call.headers))
         return self._budgeted(warming, admit)
 
     def subscribe(self, subscriber: Subscriber) -> Callable[[], None]:
-        """Have `subscriber` called as each call finishes. Returns the way to stop that."""
+        """Like `keepwarm.subscribe`, for the calls of this engine alone."""
         return self.services.subscribers.add(subscriber)
 
     def next_ping_at(self) -> float | None:
-        """When `due_pings` should next be asked, by the engine's clock."""
+        """When to call `due_pings` next, by the engine's clock. `None` if no ping is planned."""
         return self.services.keep_alive.next_at()
 
     def due_pings(self) -> list[Call]:
-        """Calls to send at once, and to finish like any other. Each is given out only once."""
+        """The pings to send now, and to finish like any call. Each is given out only once."""
         calls, keep_alive = [], self.services.keep_alive
         for series, ping, hold in keep_alive.take_due(self.clock()):
             call = Call.of(self.services, ping)
@@ -113,7 +119,7 @@ class Engine:
         return calls
 
     def watch_pings(self, wake: Wake) -> Callable[[], None]:
-        """Have `wake` called when `next_ping_at` moves earlier. Returns the way to stop that."""
+        """Have `wake` called when `next_ping_at` moves earlier. Call the result to stop that."""
         return self.services.keep_alive.watchers.add(wake)
 
     def take_lessons(self) -> list[bytes]:
@@ -122,6 +128,7 @@ class Engine:
             return self.memory.take_lessons()
 
     def learn(self, lessons: Iterable[bytes]) -> None:
+        """Take in the lessons of another engine that has the same secret."""
         for data in lessons:
             with self.memory.lock:
                 self.memory.learn(data)
@@ -132,7 +139,7 @@ class Engine:
             return self.memory.snapshot()
 
     def restore(self, data: bytes) -> None:
-        """Take up a snapshot. Raises `KeepwarmError` if `data` is none."""
+        """Load what `snapshot` returned. Raises `KeepwarmError` for any other data."""
         with self.memory.lock:
             self.memory.restore(data)
 

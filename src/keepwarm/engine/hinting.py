@@ -113,7 +113,12 @@ _in_generators: dict[FrameType, list[_Block]] = {}
 class hints:
     """Describe the calls made inside a `with` block, or inside a decorated function or generator.
 
-    An inner block adds to an outer one.
+    - `session`, `tenant` and `label` name the piece of work, the customer and the feature or
+      release. Reports group by all three, and budgets can limit the first two.
+    - `stable_prefix` is the opening of the system text that never changes, to be cached by itself.
+    - `cache=True` caches the whole prompt, and `cache=False` adds no caching to it.
+
+    An inner block adds to an outer one. Hints reach asyncio tasks, but not thread pools.
     """
 
     def __init__(

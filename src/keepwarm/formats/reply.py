@@ -46,7 +46,12 @@ class Fee(StrEnum):
 
 
 class Usage(Struct, frozen=True, kw_only=True):
-    """Billed tokens, in buckets that never overlap. `output` includes reasoning."""
+    """The tokens that a call was billed for. No token is counted twice.
+
+    `uncached` is the input at the plain price, and `cache_read` the input read from the cache.
+    `cache_write_by_ttl` maps each lifetime, such as `"5m"`, to the input written for that long.
+    `output` includes reasoning.
+    """
 
     uncached: int = 0
     cache_read: int = 0
@@ -56,10 +61,12 @@ class Usage(Struct, frozen=True, kw_only=True):
 
     @property
     def cache_write(self) -> int:
+        """The input that was written to the cache, for any lifetime."""
         return sum(self.cache_write_by_ttl.values())
 
     @property
     def total_input(self) -> int:
+        """All of the input: uncached, read and written."""
         return self.uncached + self.cache_read + self.cache_write
 
     @property

@@ -183,7 +183,11 @@ def runtime_for(settings: Settings | None = None, base: Runtime | None = None) -
 
 
 def flush(timeout: float = FLUSH_TIMEOUT) -> bool:
-    """Write what was learned, and every finished call, now. False if the ledger lacks some."""
+    """Write every finished call to the ledger now, and save what keepwarm has learned.
+
+    Call it before a serverless host freezes the process. `timeout` is in seconds, and is 30 by
+    default. Returns `False` if some calls have not reached the ledger.
+    """
     from keepwarm.runtime.ladder import pricer
     from keepwarm.runtime.sharing import flush_exchanges
 
@@ -193,7 +197,11 @@ def flush(timeout: float = FLUSH_TIMEOUT) -> bool:
 
 
 def subscribe(callback: "Subscriber") -> Callable[[], None]:
-    """Hear of every call through any wrapped client. Call the result to stop."""
+    """Have `callback` called with the events of every call in this process.
+
+    The events are `TokenUsage` and `LedgerReconciled`. The callback runs on the call's own thread,
+    so keep it short. Its errors fail no call. Returns a function that ends the subscription.
+    """
     token = object()
     _subscribers[token] = callback
 
@@ -204,7 +212,11 @@ def subscribe(callback: "Subscriber") -> Callable[[], None]:
 
 
 def session_totals(session: str) -> "Totals":
-    """What the ledger holds for a session, from every process, once this one has flushed."""
+    """Flush, and return a session's totals from the ledger, whichever processes made the calls.
+
+    The attributes are the totals of `keepwarm report --json`, such as `calls`, `cost` and `saved`.
+    Raises `KeepwarmError` if no ledger is kept.
+    """
     folder = data_dir()
     with _lock:
         ledgers = {runtime.ledger for runtime in _live if runtime.folder == folder}

@@ -173,9 +173,10 @@ class ProxySettings(Layer, frozen=True, kw_only=True):
 
 
 class Settings(Layer, frozen=True, kw_only=True):
-    """The names and values of the TOML file. Nested tables may be given as dicts.
+    """Settings given in code, with the names and values of the TOML file. Tables may be dicts.
 
-    Given to `wrap`, it changes only what it names, and can tighten a budget but not lift one.
+    Passed to `wrap` or `instrument`, it overrides the file and the variables only for the keys that
+    it names. It can lower a budget, but cannot raise one. A bad value raises `ConfigError`.
     """
 
     prompt_cache: Switch = "auto"

@@ -100,6 +100,7 @@ class Simulator:
             return _json_reply(error, refusal.status, extra)
 
     def total(self) -> Total:
+        """The sum of the bills of every call so far."""
         with self._lock:
             dropped, bills = self._dropped, self.bills[:]
         return dropped.plus(bills)

@@ -35,11 +35,11 @@ def instrument(
     stable_prefix: str | None = None,
     cache: bool | None = None,
 ) -> None:
-    """Cache and meter the model calls of every client that `wrap` takes, LiteLLM's and DSPy's.
+    """Cache and record the model calls of the whole process, with no need to wrap each client.
 
-    That includes clients which exist already, SDKs which are imported later, and plain httpx,
-    aiohttp and requests calls to a provider. Calling it again replaces the settings and hints that
-    are given, and keeps the rest, as `wrap` does.
+    This covers every client that `wrap` takes, LiteLLM, DSPy, and plain httpx, aiohttp and requests
+    calls to a provider. Clients that already exist and SDKs that are imported later are included.
+    The arguments are those of `wrap`. A second call keeps those that you do not give again.
     """
     hints = Hints(session, tenant, stable_prefix, cache, label)
     claim(sys._getframe(1))
