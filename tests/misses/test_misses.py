@@ -6,7 +6,7 @@ from decimal import Decimal
 import pytest
 
 from keepwarm import Engine, Settings
-from keepwarm.misses.edits import first_difference
+from keepwarm.misses.diffs import first_difference
 from keepwarm.simulator import Simulator, VirtualClock
 from tests.support.calls import (
     ANTHROPIC,

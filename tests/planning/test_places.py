@@ -1,5 +1,5 @@
 from keepwarm.cache.tree import Node
-from keepwarm.planning.places import Caller, Kind, contexts_of, survey, usual_contexts
+from keepwarm.planning.places import Caller, PrefixKind, contexts_of, survey, usual_contexts
 from tests.support.layouts import KEYED, lay, marking
 
 CALLER = Caller(1, 2, 3)
@@ -16,11 +16,11 @@ def seen(visits=1, at=400, **fields):
 
 
 def new(position, after, in_head=False, extends=False):
-    return contexts_of(CALLER, Kind(False, in_head, extends), (position, after))
+    return contexts_of(CALLER, PrefixKind(False, in_head, extends), (position, after))
 
 
 def known(often, inside=-1, in_head=False, was_end=False):
-    return contexts_of(CALLER, Kind(True, in_head, was_end), (often, inside))
+    return contexts_of(CALLER, PrefixKind(True, in_head, was_end), (often, inside))
 
 
 def test_an_application_is_its_tools_in_any_order_and_its_opening_words():
@@ -49,18 +49,18 @@ def test_applications_with_the_same_tools_share_all_but_the_narrowest_context():
         pairs = zip(contexts_of(*other), new(0, 1), strict=True)
         return [one == two for one, two in pairs]
 
-    kind = Kind(False, False, False)
+    kind = PrefixKind(False, False, False)
     assert shared(Caller(1, 2, 4), kind, (0, 1)) == [True, True, False]
     assert shared(Caller(1, 4, 3), kind, (0, 1)) == [False, False, True]
     assert shared(CALLER, kind, (0, 2)) == [True, False, False]
-    assert shared(CALLER, Kind(True, False, False), (0, 1)) == [False, False, False]
+    assert shared(CALLER, PrefixKind(True, False, False), (0, 1)) == [False, False, False]
 
 
 def test_stored_evidence_speaks_for_every_usual_context_of_its_kind():
     old = {name for often in (1, 2, 3, 4, 8) for name in known(often)}
-    assert set(usual_contexts(CALLER, Kind(True, False, False))) == old
+    assert set(usual_contexts(CALLER, PrefixKind(True, False, False))) == old
     fresh = {name for after in range(5) for name in new(0, after)}
-    assert set(usual_contexts(CALLER, Kind(False, False, False))) == fresh
+    assert set(usual_contexts(CALLER, PrefixKind(False, False, False))) == fresh
 
 
 def test_places_are_the_ends_of_sections_and_of_new_text_and_what_the_caller_chose():

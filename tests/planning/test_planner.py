@@ -18,7 +18,7 @@ from keepwarm.planning.decisions import (
 )
 from keepwarm.planning.estimator import Cell
 from keepwarm.planning.pings import Series
-from keepwarm.planning.places import Caller, Kind, Visit, usual_contexts
+from keepwarm.planning.places import Caller, PrefixKind, Visit, usual_contexts
 from keepwarm.planning.planner import Application, Planner, Saved
 from keepwarm.planning.search import Limits
 from tests.support.layouts import (
@@ -182,7 +182,7 @@ def test_a_request_whose_start_is_unseen_visits_the_stored_prefixes_and_reads_no
 
 def test_stored_evidence_passes_to_a_new_name_unless_that_has_its_own():
     new = Caller(1, 8, 16)
-    was, now = (usual_contexts(each, Kind(True, True, True)) for each in (CALLER, new))
+    was, now = (usual_contexts(each, PrefixKind(True, True, True)) for each in (CALLER, new))
     planner = Planner(Saved(rows={was[0]: [Cell(1)], was[1]: [Cell(2)], now[1]: [Cell(3)]}))
     planner.rename(CALLER, new)
     assert planner.save().rows == {now[0]: [Cell(1)], was[1]: [Cell(2)], now[1]: [Cell(3)]}

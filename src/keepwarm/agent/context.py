@@ -8,7 +8,16 @@ from keepwarm.agent.ranking import Ranker
 from keepwarm.agent.state import Draft, State, Told
 from keepwarm.agent.tools import CALL, SEARCH
 from keepwarm.errors import ConversationError
-from keepwarm.formats.turns import GAP, Call, Head, Input, Note, Tool, ToolCall, as_arguments
+from keepwarm.formats.turns import (
+    GAP,
+    ContextNote,
+    Head,
+    Input,
+    Tool,
+    ToolCall,
+    ToolUse,
+    as_arguments,
+)
 from keepwarm.formats.writer import Writer
 
 SEARCH_RESULTS = 5
@@ -95,7 +104,7 @@ class Context:
         attached = [block for call in calls if call.in_text for block in call.attachments]
         return Input([call for call in calls if not call.in_text], written, attached)
 
-    def take(self, call: Call, fallback_id: str, *, cut: bool) -> None:
+    def take(self, call: ToolUse, fallback_id: str, *, cut: bool) -> None:
         """Unwrap a call for the user to run, or else answer it."""
         name, arguments = call.name, call.arguments
         wrapped = name == CALL.name and arguments is not None
@@ -125,7 +134,7 @@ class Context:
             CALL in state.head.tools or self.writer.adds_tools
         )
 
-    def _search(self, call: Call, query: str) -> None:
+    def _search(self, call: ToolUse, query: str) -> None:
         call.found = self._best_tools(query, SEARCH_RESULTS)
         deferred = all(tool in self.state.head.deferred for tool in call.found)
         if not call.found:
@@ -169,14 +178,14 @@ class Context:
                 fresh += [] if memories[index] in known else [memories[index]]
         if fresh:
             told.recalled += fresh
-            turn.notes.append(Note(framing.note("memory", framing.bullets(fresh))))
+            turn.notes.append(ContextNote(framing.note("memory", framing.bullets(fresh))))
 
     def _offer(self, query: str, turn: Input, told: Told) -> None:
         state, standing = self.state, self._tools()
         hidden = {tool.name: tool for tool in self._on_demand()}
         if gone := [name for name in told.tools if name not in standing and name not in hidden]:
             text = "These tools are no longer available: " + ", ".join(gone)
-            turn.notes.append(Note(framing.note("tools", text)))
+            turn.notes.append(ContextNote(framing.note("tools", text)))
             told.tools = {name: tool for name, tool in told.tools.items() if name not in gone}
         native = self.writer.adds_tools and not self.calls_in_text
         wanted = [hidden[name] for name in told.tools if name in hidden]  # perhaps redefined
@@ -196,7 +205,7 @@ class Context:
             turn.tools += added
             if described := [tool for tool in fresh.values() if tool not in added]:
                 text = framing.definitions(described, self._how_to_call())
-                turn.notes.append(Note(framing.note("tools", text), folds))
+                turn.notes.append(ContextNote(framing.note("tools", text), folds))
             told.tools |= fresh
 
     def _best_tools(self, query: str, count: int) -> list[Tool]:
@@ -210,17 +219,19 @@ class Context:
         return sorted((i for i, score in enumerate(scores) if score > 0), key=lambda i: -scores[i])
 
 
-def _changes(old: dict[str, dict[str, str]], new: dict[str, dict[str, str]]) -> Iterator[Note]:
+def _changes(
+    old: dict[str, dict[str, str]], new: dict[str, dict[str, str]]
+) -> Iterator[ContextNote]:
     if fresh := [entry for entry in new["memory"] if entry not in old.get("memory", ())]:
-        yield Note(framing.note("memory", framing.bullets(fresh)), folds=True)
+        yield ContextNote(framing.note("memory", framing.bullets(fresh)), folds=True)
     for kind, lead in _CHANGED.items():
         before, now, folds = old.get(kind, {}), new.get(kind, {}), kind != "state"
         for name in before:
             if name not in now:
-                yield Note(framing.note(kind, _GONE[kind], name), folds)
+                yield ContextNote(framing.note(kind, _GONE[kind], name), folds)
         for name, text in now.items():
             if before.get(name) != text:
-                yield Note(framing.note(kind, lead + text, name), folds)
+                yield ContextNote(framing.note(kind, lead + text, name), folds)
 
 
 def _tokens(text: str, bytes_per_token: float) -> float:

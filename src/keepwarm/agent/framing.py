@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from html import escape
 
 from keepwarm.agent.tools import CALL
-from keepwarm.formats.turns import Call, Tool, as_arguments, sendable
+from keepwarm.formats.turns import Tool, ToolUse, as_arguments, sendable
 
 TAG = "agent-context"
 SUMMARY_REQUEST = (
@@ -45,11 +45,11 @@ def definitions(tools: Iterable[Tool], how: str) -> str:
     return "\n".join([how, *(tool.definition() for tool in tools)])
 
 
-def calls_in(text: str) -> list[Call]:
+def calls_in(text: str) -> list[ToolUse]:
     """The calls that a model without native tools wrote into its reply."""
     calls = []
     for piece in text.split("<tool_call>")[1:]:
         fields = as_arguments(piece.partition("</tool_call>")[0]) or {}
         arguments = as_arguments(fields.get("arguments")) if "name" in fields else None
-        calls.append(Call("", str(fields.get("name", "")), arguments, in_text=True))
+        calls.append(ToolUse("", str(fields.get("name", "")), arguments, in_text=True))
     return calls

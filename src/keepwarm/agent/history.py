@@ -10,7 +10,7 @@ from keepwarm.agent.tools import RESERVED, tool_in
 from keepwarm.errors import ConversationError
 from keepwarm.formats.base import take_markers
 from keepwarm.formats.document import Json
-from keepwarm.formats.turns import Call, Exchange, Head, Input, Tool, plain
+from keepwarm.formats.turns import Exchange, Head, Input, Tool, ToolUse, plain
 from keepwarm.formats.writer import Earlier, Writer, is_deferred
 
 
@@ -91,9 +91,9 @@ def _keep_head(context: Context, head: Head) -> None:
     state.told.tools = {t.name: ours.get(t.definition(), t) for t in told if t.name not in RESERVED}
 
 
-def _unanswered(messages: list[Earlier]) -> list[Call]:
+def _unanswered(messages: list[Earlier]) -> list[ToolUse]:
     """Of the last reply. Where calls have no ids, a result names its tool."""
-    calls: list[Call] = []
+    calls: list[ToolUse] = []
     replying = False
     for each in messages:
         if each.role == "assistant":

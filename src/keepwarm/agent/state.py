@@ -7,7 +7,7 @@ from msgspec import Meta, Struct, field
 
 from keepwarm.errors import ConversationError
 from keepwarm.formats.document import Json
-from keepwarm.formats.turns import Call, Exchange, Head, Input, Tool
+from keepwarm.formats.turns import Exchange, Head, Input, Tool, ToolUse
 from keepwarm.providers.rules import DialectName
 
 FORMAT = "keepwarm-conversation"
@@ -63,7 +63,7 @@ class State(Struct):
     # Waiting for the next request.
     summary: str = ""
     interrupted: bool = False  # a turn is unfinished: paused, or its results were summarised
-    calls: list[Call] = []
+    calls: list[ToolUse] = []
     said: list[Said] = []
     # Standing facts, which outlive a compaction.
     opening: list[str] = []  # system text that came with a given history

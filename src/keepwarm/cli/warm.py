@@ -13,7 +13,7 @@ from keepwarm.errors import KeepwarmError
 if TYPE_CHECKING:
     from keepwarm.engine.call import Call
     from keepwarm.engine.core import Engine
-    from keepwarm.tools.request_files import Entry
+    from keepwarm.tools.request_files import SavedRequest
 
 MOST_REQUESTS = 100  # each is paid for, so a whole log is more likely a slip
 
@@ -56,9 +56,9 @@ def warm(
         raise typer.Exit(1)
 
 
-def _prepare(engine: "Engine", entry: "Entry", provider: str | None) -> "Call":
+def _prepare(engine: "Engine", entry: "SavedRequest", provider: str | None) -> "Call":
     from keepwarm.formats import DIALECTS
-    from keepwarm.formats.replay import with_turn
+    from keepwarm.formats.pings import with_turn
     from keepwarm.tools.direct import address
     from keepwarm.tools.request_files import compact
 

@@ -11,7 +11,7 @@ from keepwarm.clients.attempt import run_now, settled, warmed
 from keepwarm.engine.call import Call
 from keepwarm.errors import KeepwarmError
 from keepwarm.formats import DIALECTS
-from keepwarm.formats.replay import with_turn
+from keepwarm.formats.pings import with_turn
 
 
 def warm(client: Any, /, **request: Any) -> Any:

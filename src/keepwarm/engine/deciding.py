@@ -10,7 +10,16 @@ from keepwarm.cache.layout import Layout, Marker, Marking
 from keepwarm.cache.tree import World
 from keepwarm.engine import edits, retries, rollout, signed, stable_prefix, trims
 from keepwarm.engine.editing import apply, first_turns, laid_out, marking_in, offer
-from keepwarm.engine.edits import AddNote, AskDiagnosis, AskUsage, Cut, Mark, Planned, Route, Unmark
+from keepwarm.engine.edits import (
+    AddNote,
+    AddRoutingKey,
+    AskDiagnosis,
+    AskUsage,
+    Cut,
+    Mark,
+    Planned,
+    Unmark,
+)
 from keepwarm.engine.keepalive.requests import can_ping
 from keepwarm.engine.memory import Memory
 from keepwarm.engine.retries import FirstTry
@@ -201,7 +210,7 @@ def _stand_down(services: Services, least: Planned, reason: StandDown) -> Planne
 def _finish(memory: Memory, planned: Planned) -> Planned:
     """Add the edits that are never stored, as they follow from the request and its other edits."""
     if (key := _routing_key(memory, planned)) is not None:
-        planned = offer(memory, planned, Route(key))
+        planned = offer(memory, planned, AddRoutingKey(key))
     planned = _ask_usage(memory, planned)
     return apply(memory, planned, AddNote(planned.note)) if planned.note else planned
 

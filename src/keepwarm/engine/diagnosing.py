@@ -24,7 +24,7 @@ from keepwarm.formats.reader import is_harmless
 from keepwarm.formats.reply import Reply, Usage
 from keepwarm.misses.causes import Sign, first_row, shown
 from keepwarm.misses.comparing import Comparison, Difference
-from keepwarm.misses.edits import MOST_SPANS
+from keepwarm.misses.diffs import MOST_SPANS
 from keepwarm.misses.fixes import fix_for
 from keepwarm.misses.loss import pricer
 from keepwarm.planning.decisions import recounted
@@ -314,7 +314,7 @@ class _Diagnosis:
         if other is None or self._is_same:
             return None
         before, found = other.fingerprint, self._differences(other)
-        if found and found[0].edit is None and other.stand_in:
+        if found and found[0].diff is None and other.stand_in:
             # An older request of this worker's can still show the text, if it differs there too.
             with_text = self._differences(other.stand_in)
             found = with_text if with_text and with_text[0].path == found[0].path else found
@@ -360,7 +360,7 @@ class _Diagnosis:
         if parsed.stateful and found.path == IMAGES:
             return False
         moved = (each.text for each in self._planned.repairs if each.kind is Flag.LINES_MOVED)
-        return not (found.edit and any(map(found.edit.is_within, moved)))
+        return not (found.diff and any(map(found.diff.is_within, moved)))
 
     def _repeated(self, other: Sent, index: int, *, is_summary: bool) -> int:
         """The tokens that came again, if in a form that differs from block `index` on.

@@ -449,7 +449,7 @@ def _ttl(name: str | None, rules: Rules) -> str | None:
     return None if lifetime == rules.lifetimes[0] else lifetime.name
 
 
-class Route(Edit, frozen=True):
+class AddRoutingKey(Edit, frozen=True):
     """Add a key that steers calls with a common prefix to the machine that holds it."""
 
     key: str
@@ -659,7 +659,7 @@ class Planned(Struct, frozen=True, kw_only=True):
     def key(self) -> str | None:
         """The routing key that keepwarm added."""
         added = (each.edit for each in self.applied if each.kinds)
-        return next((edit.key for edit in added if isinstance(edit, Route)), None)
+        return next((edit.key for edit in added if isinstance(edit, AddRoutingKey)), None)
 
     @property
     def replaced(self) -> Marking | None:

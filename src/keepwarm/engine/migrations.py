@@ -26,7 +26,7 @@ from keepwarm.engine.trust import Rejected
 from keepwarm.formats.base import NotePlace
 from keepwarm.planning.decisions import Accepted, Billed, PerModel
 from keepwarm.planning.estimator import AGES, COUNTS_KEPT, Cell
-from keepwarm.planning.places import KINDS, Caller, Kind, Visit, usual_contexts
+from keepwarm.planning.places import PREFIX_KINDS, Caller, PrefixKind, Visit, usual_contexts
 from keepwarm.planning.planner import Lifetimes, Saved
 
 _Old = dict[str, Any]
@@ -204,15 +204,15 @@ def _rows(
     applications: set[int], odds: dict[int, list[Any]], gaps: dict[int, list[Any]]
 ) -> dict[int, list[Cell]]:
     """A life table from two records: how many prefixes came back, and how soon those did."""
-    counts: defaultdict[tuple[int, Kind], list[tuple[float, float]]] = defaultdict(list)
+    counts: defaultdict[tuple[int, PrefixKind], list[tuple[float, float]]] = defaultdict(list)
     for group, (_, _, returns, waits, *_) in odds.items():
         application = group >> _APPLICATION_SHIFT << _APPLICATION_SHIFT
         if application in applications and (kind := _kind(group)):
             counts[application, kind].append((returns, waits))
     rows: defaultdict[int, list[Cell]] = defaultdict(lambda: [Cell() for _ in AGES])
-    for application, kind in product(applications, KINDS):
+    for application, kind in product(applications, PREFIX_KINDS):
         # Format 1 told kinds apart in other ways, so one with no record takes its neighbours'.
-        alike = (other for other in KINDS if other.in_head == kind.in_head)
+        alike = (other for other in PREFIX_KINDS if other.in_head == kind.in_head)
         found = counts[application, kind] or [n for k in alike for n in counts[application, k]]
         timed = gaps.get(application | (not kind.in_head) << _FAMILY_SHIFT)
         for context in usual_contexts(_caller(application), kind) if found else ():
@@ -241,10 +241,10 @@ def _family(group: int) -> int:
     return group % (1 << _APPLICATION_SHIFT) >> _FAMILY_SHIFT
 
 
-def _kind(group: int) -> Kind | None:
+def _kind(group: int) -> PrefixKind | None:
     family, variant = _family(group), group % (1 << _FAMILY_SHIFT)
     if not variant or family >= _HISTORY:
         return None
     if family >= _KNOWN_HEAD:
-        return Kind(True, family == _KNOWN_HEAD, family == _PREVIOUS_TURN)
-    return Kind(False, family < _FIRST_IN_MESSAGES, variant in _APPENDED)
+        return PrefixKind(True, family == _KNOWN_HEAD, family == _PREVIOUS_TURN)
+    return PrefixKind(False, family < _FIRST_IN_MESSAGES, variant in _APPENDED)

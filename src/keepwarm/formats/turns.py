@@ -45,12 +45,12 @@ class Head(Struct, frozen=True):
     deferred: list[Tool] = []
 
 
-class Note(Struct, frozen=True):
+class ContextNote(Struct, frozen=True):
     text: str
     folds: bool = False  # a new head says the same, so the note can then go
 
 
-class Call(Struct, omit_defaults=True):
+class ToolUse(Struct, omit_defaults=True):
     """A call as the model made it, and its result once there is one."""
 
     id: str  # empty where the dialect gave none
@@ -68,10 +68,10 @@ class Call(Struct, omit_defaults=True):
 class Input(Struct, omit_defaults=True):
     """All that goes to the model between two replies."""
 
-    results: list[Call] = []
+    results: list[ToolUse] = []
     texts: list[str] = []
     attachments: list[Json] = []  # content blocks in the dialect's own shape
-    notes: list[Note] = []
+    notes: list[ContextNote] = []
     tools: list[Tool] = []  # added through the provider's own mechanism
 
 

@@ -9,7 +9,7 @@ from msgspec import Struct
 from keepwarm.formats.document import Json
 from keepwarm.formats.framing import DONE, Frame, Framer, framer_for
 from keepwarm.formats.reply import dig
-from keepwarm.formats.turns import GAP, Call, Exchange, Head, Input, Tool
+from keepwarm.formats.turns import GAP, Exchange, Head, Input, Tool, ToolUse
 from keepwarm.providers.rules import DialectName, Rules
 
 _OUT_OF_TOKENS = ("max_tokens", "length", "max_output_tokens", "MAX_TOKENS")
@@ -103,7 +103,7 @@ def extend(into: Json, piece: Json) -> None:
 class Answer(Struct):
     messages: list[Json]
     text: str
-    calls: list[Call]
+    calls: list[ToolUse]
     thinks: bool
     whole: bool  # neither cut short nor refused
     paused: bool = False  # the provider waits to be asked to carry on
@@ -116,7 +116,7 @@ class Earlier(Struct):
     role: Literal["system", "user", "assistant"]  # a tool's result counts as the user's
     texts: list[str] = []
     only_text: bool = False
-    calls: list[Call] = []
+    calls: list[ToolUse] = []
     answers: list[str] = []  # the calls that it holds results of: by id, or else by name
     thinks: bool = False
 
@@ -236,7 +236,7 @@ def texts_with_notes(turn: Input) -> list[str]:
     return [*(note.text for note in turn.notes), *turn.texts]
 
 
-def results_as_text(turn: Input) -> Iterator[tuple[Call, str]]:
+def results_as_text(turn: Input) -> Iterator[tuple[ToolUse, str]]:
     """Each result as one text. Where no message follows, the last one carries the notes.
 
     Some servers refuse a message in the middle of tool use, and others drop the thinking before it.

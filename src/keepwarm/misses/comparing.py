@@ -12,7 +12,7 @@ from keepwarm.cache.layout import Layout
 from keepwarm.formats import DIALECTS
 from keepwarm.formats.blocks import Block, Section, format_path
 from keepwarm.misses.causes import Sign
-from keepwarm.misses.edits import Edit, differing, edits_in, first_difference
+from keepwarm.misses.diffs import TextDiff, differing, diffs_in, first_difference
 
 Shape = Literal["edited", "moved", "removed", "inserted"]
 
@@ -28,11 +28,11 @@ class Difference(Struct, frozen=True):
     kind: Change | None = None
     offset: int | None = None
     shape: Shape = "edited"  # what became of the block that was there
-    edit: Edit | None = None
+    diff: TextDiff | None = None
 
     @property
     def span(self) -> Span:
-        length = self.edit.length if self.edit and self.offset is not None else None
+        length = self.diff.length if self.diff and self.offset is not None else None
         return Span(self.path, self.offset, length, self.kind)
 
 
@@ -102,25 +102,25 @@ class Comparison:
             yield Difference(sign, path, index, section, Change.REORDERING, None, "moved")
         elif len(was) == count:
             for place, index in zip(was, rest, strict=False):
-                yield from self._edits(section, place, index, each=True)
+                yield from self._diffs(section, place, index, each=True)
         elif is_gone:
             yield Difference(sign, path, index, section, Change.TRIMMING, None, "removed")
         elif is_later:
             yield Difference(sign, path, index, section, Change.OTHER, 0, "inserted")
         else:
-            yield from self._edits(section, was.start, index, each=False)
+            yield from self._diffs(section, was.start, index, each=False)
 
-    def _edits(
+    def _diffs(
         self, section: Section, place: int, index: int, *, each: bool
     ) -> Iterator[Difference]:
-        """Of the old section's block at `place`. Unless `each`, all its edits count as one."""
+        """Of the old section's block at `place`. Unless `each`, all its diffs count as one."""
         sign, path = _SIGNS[section], self._path(section, index)
         if (old := self._old_content(section, place)) is None:
             yield Difference(sign, path, index, section, self._kind_by_hash(section, place, index))
             return
         new = self._now.content(index)
-        for edit in edits_in(old, new) if each else [first_difference(old, new)]:
-            yield Difference(sign, path, index, section, edit.kind, edit.offset, edit=edit)
+        for diff in diffs_in(old, new) if each else [first_difference(old, new)]:
+            yield Difference(sign, path, index, section, diff.kind, diff.offset, diff=diff)
 
     def new_tokens(self, last: int) -> int:
         """Those up to block `last` that the conversation's earlier request did not have."""

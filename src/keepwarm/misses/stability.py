@@ -10,7 +10,7 @@ from keepwarm.bounded import Bounded
 from keepwarm.cache.conversations import closest
 from keepwarm.cache.fingerprints import ALIKE
 from keepwarm.misses.comparing import Difference
-from keepwarm.misses.edits import Edit
+from keepwarm.misses.diffs import TextDiff
 from keepwarm.misses.fixes import fix_for_change, without_stabilize
 from keepwarm.misses.stamps import Stamp, stamps_in
 from keepwarm.misses.tenants import Openings
@@ -78,7 +78,7 @@ class _Judged(Struct, frozen=True):
 
 class _Break(Struct, frozen=True):
     finding: Finding
-    edits: list[Edit]
+    diffs: list[TextDiff]
     opening: int = 0
     family: set[int] | None = None  # openings much like it, where it may yet prove a tenant's
 
@@ -124,9 +124,9 @@ class Stability:
             each
             for each in self._found
             if each.finding.cause not in self._allow
-            and not (each.family and self._use.is_a_tenants(each.opening, each.edits, each.family))
+            and not (each.family and self._use.is_a_tenants(each.opening, each.diffs, each.family))
         ]
-        sentences = [edit.sentence() for each in changes for edit in each.edits]
+        sentences = [diff.sentence() for each in changes for diff in each.diffs]
         edited = {lead + rest for lead, old, new in sentences for rest in (old, new)}
         return [each.finding for each in changes] + [
             finding
@@ -200,7 +200,7 @@ class Stability:
             self._families[request.opening] = family
             if found[0].kind is Change.OTHER:
                 finding = replace(finding, fix=f"{finding.fix} {_OR_A_TENANT}")
-        self._found.append(_Break(finding, variant.edits, request.opening, family))
+        self._found.append(_Break(finding, variant.diffs, request.opening, family))
 
 
 def _is_own_block(text: Text, index: int) -> bool:
@@ -223,13 +223,13 @@ def _break(found: list[Difference], request: _Judged, earlier: _Judged) -> _Brea
         fix=_fix(first.sign.cause, first.kind),
         spans=list(map(_place, changes)),
     )
-    return _Break(finding, [each.edit or Edit(each.kind or Change.OTHER) for each in changes])
+    return _Break(finding, [each.diff or TextDiff(each.kind or Change.OTHER) for each in changes])
 
 
 def _place(found: Difference) -> Place:
     was = now = None
-    if found.edit is not None and found.offset is not None:
-        lead, old, new = found.edit.around(_BEFORE, _AFTER)
+    if found.diff is not None and found.offset is not None:
+        lead, old, new = found.diff.around(_BEFORE, _AFTER)
         was, now = lead + old, lead + new
     kind = found.kind or Change.OTHER
     return Place(path=found.path, offset=found.offset, kind=kind, was=was, now=now)

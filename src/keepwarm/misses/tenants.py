@@ -4,7 +4,7 @@ import re
 from collections import Counter
 
 from keepwarm.accounting.miss import Change
-from keepwarm.misses.edits import Edit
+from keepwarm.misses.diffs import TextDiff
 from keepwarm.misses.stamps import TIME_OF_DAY
 
 _FEW = 3  # more openings than this, with one conversation each, are made afresh for each
@@ -36,34 +36,34 @@ class Openings:
             self._conversations[opening] += 1
             self._last = opening
 
-    def is_a_tenants(self, opening: int, edits: list[Edit], family: set[int]) -> bool:
-        """`family` has the openings that are mostly like it, and `edits` what sets it apart."""
-        if any(edit.kind is Change.REORDERING or _is_clock(edit) for edit in edits):
+    def is_a_tenants(self, opening: int, diffs: list[TextDiff], family: set[int]) -> bool:
+        """`family` has the openings that are mostly like it, and `diffs` what sets it apart."""
+        if any(diff.kind is Change.REORDERING or _is_clock(diff) for diff in diffs):
             return False
-        if self._requests[opening] < 2 and not any(map(_names_tenant, edits)):
+        if self._requests[opening] < 2 and not any(map(_names_tenant, diffs)):
             return False
         if family <= self._came_back:  # what drifts does not come back
             return True
-        if all(map(_is_per_conversation, edits)):
+        if all(map(_is_per_conversation, diffs)):
             return False
         return sum(self._conversations[each] < 2 for each in family) <= _FEW
 
 
-def _is_per_conversation(edit: Edit) -> bool:
-    is_value = edit.kind in _VALUES or _NAMES_USER.search(_as_it_is(edit))
-    return bool(is_value) and not _names_tenant(edit)
+def _is_per_conversation(diff: TextDiff) -> bool:
+    is_value = diff.kind in _VALUES or _NAMES_USER.search(_as_it_is(diff))
+    return bool(is_value) and not _names_tenant(diff)
 
 
-def _is_clock(edit: Edit) -> bool:
-    return edit.kind is Change.CLOCK and bool(TIME_OF_DAY.search(_as_it_is(edit)))
+def _is_clock(diff: TextDiff) -> bool:
+    return diff.kind is Change.CLOCK and bool(TIME_OF_DAY.search(_as_it_is(diff)))
 
 
-def _names_tenant(edit: Edit) -> bool:
+def _names_tenant(diff: TextDiff) -> bool:
     """The changed word follows one such as "tenant"."""
-    lead, _, new = edit.sentence()
+    lead, _, new = diff.sentence()
     return bool(_NAMES_TENANT.search(" ".join((lead + new[:1]).split()[-3:])))
 
 
-def _as_it_is(edit: Edit) -> str:
-    lead, _, new = edit.sentence()
+def _as_it_is(diff: TextDiff) -> str:
+    lead, _, new = diff.sentence()
     return lead + new

@@ -16,7 +16,7 @@ from keepwarm.formats.blocks import Kind, Section, format_path
 from keepwarm.formats.document import Document
 from keepwarm.formats.reader import Keyed, Reader
 from keepwarm.misses.comparing import Comparison, Difference, Shape
-from keepwarm.misses.edits import MOST_SPANS, Edit, first_difference
+from keepwarm.misses.diffs import MOST_SPANS, TextDiff, first_difference
 from keepwarm.providers.rules import DialectName, Rules
 
 _LEAD, _SHOWN = 60, 160  # characters
@@ -109,7 +109,7 @@ def excerpt_of(old: Text, new: Text, spans: Sequence[Span] | None = None) -> Exc
 
 
 def _excerpt(found: Difference) -> Excerpt:
-    lead, was, now = found.edit.around(_LEAD, _SHOWN) if found.edit else ("", "", "")
+    lead, was, now = found.diff.around(_LEAD, _SHOWN) if found.diff else ("", "", "")
     return Excerpt(
         path=found.path,
         offset=found.offset,
@@ -131,13 +131,13 @@ def _first_excerpt(old: Text, new: Text, found: Difference, has_others: bool) ->
         shape = "moved"
     elif shape == "moved":
         shape = "removed"
-    edit = first_difference(old.sent.content(at), new.sent.content(at))
-    kind = found.edit.kind if found.edit and has_others else edit.kind
-    offset, kind = (edit.offset, kind) if shape == "edited" else (None, Change.OTHER)
+    diff = first_difference(old.sent.content(at), new.sent.content(at))
+    kind = found.diff.kind if found.diff and has_others else diff.kind
+    offset, kind = (diff.offset, kind) if shape == "edited" else (None, Change.OTHER)
     if offset is None:  # no one string differs, so the whole blocks are shown
         same = shared_length(before, after) if shape == "edited" else 0
-        edit = Edit(kind, after, same, len(after), before[same:])
-    lead, was, now = edit.around(_LEAD, _SHOWN)
+        diff = TextDiff(kind, after, same, len(after), before[same:])
+    lead, was, now = diff.around(_LEAD, _SHOWN)
     return Excerpt(
         path=new.path(at),
         offset=offset,

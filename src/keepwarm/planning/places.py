@@ -92,11 +92,13 @@ def survey(
 
     def if_new(index: int) -> Contexts:
         after = 0 if extends else min(index - shared, FIRST_NEW + 1)
-        return contexts_of(caller, Kind(False, index <= head, extends), (position(index), after))
+        return contexts_of(
+            caller, PrefixKind(False, index <= head, extends), (position(index), after)
+        )
 
     def if_known(index: int, visits: int, was_end: bool, inside: int = -1) -> Contexts:
         often = min(visits, OWN_RECORD + 1) if visits < OFTEN else OFTEN
-        named = contexts_of(caller, Kind(True, index <= head, was_end), (often, inside))
+        named = contexts_of(caller, PrefixKind(True, index <= head, was_end), (often, inside))
         return (*named, layout.ids[index]) if visits >= OWN_RECORD else named
 
     contexts, later = {}, {}
@@ -122,7 +124,7 @@ def survey(
     return visits, later
 
 
-class Kind(NamedTuple):
+class PrefixKind(NamedTuple):
     """All that the broadest context knows of a prefix."""
 
     is_known: bool
@@ -130,16 +132,16 @@ class Kind(NamedTuple):
     at_end: bool  # an earlier request ended with it or, if it is new, where the new text begins
 
 
-KINDS = list(starmap(Kind, product((False, True), repeat=3)))
+PREFIX_KINDS = list(starmap(PrefixKind, product((False, True), repeat=3)))
 
 
-def contexts_of(caller: Caller, kind: Kind, detail: tuple[int, int]) -> Contexts:
+def contexts_of(caller: Caller, kind: PrefixKind, detail: tuple[int, int]) -> Contexts:
     """Applications with the same tools share all but the last."""
-    broad, narrow = _name(kind), _name((kind, detail))
+    broad, narrow = _name(*kind), _name(*kind, *detail)
     return caller.tools ^ broad, caller.tools ^ narrow, caller.opening ^ narrow
 
 
-def usual_contexts(caller: Caller, kind: Kind) -> Contexts:
+def usual_contexts(caller: Caller, kind: PrefixKind) -> Contexts:
     """For evidence that a release stored, which says no more of a prefix than its kind."""
     often, after = (*range(1, OWN_RECORD + 2), OFTEN), range(FIRST_NEW + 2)
     details = product(often, [-1]) if kind.is_known else product([0], after)
@@ -149,5 +151,6 @@ def usual_contexts(caller: Caller, kind: Kind) -> Contexts:
 
 
 @lru_cache(maxsize=1024)
-def _name(features: tuple[object, ...]) -> int:
-    return xxh3_64_intdigest(repr(features).encode()) >> 1
+def _name(*features: int) -> int:
+    """Learned state holds these names, so they must not depend on a name in the code."""
+    return xxh3_64_intdigest(repr([*map(int, features)]).encode()) >> 1

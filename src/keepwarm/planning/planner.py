@@ -31,7 +31,7 @@ from keepwarm.planning.decisions import (
 )
 from keepwarm.planning.estimator import EARLY, Cell, Contexts, LifeTable
 from keepwarm.planning.pings import Schedule, Series
-from keepwarm.planning.places import KINDS, Caller, Visit, survey, usual_contexts
+from keepwarm.planning.places import PREFIX_KINDS, Caller, Visit, survey, usual_contexts
 from keepwarm.planning.search import Prospect
 
 SCORES_KEPT = 0.99  # at each call, so that "lately" is about the last hundred
@@ -107,7 +107,7 @@ class Planner:
     def rename(self, old: Caller, new: Caller) -> None:
         """Give one caller's stored evidence to another."""
         rows = self._table.rows
-        for kind in KINDS:
+        for kind in PREFIX_KINDS:
             for was, now in zip(usual_contexts(old, kind), usual_contexts(new, kind), strict=True):
                 if was in rows and now not in rows:
                     rows.put(now, rows.pop(was))

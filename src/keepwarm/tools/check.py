@@ -19,7 +19,7 @@ from keepwarm.settings import Settings
 from keepwarm.simulator.requests import home_url, with_limit, with_model
 from keepwarm.tools.replay.play import Refused, Tick, changed, out_of_shadow, play
 from keepwarm.tools.replay.traffic import TextRequest, Timetable, Traffic
-from keepwarm.tools.request_files import NO_MODEL, Entry, compact
+from keepwarm.tools.request_files import NO_MODEL, SavedRequest, compact
 
 SHOWN = 20  # places, and spans of each; JSON has them all
 
@@ -77,7 +77,7 @@ class _Request(Struct, frozen=True):
 
 
 def check(
-    entries: Iterable[tuple[str, Entry]],
+    entries: Iterable[tuple[str, SavedRequest]],
     settings: Settings,
     *,
     min_hit_rate: float | None = None,
@@ -127,7 +127,7 @@ def check(
 
 
 def _model_calls(
-    entries: Iterable[tuple[str, Entry]], model: str | None, catalog: Catalog
+    entries: Iterable[tuple[str, SavedRequest]], model: str | None, catalog: Catalog
 ) -> list[_Request]:
     requests, left_out = [], Counter[str]()
     for where, entry in entries:
@@ -143,7 +143,7 @@ def _model_calls(
     return requests
 
 
-def _addressed(where: str, entry: Entry, model: str | None, catalog: Catalog) -> _Request:
+def _addressed(where: str, entry: SavedRequest, model: str | None, catalog: Catalog) -> _Request:
     """A test's own server stands for the model's maker. Nothing is sent to any URL."""
     dialect, model, url, request = entry.dialect, entry.model or model, entry.url, entry.request
     assert dialect is not None

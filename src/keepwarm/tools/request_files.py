@@ -45,7 +45,7 @@ class BadFile(KeepwarmError):
         self.line, self.problem = line, problem
 
 
-class Entry(Struct, frozen=True, kw_only=True):
+class SavedRequest(Struct, frozen=True, kw_only=True):
     line: int  # where it begins, from 1
     request: Json
     dialect: DialectName | None  # None for a URL that is no model call
@@ -74,7 +74,7 @@ def compact(request: Json) -> bytes:
     return text.encode(errors="backslashreplace")  # half a surrogate pair stays an escape
 
 
-def read_requests(path: Path) -> Iterator[Entry]:
+def read_requests(path: Path) -> Iterator[SavedRequest]:
     """Each request in the file's order, one in memory at a time. Raises `BadFile`."""
     for line, row in read_objects(path):
         yield entry_from(path, line, row)
@@ -164,7 +164,7 @@ class _Scanner:
         return bool(more)
 
 
-def entry_from(path: Path, line: int, row: Json) -> Entry:
+def entry_from(path: Path, line: int, row: Json) -> SavedRequest:
     """A bare body, or a row that holds one beside its time, session, URL and usage."""
     try:
         entry = _entry(line, row)
@@ -176,12 +176,12 @@ def entry_from(path: Path, line: int, row: Json) -> Entry:
     return entry
 
 
-def _entry(line: int, row: Json) -> Entry:
+def _entry(line: int, row: Json) -> SavedRequest:
     if row.keys() & TURNS_FIELDS:
-        return Entry(line=line, request=row, dialect=infer_dialect(row))
+        return SavedRequest(line=line, request=row, dialect=infer_dialect(row))
     request = next((row[key] for key in _BODY_KEYS if isinstance(row.get(key), dict)), None)
     if request is None and row.keys() & OPENING_FIELDS:  # a prefix alone, as `warm` takes it
-        return Entry(line=line, request=row, dialect=infer_dialect(row))
+        return SavedRequest(line=line, request=row, dialect=infer_dialect(row))
     if request is None:
         fields = ", ".join(f'"{field}"' for field in sorted(TURNS_FIELDS))
         raise ValueError(f'is not a request: it has no {fields} or "request"')
@@ -194,7 +194,7 @@ def _entry(line: int, row: Json) -> Entry:
         served = dialect_for(urlsplit(url).path.rstrip("/"))
         dialect = served.name if served else None
     usage = row.get("usage") or row.get("expected")
-    return Entry(
+    return SavedRequest(
         line=line,
         request=request,
         dialect=dialect if url else dialect or infer_dialect(request),

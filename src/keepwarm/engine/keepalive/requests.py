@@ -10,7 +10,7 @@ from keepwarm.cache.tree import World
 from keepwarm.engine.edits import CACHE_KEY, AskUsage, Mark, Planned
 from keepwarm.engine.values import Parsed
 from keepwarm.errors import KeepwarmError
-from keepwarm.formats import replay
+from keepwarm.formats import pings
 from keepwarm.formats.base import FEW_TOKENS
 from keepwarm.formats.document import Document
 from keepwarm.formats.reply import Usage
@@ -24,13 +24,13 @@ _STUB_TOKENS = 16
 
 def can_ping(parsed: Parsed, document: Document) -> bool:
     dialect = parsed.dialect
-    if parsed.subscription or parsed.relayed or replay.is_one_off(dialect, document):
+    if parsed.subscription or parsed.relayed or pings.is_one_off(dialect, document):
         return False
-    cheap = replay.cheapest(dialect, document, parsed.endpoint.profile, parsed.rules)
+    cheap = pings.cheapest(dialect, document, parsed.endpoint.profile, parsed.rules)
     # The planner prices a read. A ping that may think at length could cost many times that.
     if cheap is None or cheap.output > FEW_TOKENS:
         return False
-    return not replay.runs_server_tools(dialect, document)
+    return not pings.runs_server_tools(dialect, document)
 
 
 def ping_for(
@@ -47,7 +47,7 @@ def ping_for(
     marked = mark.write(planned, layout.request.document)
     if planned.key and CACHE_KEY in planned.kinds:
         marked = parsed.dialect.set_key(marked, planned.key)
-    short = replay.stubbed(parsed.dialect, layout.request, marked, index, parsed.rules)
+    short = pings.stubbed(parsed.dialect, layout.request, marked, index, parsed.rules)
     tokens, rates = layout.tokens(index), parsed.rules.tokens
     after = _STUB_TOKENS + rates.framing + (rates.tool_overhead if layout.tools else 0)
     usage = Usage(cache_read=tokens, uncached=layout.total - tokens if short is marked else after)
@@ -81,14 +81,14 @@ def warming_for(planned: Planned | None, headers: dict[str, str]) -> Planned:
     warming = _cheapest(planned, headers, planned.json)
     if warming is None or parsed.stateful:
         raise KeepwarmError("Only a request that holds its whole prompt can be warmed.")
-    if warming.parsed.output_limit and replay.runs_server_tools(parsed.dialect, planned.json):
+    if warming.parsed.output_limit and pings.runs_server_tools(parsed.dialect, planned.json):
         raise KeepwarmError("This request was not sent, as warming it could run a server tool.")
     return warming
 
 
 def _cheapest(planned: Planned, headers: dict[str, str], document: Document) -> Planned | None:
     parsed = planned.parsed
-    cheap = replay.cheapest(parsed.dialect, document, parsed.endpoint.profile, parsed.rules)
+    cheap = pings.cheapest(parsed.dialect, document, parsed.endpoint.profile, parsed.rules)
     if cheap is None:
         return None
     kept = {

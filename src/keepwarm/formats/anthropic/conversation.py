@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from keepwarm.formats.document import Json
-from keepwarm.formats.turns import NO_REPLY, Call, Head, Input, Tool, as_arguments, plain
+from keepwarm.formats.turns import NO_REPLY, Head, Input, Tool, ToolUse, as_arguments, plain
 from keepwarm.formats.writer import (
     Answer,
     Assembly,
@@ -130,7 +130,7 @@ class AnthropicWriter(Writer):
         thinking = [b for b in blocks if b["type"] in ("thinking", "redacted_thinking")]
         text = "".join(block["text"] for block in blocks if block["type"] == "text")
         calls = [
-            Call(block["id"], block["name"], as_arguments(block["input"]))
+            ToolUse(block["id"], block["name"], as_arguments(block["input"]))
             for block in blocks
             if block["type"] == "tool_use"
         ]
@@ -145,7 +145,7 @@ def _texts(texts: list[str]) -> list[Json]:
     return [{"type": "text", "text": text} for text in texts]
 
 
-def _result(call: Call) -> Json:
+def _result(call: ToolUse) -> Json:
     content: object = call.result
     if call.attachments:
         content = [*_texts([str(call.result)]), *call.attachments]

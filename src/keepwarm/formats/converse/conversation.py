@@ -7,7 +7,16 @@ from typing import Any
 
 from keepwarm.formats.document import Json
 from keepwarm.formats.reply import dig
-from keepwarm.formats.turns import NO_REPLY, Call, Exchange, Head, Input, Tool, as_arguments, plain
+from keepwarm.formats.turns import (
+    NO_REPLY,
+    Exchange,
+    Head,
+    Input,
+    Tool,
+    ToolUse,
+    as_arguments,
+    plain,
+)
 from keepwarm.formats.writer import (
     Answer,
     Assembly,
@@ -127,7 +136,7 @@ class ConverseWriter(Writer):
         thinking = [block for block in blocks if "reasoningContent" in block]
         text = "".join(block.get("text", "") for block in blocks)
         calls = [
-            Call(use["toolUseId"], use["name"], as_arguments(use["input"]))
+            ToolUse(use["toolUseId"], use["name"], as_arguments(use["input"]))
             for block in blocks
             if (use := block.get("toolUse")) and use.get("type") != "server_tool_use"
         ]

@@ -7,7 +7,7 @@ from typing import Any
 from keepwarm.errors import ConversationError
 from keepwarm.formats.document import Json
 from keepwarm.formats.reply import dig
-from keepwarm.formats.turns import NO_REPLY, Call, Head, Input, Tool, as_arguments, plain
+from keepwarm.formats.turns import NO_REPLY, Head, Input, Tool, ToolUse, as_arguments, plain
 from keepwarm.formats.writer import (
     Answer,
     Assembly,
@@ -133,7 +133,9 @@ class GeminiWriter(Writer):
         for part in parts:
             if "functionCall" in part:
                 call = part["functionCall"] = _camel(part["functionCall"])
-                calls.append(Call(call.get("id", ""), call["name"], as_arguments(call.get("args"))))
+                calls.append(
+                    ToolUse(call.get("id", ""), call["name"], as_arguments(call.get("args")))
+                )
         text = "".join(part.get("text", "") for part in parts if not part.get("thought"))
         thinks = any("thoughtSignature" in part for part in parts)
         message = {"role": "model", "parts": parts or [{"text": NO_REPLY}]}

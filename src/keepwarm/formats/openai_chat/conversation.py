@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from keepwarm.formats.document import Json
-from keepwarm.formats.turns import GAP, NO_REPLY, Call, Head, Input, Tool, as_arguments, plain
+from keepwarm.formats.turns import GAP, NO_REPLY, Head, Input, Tool, ToolUse, as_arguments, plain
 from keepwarm.formats.writer import (
     Answer,
     Assembly,
@@ -125,7 +125,7 @@ class ChatWriter(Writer):
         message |= thinking | present({"tool_calls": made})
         message |= present({"extra_content": given.get("extra_content")})
         calls = [
-            Call(c["id"], c["function"]["name"], as_arguments(c["function"].get("arguments")))
+            ToolUse(c["id"], c["function"]["name"], as_arguments(c["function"].get("arguments")))
             for c in made
         ]
         if not isinstance(content, str):

@@ -6,7 +6,7 @@ from typing import Any
 from keepwarm.errors import ConversationError
 from keepwarm.formats.document import Json
 from keepwarm.formats.reply import dig
-from keepwarm.formats.turns import Call, Head, Input, Tool, as_arguments, plain
+from keepwarm.formats.turns import Head, Input, Tool, ToolUse, as_arguments, plain
 from keepwarm.formats.writer import (
     Answer,
     Assembly,
@@ -124,7 +124,7 @@ class ResponsesWriter(Writer):
         refused = any("refusal" in part for part in parts)
         whole = not refused and reply.get("status") in (None, "completed")
         calls = [
-            Call(item["call_id"], item["name"], as_arguments(item.get("arguments")))
+            ToolUse(item["call_id"], item["name"], as_arguments(item.get("arguments")))
             for item in items
             if item["type"] == "function_call"
         ]

@@ -27,7 +27,7 @@ from keepwarm.tools.replay.play import changed, play
 from keepwarm.tools.replay.policies import PEERS, Cache
 from keepwarm.tools.replay.sources import Stage, Trials, from_requests
 from keepwarm.tools.replay.traffic import Traffic
-from keepwarm.tools.request_files import BadFile, Entry, read_requests
+from keepwarm.tools.request_files import BadFile, SavedRequest, read_requests
 
 _PEER = "LiteLLM"  # it marks the system prompt and the last message
 
@@ -71,7 +71,9 @@ def explain_files(
     return result
 
 
-def _one_request(path: Path, entry: Entry, model: str | None, settings: Settings) -> Explanation:
+def _one_request(
+    path: Path, entry: SavedRequest, model: str | None, settings: Settings
+) -> Explanation:
     if entry.dialect is None:
         raise BadFile(path, entry.line, "is no model call")
     name = model or entry.model

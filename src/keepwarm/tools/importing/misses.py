@@ -17,7 +17,7 @@ _EARLY = {Sign.LOGIN, Sign.TIER, Sign.EFFORT, Sign.THINKING, Sign.VERSION}
 _EARLY |= {Sign.RESUME, Sign.TOOLS, Sign.IMAGE}
 
 
-class Entry(Struct, frozen=True):
+class CachedPrefix(Struct, frozen=True):
     tokens: int
     seconds: int  # its lifetime
     used_at: float
@@ -27,7 +27,7 @@ class Left(Struct, frozen=True):
     """What a call leaves for the next one to read."""
 
     call: Logged
-    entries: tuple[Entry, ...]  # the deepest of each lifetime, shortest prefix first
+    entries: tuple[CachedPrefix, ...]  # the deepest of each lifetime, shortest prefix first
     opening: int  # the conversation's shortest prompt: no less than its tools and system text
     before_reasoning: int | None  # the tokens that stay once this turn's reasoning is dropped
 
@@ -50,10 +50,10 @@ def left_by(call: Logged, before: Left | None, rules: Rules, *, caches: bool) ->
     seconds = max(lasts + [each.seconds for each in written], default=usual)
     unreported = caches and not written and rules.control is not Control.MARKERS
     end = usage.total_input if unreported else usage.cache_read
-    entries = [*(entry for entry in earlier if entry.tokens < end), Entry(end, seconds, at)]
+    entries = [*(entry for entry in earlier if entry.tokens < end), CachedPrefix(end, seconds, at)]
     for lifetime in written:
         end += usage.cache_write_by_ttl[lifetime.name]
-        entries.append(Entry(end, lifetime.seconds, at))
+        entries.append(CachedPrefix(end, lifetime.seconds, at))
     size = call.first_turn.total_input
     deepest = {entry.seconds: entry for entry in entries}
     same_turn = call.signs.isdisjoint((Sign.REASONING, Sign.COMPACTION, Sign.REWIND))
@@ -132,7 +132,7 @@ class Shortfall:
         last = self._before.call.last_turn
         return bool(last and last.cache_read + last.cache_write)
 
-    def _lapsed(self) -> Entry | None:
+    def _lapsed(self) -> CachedPrefix | None:
         """The entry that expired, unless more was lost of one behind it that had not."""
         stated = self._before.call.usage.cache_write or identify(self._call.model).family in _TIMED
         if not stated and self._gap <= _COLD:

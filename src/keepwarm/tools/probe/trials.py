@@ -29,7 +29,7 @@ Effect = Literal["work", "accepted", "no effect", "rejected", "not needed", "not
 Reported = Literal["with cache counts", "without cache counts", "none", "rejected"]
 
 
-class Form(Struct, frozen=True, kw_only=True):
+class Variant(Struct, frozen=True, kw_only=True):
     marked: bool = False
     key: str | None = None
     streamed: bool = False
@@ -72,18 +72,18 @@ class Probe:
         self._engine = Engine(target.settings)
         self._size = round(tokens * target.rules.tokens.prose)
         self._found = Findings()
-        self._system, self._form, self._refusal = "", Form(), ""
+        self._system, self._variant, self._refusal = "", Variant(), ""
 
     def run(self) -> Findings:
         found, dialect = self._found, self._target.dialect
-        plain = self._try(Form(), patient=self._target.rules.control is not Control.MARKERS)
+        plain = self._try(Variant(), patient=self._target.rules.control is not Control.MARKERS)
         if plain == "rejected":
             raise KeepwarmError(self._refusal)
         found.automatic = plain == "work"
         if dialect.probes_markers:
-            found.markers = "not needed" if found.caches else self._try(Form(marked=True))
+            found.markers = "not needed" if found.caches else self._try(Variant(marked=True))
         if dialect.key_field:
-            keyed = replace(self._form, key=f"kw-probe-{urandom(6).hex()}")
+            keyed = replace(self._variant, key=f"kw-probe-{urandom(6).hex()}")
             if found.caches:
                 found.keys = "accepted" if self._call(self._system, 4, keyed) else "rejected"
             else:
@@ -91,17 +91,17 @@ class Probe:
         self._stream()
         return found
 
-    def _try(self, form: Form, patient: bool = True) -> Effect:
+    def _try(self, variant: Variant, patient: bool = True) -> Effect:
         """Send a prefix that nobody has sent before, and then send it again."""
         found, name = self._found, urandom(8).hex()
         system = f"{name} {prose(self._size, name)}"
         self._system = self._system or system
-        if (first := self._call(system, 1, form)) is None:
+        if (first := self._call(system, 1, variant)) is None:
             return "rejected"
         for turns in (2, 3) if patient else (2,):
             if turns == 3:
                 time.sleep(PAUSE)
-            if (record := self._call(system, turns, form)) is None:
+            if (record := self._call(system, turns, variant)) is None:
                 return "rejected"
             if found.usage != "with cache counts":
                 found.usage = _reported(record)
@@ -112,7 +112,7 @@ class Probe:
             already = first.usage.cache_read if first.usage else 0
             if usage.cache_read - already > (usage.total_input - already) / 4:
                 found.caches, found.read_tokens = True, usage.cache_read
-                self._system, self._form = system, form
+                self._system, self._variant = system, variant
                 return "work"
         if found.usage != "with cache counts":
             return "accepted"
@@ -120,18 +120,18 @@ class Probe:
         return "no effect"
 
     def _stream(self) -> None:
-        found, form = self._found, replace(self._form, streamed=True)
+        found, variant = self._found, replace(self._variant, streamed=True)
         record = None
         if self._target.dialect.usage_option:
-            record = self._call(self._system, 5, replace(form, asks_usage=True))
+            record = self._call(self._system, 5, replace(variant, asks_usage=True))
             found.stream_options = "accepted" if record else "rejected"
-        record = record or self._call(self._system, 5, form)
+        record = record or self._call(self._system, 5, variant)
         found.stream_usage = _reported(record) if record else "rejected"
 
-    def _call(self, system: str, turns: int, form: Form) -> Record | None:
+    def _call(self, system: str, turns: int, variant: Variant) -> Record | None:
         """None if the request was rejected. Any other failure ends the probe."""
         self._tell(len(self.records) + 1)
-        url, body = request_for(self._target, system, turns, form)
+        url, body = request_for(self._target, system, turns, variant)
         call = self._engine.prepare(url, self._target.headers, body)
         answer = send(call).decode(errors="replace")
         self.records.append(record := call.finish())
@@ -145,19 +145,19 @@ class Probe:
         return None
 
 
-def request_for(target: Target, system: str, turns: int, form: Form) -> tuple[str, bytes]:
+def request_for(target: Target, system: str, turns: int, variant: Variant) -> tuple[str, bytes]:
     """Each turn extends the last, so a gateway that stores whole replies cannot answer it."""
     dialect, model, url = target.dialect, target.model, target.url
     said = [("user", "Say OK."), *[("assistant", "OK."), ("user", "Again.")] * (turns - 1)]
-    body = dialect.probe(system, [dialect.message(*turn) for turn in said], form.marked)
+    body = dialect.probe(system, [dialect.message(*turn) for turn in said], variant.marked)
     if body is None:
         raise KeepwarmError(f"keepwarm cannot probe in the {dialect.name} dialect.")
     body = dialect.with_limit(dialect.with_model(body, model), model, OUTPUT_TOKENS)
-    if form.key and dialect.key_field:
-        body[dialect.key_field] = form.key
-    if form.streamed:
+    if variant.key and dialect.key_field:
+        body[dialect.key_field] = variant.key
+    if variant.streamed:
         url, body = dialect.streamed(url, body)
-    return url, compact(body | dialect.usage_option if form.asks_usage else body)
+    return url, compact(body | dialect.usage_option if variant.asks_usage else body)
 
 
 def _reported(record: Record) -> Reported:

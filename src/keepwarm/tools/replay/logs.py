@@ -18,7 +18,7 @@ from keepwarm.simulator.translate import from_chat
 from keepwarm.tools.replay.outlines import Call
 from keepwarm.tools.replay.play import HEADERS
 from keepwarm.tools.replay.traffic import TextRequest, Timetable
-from keepwarm.tools.request_files import NO_MODEL, BadFile, Entry, compact
+from keepwarm.tools.request_files import NO_MODEL, BadFile, SavedRequest, compact
 
 
 class LoggedRequest(Struct, frozen=True):
@@ -52,7 +52,7 @@ class RequestLog:
         self._left_out: Counter[str] = Counter()
         self._first_refusal: BadFile | None = None
 
-    def add(self, path: Path, entry: Entry) -> None:
+    def add(self, path: Path, entry: SavedRequest) -> None:
         self.seen += 1
         if entry.dialect is None:
             self._left_out["are no model calls"] += 1
@@ -106,7 +106,9 @@ def _later(call: LoggedRequest, seconds: float) -> LoggedRequest:
     return replace(call, request=replace(call.request, at=call.request.at + seconds))
 
 
-def _addressed(path: Path, entry: Entry, dialect: DialectName, model: str) -> tuple[str, bytes]:
+def _addressed(
+    path: Path, entry: SavedRequest, dialect: DialectName, model: str
+) -> tuple[str, bytes]:
     """The URL and body of this request, had it gone to this model."""
     if model == entry.model and entry.url and "://" in entry.url:
         return entry.url, entry.body

@@ -20,7 +20,7 @@ _SENTENCE_END = re.compile(r"[.!?;|] |\n")
 _WORD = re.compile(r"\S+\s*|\s+")
 
 
-class Edit(Struct, frozen=True):
+class TextDiff(Struct, frozen=True):
     """It holds the user's text, so it stays in memory."""
 
     kind: Change
@@ -49,7 +49,7 @@ class Edit(Struct, frozen=True):
         return lead, self.old + rest, self.text[at:stop] + rest
 
 
-def edits_in(old: Any, new: Any) -> Iterator[Edit]:
+def diffs_in(old: Any, new: Any) -> Iterator[TextDiff]:
     """Of two strings, or of the strings inside two decoded blocks."""
     before, after = list(_strings_in(old)), list(_strings_in(new))
     if len(before) != len(after) or before == after or _is_reordered(old, new):
@@ -59,13 +59,13 @@ def edits_in(old: Any, new: Any) -> Iterator[Edit]:
         yield from _in_text(one, other) if one != other else ()
 
 
-def first_difference(old: Any, new: Any) -> Edit:
-    """All that changed in the first string that differs, as one edit."""
+def first_difference(old: Any, new: Any) -> TextDiff:
+    """All that changed in the first string that differs, as one diff."""
     if _is_reordered(old, new):
-        return Edit(Change.REORDERING)
+        return TextDiff(Change.REORDERING)
     pairs = zip(_strings_in(old), _strings_in(new), strict=False)
-    edits = (_edit(one, other, 0, len(other)) for one, other in pairs if one != other)
-    return next(edits, Edit(Change.OTHER))
+    diffs = (_diff(one, other, 0, len(other)) for one, other in pairs if one != other)
+    return next(diffs, TextDiff(Change.OTHER))
 
 
 def _is_reordered(old: Any, new: Any) -> bool:
@@ -104,11 +104,11 @@ def differing(old: Sequence[Hashable], new: Sequence[Hashable]) -> Iterator[tupl
             yield range(was, i), range(now, j)
 
 
-def _in_text(old: str, new: str) -> Iterator[Edit]:
+def _in_text(old: str, new: str) -> Iterator[TextDiff]:
     was_there, is_there, at = _unlike_part(old, new, "\n")
     before, after = was_there.splitlines(keepends=True), is_there.splitlines(keepends=True)
     if len(old) == len(new) and sorted(was_there.splitlines()) == sorted(is_there.splitlines()):
-        yield replace(_edit(was_there, new, at, at + len(is_there)), kind=Change.REORDERING)
+        yield replace(_diff(was_there, new, at, at + len(is_there)), kind=Change.REORDERING)
         return
     starts = list(accumulate(map(len, after), initial=at))
     for was, now in differing(before, after):
@@ -117,7 +117,7 @@ def _in_text(old: str, new: str) -> Iterator[Edit]:
                 yield from _in_line(before[i], after[j], new, starts[j])
         else:
             gone = "".join(before[was.start : was.stop])
-            yield _edit(gone, new, starts[now.start], starts[now.stop])
+            yield _diff(gone, new, starts[now.start], starts[now.stop])
 
 
 def _unlike_part(old: str, new: str, cut: str) -> tuple[str, str, int]:
@@ -128,26 +128,26 @@ def _unlike_part(old: str, new: str, cut: str) -> tuple[str, str, int]:
     return old[same : len(old) - end], new[same : len(new) - end], same
 
 
-def _in_line(old: str, line: str, text: str, at: int) -> Iterator[Edit]:
+def _in_line(old: str, line: str, text: str, at: int) -> Iterator[TextDiff]:
     old, line, same = _unlike_part(old, line, " ")
     before, after, at = _WORD.findall(old), _WORD.findall(line), at + same
     changes = list(islice(differing(before, after), _MOST_IN_A_LINE + 1))
     if len(changes) > _MOST_IN_A_LINE:
-        yield _edit(old, text, at, at + len(line))
+        yield _diff(old, text, at, at + len(line))
         return
     starts, last = list(accumulate(map(len, after), initial=at)), None
     for was, now in changes:
-        edit = _edit(
+        diff = _diff(
             "".join(before[was.start : was.stop]), text, starts[now.start], starts[now.stop]
         )
-        if last is not None and not (joined := _joined(last, edit)):
+        if last is not None and not (joined := _joined(last, diff)):
             yield last
-        last = edit if last is None else joined or edit
+        last = diff if last is None else joined or diff
     if last is not None:
         yield last
 
 
-def _joined(first: Edit, second: Edit) -> Edit | None:
+def _joined(first: TextDiff, second: TextDiff) -> TextDiff | None:
     assert first.offset is not None
     assert second.offset is not None
     between = first.text[first.offset + first.length : second.offset]
@@ -157,16 +157,16 @@ def _joined(first: Edit, second: Edit) -> Edit | None:
         return None
     length = first.length + len(between) + second.length
     kind = Change.OTHER if is_prose else first.kind
-    return Edit(kind, first.text, first.offset, length, first.old + between + second.old)
+    return TextDiff(kind, first.text, first.offset, length, first.old + between + second.old)
 
 
-def _edit(old: str, text: str, start: int, stop: int) -> Edit:
+def _diff(old: str, text: str, start: int, stop: int) -> TextDiff:
     """`text[start:stop]` stands where `old` did."""
     new = text[start:stop]
     lead, trail = text[max(0, start - _CONTEXT) : start], text[stop : stop + _CONTEXT]
     kind = _kind(lead + old + trail, lead + new + trail)
     same, end = shared_ends(old, new)
-    return Edit(kind, text, start + same, len(new) - same - end, old[same : len(old) - end])
+    return TextDiff(kind, text, start + same, len(new) - same - end, old[same : len(old) - end])
 
 
 def _kind(old: str, new: str) -> Change:
