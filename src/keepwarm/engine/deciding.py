@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from keepwarm.accounting.record import Flag
 from keepwarm.cache.layout import Layout, Marker, Marking
 from keepwarm.cache.tree import World
-from keepwarm.engine import edits, retries, rollout, signed, stable_prefix, trims
+from keepwarm.engine import edits, rollout, signed, stable_prefix, trims
 from keepwarm.engine.editing import apply, first_turns, laid_out, marking_in, offer
 from keepwarm.engine.edits import (
     AddNote,
@@ -18,11 +19,12 @@ from keepwarm.engine.edits import (
     Cut,
     Mark,
     Planned,
+    Stored,
     Unmark,
+    last_asked,
 )
 from keepwarm.engine.keepalive.requests import can_ping
 from keepwarm.engine.memory import Memory
-from keepwarm.engine.retries import FirstTry
 from keepwarm.engine.services import Services
 from keepwarm.engine.stabilize import rearranging, splitting
 from keepwarm.engine.values import Parsed
@@ -41,6 +43,13 @@ STOOD_DOWN = {
 _SPARED_CUTS = 2  # of each text
 
 
+class FirstTry(NamedTuple):
+    """A retry that redeems a token must have its first try's prompt, and so the same edits."""
+
+    edits: tuple[Stored, ...] | None  # None if a machine that shares nothing made it
+    turns: int  # how many messages it most likely had. A retry can add the reply so far
+
+
 def plan(services: Services, parsed: Parsed) -> Planned:
     """Never raises. In shadow or a rollout, every call is planned, and only some go as planned."""
     memory = services.memory
@@ -50,7 +59,7 @@ def plan(services: Services, parsed: Parsed) -> Planned:
     try:
         is_on = not parsed.projects or parsed.kind == "warm" or rollout.is_on(memory, parsed)
         token = parsed.dialect.redeems(untouched.json) if parsed.is_ours_to_edit else None
-        first_try = retries.first_try(memory, parsed, token) if token else None
+        first_try = _first_try(memory, parsed, token) if token else None
         if is_on:
             planned = least = _least(services, untouched, first_try)
         else:
@@ -98,6 +107,18 @@ def next_try(services: Services, rejected: Planned) -> Planned | None:
 
 def _untouched(parsed: Parsed) -> Planned:
     return Planned(parsed=parsed, document=parsed.document, prompt=parsed.prompt)
+
+
+def _first_try(memory: Memory, parsed: Parsed, token: str) -> FirstTry | None:
+    """Equal prompts can have had different edits, so it is first looked up with its token."""
+    layout, tries = parsed.layout, memory.past_edits.tries
+    if not layout.messages:
+        return None
+    asked, redeemed = last_asked(layout), memory.keyed(parsed.account, token)
+    prompts = [parsed.prompt_name(end) for end in range(layout.last, asked - 1, -1)]
+    names = [*(prompt ^ redeemed for prompt in prompts), *prompts]
+    stored = next((tries[name] for name in names if name in tries), None)
+    return FirstTry(stored, layout.blocks[asked].item + 1)
 
 
 def _staked(memory: Memory, planned: Planned) -> Planned:

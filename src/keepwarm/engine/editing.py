@@ -9,7 +9,7 @@ from keepwarm.engine.edits import Applied, Edit, Planned, marker_on
 from keepwarm.engine.memory import Memory
 from keepwarm.engine.trust import EditKinds
 from keepwarm.engine.values import Parsed
-from keepwarm.formats import moving
+from keepwarm.formats import rewriting
 from keepwarm.formats.base import Dialect
 from keepwarm.formats.blocks import Block, Kind, Request
 from keepwarm.formats.document import Document
@@ -24,7 +24,7 @@ def apply(memory: Memory, planned: Planned, *edits: Edit) -> Planned:
     for edit in edits:
         before = planned
         if edit.needs_layout:
-            moving.keep_reading(before.layout.request)
+            rewriting.keep_reading(before.layout.request)
         planned = edit.apply(before, memory.reader)
         has_changed = planned.document is not before.document or planned.headers != before.headers
         if has_changed and edit.needs_layout:

@@ -23,12 +23,11 @@ from keepwarm.engine.stabilize.drift import Watched
 from keepwarm.engine.stabilize.outlines import Outlined
 from keepwarm.engine.trust import EditKinds
 from keepwarm.engine.values import Parsed
-from keepwarm.formats import binding, moving, unmarking
+from keepwarm.formats import rewriting
 from keepwarm.formats.base import MARKED, REQUEST_MARKER_PATH, NotePlace
 from keepwarm.formats.blocks import Block, Kind, Request, Section, format_path
 from keepwarm.formats.document import Document
 from keepwarm.formats.reader import Reader
-from keepwarm.formats.tool_order import sort_tools
 from keepwarm.formats.trimming import Message, messages_of
 from keepwarm.planning.decisions import Decision
 from keepwarm.providers.rules import Control, Routing, Rules
@@ -214,10 +213,10 @@ class SortTools(PromptEdit, frozen=True):
     kind = TOOL_ORDER
 
     def apply(self, to: Planned, reader: Reader) -> Planned:
-        return replace(to, document=sort_tools(to.parsed.dialect, to.json)[0])
+        return replace(to, document=rewriting.sort_tools(to.parsed.dialect, to.json)[0])
 
     def describe(self, to: Planned) -> list[Repair]:
-        ordered, names = sort_tools(to.parsed.dialect, to.json)
+        ordered, names = rewriting.sort_tools(to.parsed.dialect, to.json)
         return [] if ordered is to.json else [Repair(Flag.TOOLS_SORTED, detail=", ".join(names))]
 
 
@@ -260,7 +259,7 @@ class MoveLines(PromptEdit, frozen=True):
         """The request without the lines, and the blocks that this leaves out altogether."""
         document, emptied = to.json, []
         for index in sorted({*self.to_note, *self.to_end}, reverse=True):
-            if (path := moving.text_path(to.parsed.dialect, to.layout.request, index)) is None:
+            if (path := rewriting.text_path(to.parsed.dialect, to.layout.request, index)) is None:
                 continue
             text, spans = to.text(index), self.to_note.get(index, []) + self.to_end.get(index, [])
             for start, stop in sorted(spans, reverse=True):
@@ -268,7 +267,7 @@ class MoveLines(PromptEdit, frozen=True):
             if text.strip():
                 document = document.set(path, text)
             else:
-                document = moving.drop(document, path)
+                document = rewriting.drop_block(document, path)
                 emptied.append(index)
         return document, emptied
 
@@ -279,7 +278,7 @@ def _path(to: Planned, index: int) -> str:
 
 def _lines(to: Planned, spans: Spans) -> list[tuple[int, str]]:
     """Each line that can be moved, with its block."""
-    movable = (at for at in spans if moving.text_path(to.parsed.dialect, to.layout.request, at))
+    movable = (at for at in spans if rewriting.text_path(to.parsed.dialect, to.layout.request, at))
     return [(at, to.text(at)[a:b].rstrip()) for at in sorted(movable) for a, b in sorted(spans[at])]
 
 
@@ -313,7 +312,7 @@ def _after_system(to: Planned, request: Request, text: str) -> Document:
     """In a block of its own where the one before can then take a marker."""
     dialect = to.parsed.dialect
     last = max(at for at in request.span(Section.SYSTEM) if request.blocks[at].kind is Kind.TEXT)
-    path = moving.text_path(dialect, request, last)
+    path = rewriting.text_path(dialect, request, last)
     if path is None or (to.parsed.rules.control in MARKED and request.blocks[last].markable):
         return dialect.add_text(request, last, text)
     return request.document.set(path, f"{dialect.part(request, last).value}\n\n{text}")
@@ -345,7 +344,9 @@ class KeepNotes(PromptEdit, frozen=True):
     def apply(self, to: Planned, reader: Reader) -> Planned:
         dialect, document = to.parsed.dialect, to.json
         for note in reversed(self.notes):
-            document = moving.with_note_after(dialect, document, note.place, note.text, note.turns)
+            document = rewriting.with_note_after(
+                dialect, document, note.place, note.text, note.turns
+            )
         return replace(to, document=document, note=None)
 
 
@@ -354,7 +355,9 @@ class DropThinking(PromptEdit, frozen=True):
 
     def apply(self, to: Planned, reader: Reader) -> Planned:
         parsed = to.parsed
-        document, headers = binding.dropping(parsed.dialect, to.layout.request, parsed.headers)
+        document, headers = rewriting.dropping_thinking(
+            parsed.dialect, to.layout.request, parsed.headers
+        )
         return replace(to, document=document, headers={**to.headers, **headers})
 
     def describe(self, to: Planned) -> list[Repair]:
@@ -380,7 +383,7 @@ class Unmark(Edit, frozen=True):
     needs_layout = True
 
     def apply(self, to: Planned, reader: Reader) -> Planned:
-        parsed, document = to.parsed, unmarking.without_block_markers(to.layout.request)
+        parsed, document = to.parsed, rewriting.without_block_markers(to.layout.request)
         if not parsed.in_thread:  # there, the request's marker has to be the same on every turn
             document = parsed.dialect.unmark_request(document, parsed.rules)
         return replace(to, document=document)
@@ -494,8 +497,10 @@ class AddNote(Edit, frozen=True):
     def apply(self, to: Planned, reader: Reader) -> Planned:
         dialect, note = to.parsed.dialect, self.note
         if last_asked(to.layout) == to.layout.last:
-            return replace(to, document=moving.with_note(dialect, to.json, note.place, note.text))
-        document = moving.with_note_after(dialect, to.json, note.place, note.text, note.turns)
+            return replace(
+                to, document=rewriting.with_note(dialect, to.json, note.place, note.text)
+            )
+        document = rewriting.with_note_after(dialect, to.json, note.place, note.text, note.turns)
         return replace(to, document=document)
 
 

@@ -38,7 +38,7 @@ from keepwarm.engine.memory import Memory
 from keepwarm.engine.services import Services
 from keepwarm.engine.stabilize import rearranging, splitting
 from keepwarm.engine.values import Parsed
-from keepwarm.formats import binding, moving
+from keepwarm.formats import rewriting
 from keepwarm.formats.blocks import Kind
 from keepwarm.providers.names import identify
 
@@ -82,7 +82,11 @@ def may_begin(parsed: Parsed) -> bool:
         return True
     # Only for Claude, by name and in its own format, is it known how thinking is dropped.
     is_claude = identify(parsed.model).family == "claude"
-    return is_claude and not parsed.in_thread and binding.can_drop(dialect, request.document)
+    return (
+        is_claude
+        and not parsed.in_thread
+        and rewriting.can_drop_thinking(dialect, request.document)
+    )
 
 
 def decline(memory: Memory, planned: Planned) -> Planned:
@@ -187,7 +191,7 @@ def _with_held(memory: Memory, planned: Planned, held: HeldNotes) -> Planned | N
         return None
     if planned.note.text != notes[-1].text:
         request = parsed.layout.request
-        place = moving.note_place(parsed.dialect, request, parsed.endpoint, parsed.rules)
+        place = rewriting.note_place(parsed.dialect, request, parsed.endpoint, parsed.rules)
         if place is None:
             return None
         notes = (*notes, replace(planned.note, place=place))
@@ -317,7 +321,7 @@ def _signature_name(memory: Memory, parsed: Parsed, signature: str) -> int:
 
 def _system_name(parsed: Parsed, layout: Layout) -> tuple[int, ...]:
     """A name for the system text as the model reads it."""
-    system = layout.system[moving.is_stripped(layout.request, parsed.endpoint) :]
+    system = layout.system[rewriting.is_stripped(layout.request, parsed.endpoint) :]
     return tuple(layout.blocks[at].digest for at in system)
 
 

@@ -22,8 +22,8 @@ from keepwarm.engine.memory import Memory
 from keepwarm.engine.values import Parsed
 from keepwarm.formats.blocks import Kind
 from keepwarm.formats.document import closed
+from keepwarm.formats.rewriting import unmarked
 from keepwarm.formats.trimming import Message, messages_of, trim_between
-from keepwarm.formats.unmarking import unmarked
 from keepwarm.planning import search
 from keepwarm.providers.rules import Control
 

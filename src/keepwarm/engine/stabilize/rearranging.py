@@ -11,7 +11,7 @@ from keepwarm.engine.edits import Decline, MoveLines, Planned, SortTools, Spans,
 from keepwarm.engine.memory import Memory
 from keepwarm.engine.stabilize.drift import BY_USER, Watched
 from keepwarm.engine.stabilize.lines import Line, Opening, loose_lines, opening_lines
-from keepwarm.formats import moving
+from keepwarm.formats import rewriting
 from keepwarm.formats.blocks import Kind
 from keepwarm.providers.rules import Control
 
@@ -42,7 +42,7 @@ def rearrange(
         to_end = {}
     place = None
     if to_note and _can_end_before_note(planned, unmarks):
-        place = moving.note_place(parsed.dialect, layout.request, parsed.endpoint, parsed.rules)
+        place = rewriting.note_place(parsed.dialect, layout.request, parsed.endpoint, parsed.rules)
     if to_note and place is None:
         planned = apply(memory, planned, Decline("no line can follow this last turn"))
     if place and edits.note_after(layout.blocks[-1]) not in planned.paused:
@@ -102,7 +102,7 @@ def _opening(memory: Memory, planned: Planned) -> Opening:
         lines = [
             line
             for line in lines
-            if not moving.must_stay(texts[line.block][line.start : line.stop], parsed.endpoint)
+            if not rewriting.must_stay(texts[line.block][line.start : line.stop], parsed.endpoint)
         ]
         opening = memory.drift.openings.put(key, Opening(_keyed(memory, planned, lines), is_long))
     return opening
