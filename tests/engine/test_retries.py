@@ -98,11 +98,11 @@ def test_a_first_try_that_went_unedited_is_retried_unedited():
 
 def test_the_token_tells_equal_prompts_apart():
     engine, request = Engine(), claude()
-    first = prepare(engine, request)
-    answer(first, {"stop_reason": "refusal", "stop_details": {"fallback_credit_token": "token"}})
+    first, token = prepare(engine, request), {"fallback_credit_token": "redeem-me"}
+    answer(first, {"stop_reason": "refusal", "stop_details": token})
     answer(prepare(engine, request, headers=KEY | {"x-keepwarm-cache": "0"}))
-    assert markers(prepare(engine, retry_of(request, TOKENS[0], [])).body) == markers(first.body)
-    assert b"token" not in engine.snapshot()
+    assert markers(prepare(engine, retry_of(request, token, [])).body) == markers(first.body)
+    assert b"redeem-me" not in engine.snapshot()
 
 
 def test_edits_are_not_carried_over_to_a_request_of_another_shape():
