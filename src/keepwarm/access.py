@@ -1,4 +1,7 @@
-"""Who may use a server of ours: loopback or a token, and no foreign site through a browser."""
+"""Who may use the proxy or the dashboard.
+
+A server on any address but loopback needs a token. Requests from other web sites are refused.
+"""
 
 import os
 import socket

@@ -1,4 +1,4 @@
-"""Work beside the program's own: on a thread, or as the process ends."""
+"""Threads for keepwarm's background work, which run only while there is work to do."""
 
 import sys
 import threading

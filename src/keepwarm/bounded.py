@@ -1,4 +1,4 @@
-"""A mapping that forgets, so that no amount of traffic makes memory grow."""
+"""Mappings that drop their oldest items, so that no amount of traffic makes memory grow."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping

@@ -1,4 +1,4 @@
-"""Every error that keepwarm raises on purpose."""
+"""The errors that keepwarm raises on purpose, and the advice to give when an extra is missing."""
 
 import shlex
 import sys

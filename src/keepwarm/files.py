@@ -1,4 +1,4 @@
-"""Writing a file so that nobody ever finds a part of it."""
+"""Replaces a file in one step, so that no reader finds it half written."""
 
 import os
 import shutil

@@ -1,8 +1,8 @@
-"""Locks that belong to the process that uses them, however early their owner was made.
+"""Locks that still work after a fork, and after gevent has patched `threading`.
 
-A lock that came through a fork may be held by a thread that did not. One from before gevent
-patched `threading` blocks all greenlets, or excludes none. So a lock is made when it is first
-taken, and made again after either event.
+A lock that a child inherits may be held by a thread that the child does not have. A lock made
+before gevent's patch either blocks all greenlets or excludes none. So each lock here is made when
+it is first taken, and made again after a fork or a patch.
 """
 
 import logging  # noqa: F401  (its fork hook must be older than ours, to take its lock after ours)

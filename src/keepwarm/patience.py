@@ -1,4 +1,4 @@
-"""A call's one deadline for its stores. Its clock runs only while the call waits for one."""
+"""Limits the total time that one call waits for stores, such as Redis and the budgets' file."""
 
 import time
 from collections.abc import Callable, Iterator

@@ -1,11 +1,11 @@
-"""Limits on spend, kept as totals and holds in counters that processes share.
+"""Limits on spending, kept in counters that processes share.
 
-Every kind of call follows one rule. It holds the most that it can cost until its usage is known.
-Then the hold gives way to what was billed, which counts on that day. A call on which the provider
+Every kind of call follows one rule. Until its usage is known, it holds the most that it can cost.
+Then the hold is replaced by what was billed, which counts on that day. A call on which the provider
 did no work is free, and one whose usage will never be known counts an estimate.
 
-A hold has two parts. What the call will likely cost is added to the budget's total, so it counts
-even if nobody ever settles the call. The rest is kept under a key that lapses.
+A hold has two parts. The likely cost is added to the budget's total, so it counts even if the
+process dies during the call. The rest is kept under a key that expires.
 """
 
 import math

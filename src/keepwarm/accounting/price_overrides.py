@@ -1,4 +1,4 @@
-"""What the genai-prices table cannot say, or does not. Each entry names its source."""
+"""Pricing rules that genai-prices' table lacks, such as tiers and regions, with their sources."""
 
 from collections.abc import Mapping
 from datetime import UTC, date, datetime

@@ -1,4 +1,4 @@
-"""Exact dollar prices, offline. Whatever is not known is None, never zero or a guess."""
+"""Turns a usage into exact dollars, offline. An unknown price is None, never zero or a guess."""
 
 from collections.abc import Callable, Hashable, Mapping
 from datetime import UTC, datetime

@@ -1,6 +1,6 @@
-"""What is known about one finished call, and the events in which subscribers are told of it.
+"""The record of one finished call, and the events that carry it to subscribers.
 
-A record holds no credential, and no prompt unless asked.
+A record holds no credential. It holds the prompt only if `capture` is on.
 """
 
 from collections.abc import Callable

@@ -1,1 +1,1 @@
-"""Parts for an agent's context that cannot break its own cache."""
+"""`Prompt` and `Conversation`, which build an agent's requests so that they stay cached."""

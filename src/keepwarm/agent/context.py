@@ -1,4 +1,8 @@
-"""What the model should know now, and how to tell it: in a new head, or by appending."""
+"""Tells the model of changed sections, memories and tools without losing the cache.
+
+The head is the tools and system text. It is rebuilt only when there is no cache to lose. At other
+times, a change is appended to the history as a note.
+"""
 
 from collections.abc import Iterator, Sequence
 

@@ -1,4 +1,4 @@
-"""The words in which a conversation itself speaks to the model."""
+"""The fixed wording that a `Conversation` adds for the model, as in notes and summaries."""
 
 import re
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Everything that a conversation is, as data, and its saved form: one versioned JSON document."""
+"""All of a `Conversation`'s state, and the versioned JSON document that it is saved as."""
 
 from typing import Annotated, Literal
 

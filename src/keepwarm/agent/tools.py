@@ -1,4 +1,7 @@
-"""Reads a tool from a typed function or any provider's shape, and defines the two fixed tools."""
+"""Reads a tool from a typed function or from any provider's format.
+
+It also defines the two built-in tools, with which a model searches for other tools and calls them.
+"""
 
 import inspect
 import re

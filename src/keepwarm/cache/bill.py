@@ -1,4 +1,7 @@
-"""What a provider's cache does with one request. No other part of the engine has these rules."""
+"""What a provider's cache reads, writes and charges for one request.
+
+No other part of the engine has these rules. The simulator has its own model, to check this one.
+"""
 
 from msgspec import Struct
 
@@ -20,7 +23,7 @@ class Entry(Struct, frozen=True, array_like=True, gc=False):
 
 class Bill(Struct, frozen=True):
     read: int = -1  # the block that ends what is read
-    writes: tuple[Marker, ...] = ()  # each pays for the blocks after the one before, or the read
+    writes: tuple[Marker, ...] = ()  # each pays for the blocks since the last write or the read
     kept: dict[int, int] = {}  # by block, in order: the lifetime of each entry written or renewed
     is_free: bool = False  # the automatic cache serves it
 
@@ -91,7 +94,7 @@ def reaches(layout: Layout, marker: int, entry: int) -> bool:
 
 
 def cost_of(usage: Usage, rules: Rules, is_free: bool = False) -> float:
-    """Of the input, in tokens at the plain price. Every cost in the planner has this unit."""
+    """The input's cost, in tokens at the plain price. Every cost in the planner has this unit."""
     cost = usage.uncached + usage.cache_read * read_price(rules, is_free)
     for name, tokens in usage.cache_write_by_ttl.items():
         cost += tokens * rules.lifetime(name).write

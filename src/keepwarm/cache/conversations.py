@@ -1,6 +1,7 @@
 """Finds the conversation that a request belongs to, even where its history has been edited.
 
-Only the messages count, so a conversation survives a new model or system prompt.
+Only the messages count, so a conversation survives a new model or system prompt. `Conversation`
+here is what keepwarm has noticed in the traffic, and is unrelated to `keepwarm.Conversation`.
 """
 
 from collections import Counter, deque
@@ -68,7 +69,7 @@ class Followed(Lesson, frozen=True):
     conversation: Conversation
     tails: list[int] = []  # where it now ends: a hash of its messages, or of a stored reply's id
     found_at: int | None = None  # the tail at which it ended before
-    clues: list[int] = []  # names that it may share with others: see `latest`
+    clues: list[int] = []  # hashes by which `latest` finds it; others may have them too
     sections: Sections = {}  # its tools and system text, if they are new
 
 
@@ -165,7 +166,7 @@ class Conversations:
 
     def hold(self, conversation: str, sent: Sent, size: int) -> None:
         """Keep a request that this process has served, to show what the next one changes."""
-        blocks = max(len(sent.blocks), _MAX_BLOCKS // _MAX_FINGERPRINTS)  # so no more than those
+        blocks = max(len(sent.blocks), _MAX_BLOCKS // _MAX_FINGERPRINTS)  # so few are held
         self._with_blocks.put(conversation, sent, blocks)
         size = max(size, _MAX_BYTES // _MAX_FINGERPRINTS)
         for quiet in self._with_text.put(conversation, sent, size):
@@ -218,7 +219,7 @@ def _joined(names: tuple[str, ...], name: str, most: int) -> tuple[str, ...]:
 
 
 def ends_of(layout: Layout, owner: int, last: int, count: int = _ENDS) -> list[int]:
-    """Names for so many blocks, back from `last`. The prompt's start counts as one."""
+    """Hashes of `count` blocks, back from block `last`. The prompt's start counts as a block."""
     places = range(last, max(last - count, -2), -1)
     return [(layout.blocks[at].digest if at >= 0 else 0) ^ owner for at in places]
 

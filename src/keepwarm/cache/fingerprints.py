@@ -1,7 +1,8 @@
-"""What is known of an earlier request, and how alike two texts are.
+"""What is kept of an earlier request, so that a later one can be compared with it.
 
-A fingerprint is keyed hashes and counts, so it can be saved and shared. The process that served
-the request also holds its blocks and its text, for as long as there is room.
+A fingerprint is keyed hashes and counts, so it can be saved and shared. The process that served the
+request also holds its blocks and its text, for as long as there is room. The measures of how alike
+two texts are stand at the end.
 """
 
 from collections.abc import Iterator
@@ -35,15 +36,15 @@ class Fingerprint(Struct, frozen=True, array_like=True):
     settings: dict[str, int]  # a hash of each field that separates caches
     sections: tuple[int, int]  # names for its tools and its system text, or 0
     messages: int  # in blocks
-    tail: int  # names them all; 0 if the provider holds some
-    sketch: list[int]  # the first and last few of them
+    tail: int  # a hash of all the messages; 0 if the provider holds some
+    sketch: list[int]  # hashes of the first and last few blocks of the messages
     size: int  # in bytes
-    history: int  # those of them that are in messages
+    history: int  # the bytes that are in messages
     # How it was sent.
     record: str = ""  # its id
     at: float = 0
     repaired: tuple[int, int] = (0, 0)  # `sections`, after the edits of `stabilize`
-    key: int = 0  # that routed it
+    key: int = 0  # a hash of its routing key
     seconds: int = 0  # the lifetime of its last entry
     account: int = 0  # its key and endpoint; 0 if not known
     options: dict[str, int] = {}  # see `Reader.options`; empty if not known
@@ -116,7 +117,7 @@ class Sent(Struct, eq=False):
 
 
 def section_names(layout: Layout) -> tuple[int, int]:
-    """Of the tools and of the system text. A run's last chain stands for all of it."""
+    """A hash of the tools, and one of the system text."""
     names, runs = [0, 0], layout.request.runs
     for run, following in zip(runs, [*runs[1:], None], strict=False):
         if run.section is not Section.MESSAGES:
@@ -126,7 +127,7 @@ def section_names(layout: Layout) -> tuple[int, int]:
 
 
 def bytes_in(layout: Layout, first: int, last: int) -> int:
-    """From one block to another. The first must begin a run."""
+    """The size of the blocks from `first` to `last`. Block `first` must begin a run."""
     ends = [run.start - 1 for run in layout.request.runs if first < run.start <= last]
     return sum(layout.blocks[at].size for at in (*ends, last)) if first <= last else 0
 
@@ -217,7 +218,7 @@ def unordered(value: Any) -> list[tuple[int, str]]:
 
 
 def shared_length(one: str, other: str) -> int:
-    """Of the prefix that two texts have in common."""
+    """The length of the prefix that two texts have in common."""
     low, high = 0, min(len(one), len(other))
     while low < high:
         middle = (low + high + 1) // 2

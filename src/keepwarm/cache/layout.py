@@ -90,7 +90,10 @@ class Layout:
         return layout
 
     def beside(self, other: "Layout", total: int) -> "Layout":
-        """A copy with the length that follows, if another form of this request has `total`."""
+        """A copy with its length corrected, given that `other`, an edit of it, has `total` tokens.
+
+        `other` may also be this very layout, or the request that this one is an edit of.
+        """
         if other.blocks is not self.blocks and self.blocks and other.blocks:
             whole = other.estimate(other.last) + other.apart
             more = self.estimate(self.last) + self.apart - whole
@@ -118,14 +121,14 @@ class Layout:
         return tokens
 
     def estimate(self, index: int) -> float:
-        """That length by bytes alone."""
+        """The length of that prefix, estimated from its bytes alone."""
         if index < 0:
             return 0.0
         base, rate = self._bases[bisect_right(self._stops, index)]
         return base + self.blocks[index].size / rate
 
     def opaque(self, index: int) -> int:
-        """How many of that prefix's messages' blocks have a length that bytes do not tell."""
+        """How many images, files and encrypted blocks the messages have, up to this block."""
         return self.blocks[index].opaque if index in self.messages else 0
 
     def _interpolate(self, index: int) -> float:

@@ -1,7 +1,7 @@
-"""The prefixes that have been sent, and what the cache would hold of each in every world.
+"""The prefixes that have been sent, and the cache entry that each has in every `World`.
 
-A prefix's name is a hash of all its blocks, so a request finds its own branch by name, and nodes
-need no links.
+A prefix's name is a hash of all its blocks. So a request finds its known prefixes by looking up
+their names, and nodes need no links to each other.
 """
 
 from collections import Counter, OrderedDict

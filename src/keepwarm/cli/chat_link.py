@@ -1,4 +1,4 @@
-"""The chat's line to a provider or the simulator: one request out, one streamed reply back."""
+"""Sends one turn of `keepwarm chat` to a provider or the simulator, and streams the reply."""
 
 import json
 from collections.abc import Callable, Iterable

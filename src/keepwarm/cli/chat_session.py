@@ -1,4 +1,4 @@
-"""The chat's loop: lines in, turns and slash commands out."""
+"""The loop of `keepwarm chat`: it reads each line, and sends it or runs it as a slash command."""
 
 import io
 import json

@@ -1,4 +1,4 @@
-"""An explanation as a person reads it."""
+"""Prints what `keepwarm explain` has found."""
 
 from decimal import Decimal
 

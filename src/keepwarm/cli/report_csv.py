@@ -1,4 +1,4 @@
-"""The ledger's rows as a spreadsheet opens them."""
+"""Writes the ledger's rows as CSV that is safe to open in a spreadsheet."""
 
 import codecs
 import csv

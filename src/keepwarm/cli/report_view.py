@@ -1,4 +1,4 @@
-"""The report as a person reads it."""
+"""Prints the tables of `keepwarm report`."""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -1,8 +1,9 @@
-"""Stands in for a command: its terminal, its signals and the way that it ends.
+"""Runs the command of `keepwarm run`, and passes on its signals and its exit status.
 
 The command stays in our process group, so the terminal and the shell treat the two as one job. A
-signal to that group reaches the command by itself, and one to `run` alone has to be passed on. A
-signal does not say which it was, so a third process in the group is asked whether it got one too.
+signal to that group reaches the command by itself, but a signal to `run` alone has to be passed on.
+A signal does not say which kind it is, so `run` keeps a third process in the group, and asks
+whether that one got the signal too.
 """
 
 import os

@@ -1,4 +1,7 @@
-"""The body of an aiohttp response, on its way through an attempt. Only its users load aiohttp."""
+"""Meters the body of an aiohttp response as the program reads it.
+
+This is a file of its own so that aiohttp is imported only in programs that use it.
+"""
 
 import asyncio
 from typing import Any

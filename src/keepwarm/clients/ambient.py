@@ -1,4 +1,7 @@
-"""What `instrument` was given. It lies under every call in the process, also a wrapped client's."""
+"""The settings and hints that `instrument` was given.
+
+They apply to every call in the process. Those given to `wrap` take precedence over them.
+"""
 
 from keepwarm.bounded import Bounded
 from keepwarm.engine.hinting import Hints

@@ -1,4 +1,7 @@
-"""One HTTP attempt through the engine, whatever the SDK. No fault of ours gets past this file."""
+"""Takes one HTTP request of any SDK through the engine. An SDK's retry is another attempt.
+
+An error inside keepwarm is caught here and logged, and the call goes on without keepwarm.
+"""
 
 import asyncio
 from collections.abc import Callable, Container, Coroutine, Iterator, Mapping, MutableMapping

@@ -1,7 +1,8 @@
-"""The bedrock-runtime client of boto3 or aiobotocore, hooked through botocore's events.
+"""Hooks the bedrock-runtime client of boto3 or aiobotocore, through botocore's events.
 
-Copies share the original's handlers, and tell them whose call is being made. The handlers leave
-the original's own calls alone, unless `instrument` is on.
+`wrap` returns a copy that shares the original client's event handlers, and a context variable tells
+the handlers which copy is calling. They leave the original's own calls alone, unless `instrument`
+is on.
 """
 
 from base64 import b64encode

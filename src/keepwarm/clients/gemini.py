@@ -1,7 +1,7 @@
-"""The google-genai SDK, for the Gemini API and Vertex AI.
+"""Hooks the google-genai SDK, for the Gemini API and Vertex AI.
 
-All of a client's modules send through one API client. A copy has modules of its own, which send
-through a view of that API client.
+A client's parts, such as `models` and `chats`, all send through one inner API client. `wrap` copies
+those parts, and gives the copies a view of the API client that has keepwarm's hooks.
 """
 
 import asyncio

@@ -1,7 +1,8 @@
-"""Stands in for an SDK's httpx or httpx2 client, and sends through the real one.
+"""The delegate that stands in for an SDK's httpx or httpx2 client, and sends through it.
 
-SDKs sign between `build_request` and `send`, and retry whatever `send` raises. So the edit, and a
-budget's refusal, happen in `build_request`. An async client is refused in `admit`, as it signs.
+SDKs sign a request between `build_request` and `send`, and retry whatever `send` raises. So edits
+are made, and a budget refuses, in `build_request`. An async client must not block there, so its
+budget is checked in `admit`, just before it signs.
 """
 
 from collections.abc import AsyncIterator, Iterator

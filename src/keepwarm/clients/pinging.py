@@ -1,4 +1,4 @@
-"""Sends a ping the way that its conversation's last call went."""
+"""Sends a ping through the same HTTP client and credentials as the call that it follows."""
 
 import asyncio
 import logging

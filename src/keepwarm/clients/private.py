@@ -1,6 +1,6 @@
-"""How keepwarm reaches into an SDK: by private names, and with objects that pass for the SDK's.
+"""Every private name of an SDK that keepwarm relies on, and objects that pass for an SDK's own.
 
-No other file spells one of those names.
+No other file spells one of those names, so a new version of an SDK is mended here.
 """
 
 from functools import partial, reduce

@@ -1,4 +1,4 @@
-"""The anthropic and openai SDKs, which come from one generator, and all their cloud clients.
+"""Hooks the anthropic and openai SDKs, with their cloud clients. Stainless generates both.
 
 anthropic's middleware is not used: it sees a dict that would have to be encoded twice, it changes
 what Bedrock's raw streams look like, and older versions lack it.

@@ -1,1 +1,1 @@
-"""A page over the ledger. It reads what the report reads, and writes nothing."""
+"""The web page of `keepwarm dashboard`. It reads the ledger as `report` does, and never writes."""

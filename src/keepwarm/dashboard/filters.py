@@ -1,4 +1,4 @@
-"""What a page's URL asks to see."""
+"""The filters and the page number in a dashboard URL's query."""
 
 import re
 from collections.abc import Iterable

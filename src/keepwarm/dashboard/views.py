@@ -1,4 +1,4 @@
-"""What each part of the page shows. A view blocks on the ledger, and gives None if it is empty."""
+"""What each part of the page shows. A view waits for the ledger, and gives None if it is empty."""
 
 from collections.abc import Callable, Sequence
 from datetime import date

@@ -1,4 +1,4 @@
-"""The terminal's words and figures, so that the page and the commands say the same."""
+"""Gives the page the commands' own wording and number formats, so that both say the same."""
 
 import re
 from unicodedata import category

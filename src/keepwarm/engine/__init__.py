@@ -1,1 +1,1 @@
-"""One call's life: read, plan, write, meter."""
+"""One call's life, with no I/O. Start at `core.py` for `Engine`, and `call.py` for the steps."""

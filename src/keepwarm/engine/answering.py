@@ -1,4 +1,8 @@
-"""From the third value to the record: the bill, and what it would have been in other worlds."""
+"""Makes a finished call's record: its usage, and what other ways of sending it would have used.
+
+The baseline is the usage of the caller's own request. The projection is the usage with keepwarm
+fully on. Both come from `cache/bill.py`, with the lengths that the real bill has shown.
+"""
 
 from collections.abc import Mapping, Sequence
 from decimal import Decimal
@@ -10,7 +14,7 @@ from keepwarm.accounting.record import Flag, OwnMarkers, Record
 from keepwarm.cache.bill import Entry
 from keepwarm.cache.layout import Layout, Marker
 from keepwarm.cache.tree import World
-from keepwarm.engine.diagnosing import Compared, miss_of
+from keepwarm.engine.diagnosing import MISCOUNTED, Compared, miss_of
 from keepwarm.engine.edits import Planned
 from keepwarm.engine.services import Services
 from keepwarm.formats.blocks import format_path
@@ -34,7 +38,6 @@ _REUSED = 8  # earlier turns have named the entries before these
 _ESTIMATE_ERROR = 1.3  # the factor by which a length that is estimated from bytes may be out
 _UNCACHED_TAIL = 16  # tokens, at most, that follow an entry at the end of the prompt
 _NEAR = 0.05  # an estimate cannot tell on which side of the minimum a prefix this near to it lies
-_MISCOUNTED = frozenset((Flag.CACHE_UNREPORTED, Flag.SERVER_TOOLS, Flag.CLAMPED, Flag.UNBILLED))
 
 
 class Answered(Struct, frozen=True, kw_only=True):
@@ -279,7 +282,7 @@ def _model(
         lesson = replace(
             lesson, shortened=[(real.layout.ids[m.index], entry) for m in real.bill.writes]
         )
-    if _MISCOUNTED.intersection(record.flags):
+    if MISCOUNTED.intersection(record.flags):
         return lesson
     _name_entries(record, real, lengths(real), usage)
     return checked(lesson, decision, usage, list(counted.values()))
@@ -309,7 +312,8 @@ def _read_up_to_note(planned: Planned, own: Option, modelled: Usage, usage: Usag
 def _near_minimum(option: Option, layout: Layout, output: int) -> Usage | None:
     """The usage if a prefix that is near the minimum lies on its other side."""
     minimum, usual = layout.rules.minimum, option.usage(layout, output)
-    if any(abs(layout.tokens(each.index) / minimum - 1) < _NEAR for each in option.marking.markers):
+    lengths = (layout.tokens(marker.index) for marker in option.marking.markers)
+    if any(abs(tokens - minimum) < _NEAR * minimum for tokens in lengths):
         for factor in 1 - _NEAR, 1 + _NEAR:
             other = layout.counted(layout.counts, layout.scale)
             other.rules = replace(layout.rules, minimum=round(minimum * factor))
@@ -319,7 +323,7 @@ def _near_minimum(option: Option, layout: Layout, output: int) -> Usage | None:
 
 
 def _name_entries(record: Record, real: Option, layout: Layout, usage: Usage) -> None:
-    """So that the ledger can tell, later, which writes were never read."""
+    """Note the entries read and written, so that the ledger can find writes that go unread."""
     if usage.cache_read:
         read = [at for at in real.held if at <= real.bill.read][-_REUSED:]
         record.reused = tuple(f"{layout.ids[at]:016x}" for at in read)

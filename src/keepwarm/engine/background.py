@@ -1,4 +1,7 @@
-"""A call that goes on at the provider after its reply. A later request brings its usage."""
+"""Counts background calls, whose work goes on at the provider after the first reply.
+
+Such a call gets a pending row. The request that later fetches the result completes that row.
+"""
 
 from msgspec.structs import replace
 

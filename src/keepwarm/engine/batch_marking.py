@@ -1,4 +1,7 @@
-"""Puts markers into the requests of a batch. It holds the engine's lock only for look-ups."""
+"""Puts markers into the requests of a batch, where `planning/batches.py` has chosen them.
+
+A large batch takes seconds, so the engine's lock is held only for look-ups.
+"""
 
 from contextlib import suppress
 from math import inf

@@ -62,7 +62,7 @@ class Tally(Struct):
     results: int = 0
     marked: int = 0  # those of them that were read or written
     tokens: int = 0
-    cached: int = 0  # likewise
+    cached: int = 0  # the tokens that were read or written
     read: int = 0
     paid: float = 0
 

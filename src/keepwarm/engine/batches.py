@@ -1,4 +1,4 @@
-"""The requests of a batch's life: it is created and marked, looked at, and its results are read."""
+"""Handles requests to a batch API: creating a batch, asking about it, and reading its results."""
 
 from collections.abc import Iterable, Mapping
 from functools import partial

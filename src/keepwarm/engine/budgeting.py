@@ -1,4 +1,7 @@
-"""What each call holds of its budgets, and what it counts. `accounting/budgets.py` has the rule."""
+"""Works out what each call holds of its budgets while it is open, and what it counts at its end.
+
+`accounting/budgets.py` states the rule.
+"""
 
 import threading
 from collections.abc import Callable, Sequence

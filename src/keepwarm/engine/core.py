@@ -1,4 +1,4 @@
-"""The core that every way in shares. It touches no file, socket or thread."""
+"""`Engine`, which wrapped clients and the proxy both use. It touches no file, socket or thread."""
 
 import time
 from collections.abc import Callable, Iterable, Mapping

@@ -1,4 +1,7 @@
-"""The second value: chooses the edits. Each step takes a `Planned`, and gives the next."""
+"""Chooses the edits for a parsed request, and what to send instead if they are rejected.
+
+`plan` is the way in. Each of its steps takes a `Planned` and returns one with more edits.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -122,6 +125,7 @@ def _first_try(memory: Memory, parsed: Parsed, token: str) -> FirstTry | None:
 
 
 def _staked(memory: Memory, planned: Planned) -> Planned:
+    """Tell the planner what really goes, so that its risk counts against the balance."""
     if planned.decision is not None:
         memory.planner.commit(planned.decision, planned.layout, planned.marking)
     if planned.ours not in (None, planned.parsed.layout.theirs):
@@ -219,7 +223,7 @@ def _may_unmark(planned: Planned) -> bool:
 
 
 def _stand_down(services: Services, least: Planned, reason: StandDown) -> Planned:
-    """It still gets its routing key, which costs nothing and leads to the same cache."""
+    """Leave out the optional edits, bar the routing key, which is free and keeps the same cache."""
     if reason is not StandDown.RISK or not services.settings.hold_parallel:
         services.notices.once(
             f"keepwarm has stood down for some calls to {least.parsed.model!r}, since "

@@ -1,4 +1,7 @@
-"""Finds what a live call lost, and notes the signs from which `misses.causes` names the cause."""
+"""Finds the tokens that a live call should have read from the cache and did not.
+
+It also collects the signs of why, from which the table in `misses/causes.py` names the cause.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -35,7 +38,7 @@ _NEGLIGIBLE = 64  # tokens; replies are counted differently when they come back 
 _PATCHY = 0.05  # the share of an entry that a cache which reports no writes may leave unread
 _DOUBT = 0.2  # how far a length that the provider has not counted may be out
 _MOST_TOKENS = 2**40  # a garbled count must not be too large to save
-_MISCOUNTED = frozenset((Flag.CACHE_UNREPORTED, Flag.SERVER_TOOLS, Flag.CLAMPED, Flag.UNBILLED))
+MISCOUNTED = frozenset((Flag.CACHE_UNREPORTED, Flag.SERVER_TOOLS, Flag.CLAMPED, Flag.UNBILLED))
 _UNASKED = (Control.AUTOMATIC, Control.BREAKPOINTS)  # these cache with no marker too
 _LEFT_OUT = (Sign.EDITED_BY_SERVER, Sign.REASONING, Sign.COMPACTED_BY_SERVER)
 _END_OF_SYSTEM = 1000  # characters
@@ -115,7 +118,7 @@ def _on_another_route(memory: Memory, parsed: Parsed, tenant: int) -> Sent | Non
 
 
 def _other_names(memory: Memory, layout: Layout, sent: Sent) -> Iterator[int]:
-    """For its application, as a deploy may change its tools or the start of its system text."""
+    """Further hashes for its application, in case a deploy changes its tools or first words."""
     yield from (name ^ layout.cache for name in reversed(sent.fingerprint.sections) if name)
     for block in sent.section(Section.SYSTEM)[-1:]:
         if len(text := memory.conversations.prints.texts.get(block.digest) or "") > _END_OF_SYSTEM:
@@ -134,7 +137,7 @@ def with_reply(
         was, is_hit = other.fingerprint, usage and usage.cache_read and not record.miss
         tried = _changed(was.options, sent.options) if is_hit and was.options else ()
         sent = replace(sent, harmless=tuple(sent.options.keys() & {*was.harmless, *tried}))
-    is_miscounted = _MISCOUNTED.intersection(record.flags)
+    is_miscounted = MISCOUNTED.intersection(record.flags)
     if not (usage and decision) or is_miscounted or usage.total_input > _MOST_TOKENS:
         return sent
     tokens = max(0, usage.total_input - planned.layout.apart)
@@ -271,7 +274,7 @@ class _Diagnosis:
         }
 
     def _named_doubts(self) -> dict[Sign, str | None]:
-        """More of those, each with the name of what differs from the request before."""
+        """Further doubts, each with the name of what differs from the request before."""
         if self._other is None:
             return {}
         old, now, found = self._other.fingerprint, self._now, dict[Sign, str | None]()

@@ -1,4 +1,4 @@
-"""Lays a request out, and applies edits to it."""
+"""Applies edits to a request, and builds its `Layout`, before them and after."""
 
 from msgspec.structs import replace
 

@@ -1,7 +1,8 @@
-"""Every edit that keepwarm can make to a request. A plan, `Planned`, is a list of them.
+"""Every edit that keepwarm can make to a request, and `Planned`, which holds a list of them.
 
-`deciding` chooses the list, and `editing.apply` makes the edits in order. A fallback is a shorter
-list, a retry replays a stored list, and a signed form is the part of one that the model can see.
+`deciding` chooses the list, and `editing.apply` makes the edits in order. After a rejection the
+request is sent with a shorter list. Lists are also stored, because a retry that redeems a token and
+a turn with signed thinking must both repeat the edits of an earlier request.
 
 To add an edit, subclass `Edit` and choose it in `deciding`. Add it to `Stored` if it holds no text.
 """
@@ -88,7 +89,7 @@ def last_asked(layout: Layout) -> int:
 
 
 class Repair(Struct, frozen=True, omit_defaults=True):
-    """An edit as people are told of it. Its kind is also a flag of the call's record."""
+    """An edit, described for a preview. Its kind is also a flag of the call's record."""
 
     kind: Flag
     path: str = ""
@@ -521,7 +522,7 @@ class Form(Struct, frozen=True, array_like=True):
 
 
 class HeldNotes(NamedTuple):
-    """What a request with notes had, whose reply holds thinking."""
+    """The notes of a request whose reply holds thinking, kept so the next turn can repeat them."""
 
     notes: tuple[Note, ...]
     form: Form
@@ -561,7 +562,7 @@ class PastEdits:
         self.forms: Bounded[int, tuple[Form, ...]] = Bounded(15_000)
         self.first_forms: Bounded[int, Form] = Bounded(20_000)
         self.notes: Bounded[int, HeldNotes] = Bounded(10_000)  # has text: never saved
-        self.histories: Weighed[int, HeldHistory] = Weighed(_HISTORY_BYTES)  # likewise
+        self.histories: Weighed[int, HeldHistory] = Weighed(_HISTORY_BYTES)  # has text too
         self.endings: Bounded[int, int | None] = Bounded(30_000)  # None: several have had it
 
     def learn(self, lesson: Edited) -> None:

@@ -1,4 +1,7 @@
-"""Reports what went wrong inside keepwarm: once, and with nothing from the request."""
+"""Logs keepwarm's own errors, once each and with no text from the request.
+
+It also tells whether an HTTP library's error came before the request was sent.
+"""
 
 import logging
 from collections.abc import Callable

@@ -1,8 +1,8 @@
-"""What a caller knows about its calls and the request does not say.
+"""Hints: what a caller knows about its calls that the request does not say, such as the tenant.
 
 A `hints` block is kept in a context variable, so the tasks that it starts inherit it. That is not
-enough for a generator, which borrows the context of whoever steps it: a block that is open across
-a `yield` would stay with the consumer, and be missing from a step taken in another thread. So a
+enough for a generator, which runs in the context of whoever steps it. A block that is open across a
+`yield` would leak to the consumer, and be missing from a step taken in another thread. So a
 generator's blocks are also filed under its frame, and a call looks for that frame on its stack.
 """
 

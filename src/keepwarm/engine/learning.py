@@ -1,4 +1,4 @@
-"""What a call teaches: some lessons when the provider accepts it, and more from the reply."""
+"""Turns a call into lessons for `Memory`: when the provider accepts it, and when its reply ends."""
 
 from keepwarm.accounting.record import Record
 from keepwarm.cache.conversations import Conversation, Followed

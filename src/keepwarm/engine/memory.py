@@ -1,7 +1,7 @@
-"""All that the engine remembers between calls. Every part of it is bounded.
+"""All that the engine remembers between calls. Every part of it has a limit on its size.
 
-Whatever other workers should know passes through a `Lesson`, so that an engine learns the same
-from its own calls and from theirs. Each feature owns its lessons and what it saves.
+Whatever other workers should know is written as a `Lesson`, so that an engine learns the same from
+its own calls and from theirs. Each feature defines its own lessons and its part of a snapshot.
 """
 
 from collections import deque

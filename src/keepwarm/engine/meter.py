@@ -1,4 +1,4 @@
-"""Reads a reply from a copy of its bytes."""
+"""Reads the usage from a reply's bytes as they pass, and hides any that only keepwarm asked for."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

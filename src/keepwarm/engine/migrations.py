@@ -1,8 +1,8 @@
-"""Turns learned state of format 1, which releases 0.1.0 and 0.2.0 wrote, into today's.
+"""Converts learned state of format 1, which releases 0.1.0 and 0.2.0 wrote, into today's.
 
-Format 1 is read as plain lists and dicts. What comes out is bytes, so it is checked as it is
-decoded, like any other state. Facts carry over exactly. The planner's evidence had another form,
-and carries over as far as it can. Token rates and balances begin again.
+Format 1 is read as plain lists and dicts, and encoded again in today's format. The result is then
+decoded and checked like any other state. Conversations, edits and rejections carry over exactly,
+and the planner's counts approximately. Token rates and balances begin again.
 """
 
 from bisect import bisect_left

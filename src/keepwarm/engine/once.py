@@ -1,8 +1,8 @@
-"""Counts a usage once, though any process may read it again and again.
+"""Counts the usage of a batch's result or a background call once, however often it is fetched.
 
-Its row's id is a keyed hash of the provider's id, and the ledger takes no id twice. Budgets,
-subscribers and metrics hear only from the reader who is first to claim that id in the budgets'
-store.
+The row's id is a keyed hash of the provider's id, and the ledger takes no id twice. Each process
+that fetches the result also claims that id in the budgets' store. Only the first to claim it counts
+it toward budgets, and tells subscribers and metrics.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Lets one call write a cold prefix while those that share it wait."""
+"""`hold_parallel`: while one call writes a prefix to the cache, others that share it wait."""
 
 from collections.abc import Callable
 from threading import RLock

@@ -1,4 +1,4 @@
-"""The first value: where a request goes, whose it is, its prompt, and the conversation it is in."""
+"""Makes a `Parsed` of a request: where it goes, whose it is, its prompt and its conversation."""
 
 import json
 from base64 import urlsafe_b64decode

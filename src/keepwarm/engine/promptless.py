@@ -1,4 +1,4 @@
-"""Requests whose prompt, if any, is not read, but whose replies matter to the bill."""
+"""Requests that have no prompt to cache but may cost money, such as embeddings and polls."""
 
 from collections.abc import Mapping
 from functools import partial

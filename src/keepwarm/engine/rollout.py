@@ -1,4 +1,4 @@
-"""Which conversations keepwarm is on for. The rest are shadowed."""
+"""`rollout`: chooses the conversations that keepwarm edits. The rest run in shadow."""
 
 from itertools import dropwhile, takewhile
 

@@ -1,4 +1,7 @@
-"""Hold, send and fall back. The shells drive this, and do the waiting and the sending."""
+"""The steps of sending a call: wait for a parallel one, send, and send again after a rejection.
+
+They are a generator that does no I/O, so clients and the proxy can each wait and send their way.
+"""
 
 from collections.abc import Generator, Mapping
 from typing import Any, NamedTuple

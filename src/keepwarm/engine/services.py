@@ -1,4 +1,4 @@
-"""What the calls of one engine share."""
+"""The objects that all calls of one engine share, and the hooks that a runtime fills in."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -1,11 +1,13 @@
-"""Keeps a conversation in one form while its history holds thinking that is bound to the prefix.
+"""Repeats a conversation's edits while its history holds signed thinking.
 
-A signed turn gets the form of the turn before, whatever the settings are by then. The provider is
-the judge: if it rejects that form, the other likely ones are tried, and last of all it is allowed
-to drop the thinking.
+Some models sign their thinking over the prompt before it, and reject a later request in which that
+prompt differs. The edits that the model saw are the conversation's `Form`. A turn with signed
+thinking gets the form of the turn before, whatever the settings are by then. If the provider
+rejects that, other likely forms are tried, and last of all it is allowed to drop the thinking.
 
-Thinking is also signed over the note that its request had, and the caller sends only the present
-lines. Earlier notes are prompt text, so one worker holds them, and never saves or passes them on.
+Thinking is also signed over the note in which `stabilize` moved lines to the end, and the caller
+sends only today's values of those lines. So the worker holds earlier notes in memory. They are
+prompt text, and are never saved or shared.
 """
 
 from array import array
@@ -285,7 +287,7 @@ def _by_signature(memory: Memory, parsed: Parsed, signature: str) -> tuple[Form,
 
 
 def _held_notes(memory: Memory, parsed: Parsed) -> HeldNotes | None:
-    """Those that the history's last thinking was signed over."""
+    """The notes that the history's last thinking was signed over."""
     layout, notes, turn = parsed.layout, memory.past_edits.notes, None
     for at in reversed(layout.messages) if notes else ():
         if (signature := _signature(parsed, at)) is None:

@@ -1,4 +1,4 @@
-"""The `stable_prefix` hint: find where it ends in the system text, and cut there."""
+"""The `stable_prefix` hint: finds where the hinted text ends in the system text, and cuts there."""
 
 from msgspec.structs import replace
 

@@ -1,10 +1,10 @@
-"""`defer_trims`: go on sending history that the program has trimmed, while that is cheaper.
+"""`defer_trims`: goes on sending history that the program has trimmed, while that is cheaper.
 
-Text must never pass from one conversation to another, and the matcher of conversations only
-guesses. So a history is held under a name for how it ends: its account, tenant and session, its
-last reply, and all that follows that reply. It is used once, by a request that answers that very
-ending and differs otherwise only by a trim. An ending that two histories have had, in any worker
-that shares its lessons, is never used again.
+Text must never pass from one conversation to another, so this does not rely on
+`cache/conversations.py`, which only guesses. A history is held under a hash of its ending: its last
+reply and all that follows that reply, with its account, tenant and session. It is used once, by a
+request that continues from that ending and differs otherwise only by a trim. If two different
+histories have had one ending, in any worker that shares its lessons, neither is used.
 """
 
 from collections.abc import Callable
@@ -122,7 +122,7 @@ def _may_defer(planned: Planned) -> bool:
 
 
 def _answered(messages: list[Message]) -> list[Message]:
-    """Those before the last reply."""
+    """The messages before the last reply."""
     return [each for each in messages if each.turn < messages[-1].turn]
 
 
@@ -196,7 +196,7 @@ def _images_in(layout: Layout) -> int:
 
 
 def _bill(memory: Memory, planned: Planned) -> Bill:
-    """With fixed markers.
+    """What the request would be billed with fixed markers.
 
     The entries that fixed markers would have left count too. The planner stops marking a history
     that is always trimmed, and would otherwise never see that it can be read again.

@@ -1,6 +1,6 @@
-"""Which of keepwarm's edits are switched off, because a provider turned them down.
+"""Switches an edit off for a while, after a provider has rejected a request because of it.
 
-All of it is kept by `Layout.cache`, so one endpoint, account or model says nothing about another.
+This is kept apart for each endpoint, account and model, by `Layout.cache`.
 """
 
 import logging

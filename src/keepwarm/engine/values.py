@@ -1,4 +1,7 @@
-"""A request as it arrives, and once it is parsed. `call.py` shows the values that follow."""
+"""`Incoming`, a request as it arrives, and `Parsed`, the same request once it has been read.
+
+The later stages are `Planned`, in `edits.py`, and `Answered`, in `answering.py`.
+"""
 
 from collections.abc import Mapping
 from typing import Literal, NamedTuple

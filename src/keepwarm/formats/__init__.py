@@ -1,8 +1,8 @@
-"""The wire formats. Each has one home here: a subclass of `Dialect`, listed in `DIALECTS`.
+"""The providers' wire formats. Each is a subclass of `Dialect`, listed in `DIALECTS`.
 
-A folder's `__init__.py` is what a call needs. Its `conversation.py` is loaded only for a
-`Conversation`. The files beside the folders are shared. A format that is only metered can be one
-file, with a name and the four abstract methods.
+Each format has a folder, whose `__init__.py` has all that a call needs. Its `conversation.py` is
+loaded only for a `keepwarm.Conversation`. The files beside the folders serve all formats. A format
+that is only metered can be one file, with a name and the four abstract methods.
 """
 
 from functools import lru_cache

@@ -1,6 +1,6 @@
-"""What every wire format offers, and the pieces that several have in common.
+"""`Dialect`, the base class of every wire format, and the helpers that several formats share.
 
-Nothing above this package knows a vendor's field names.
+No code above this package knows a vendor's field names.
 """
 
 import re

@@ -1,7 +1,7 @@
-"""JSON that is sliced and spliced, never decoded whole.
+"""A request's JSON, of which only the parts that are needed get decoded.
 
-A node is either `Raw` bytes or a container of nodes. Edits return a new document and carry every
-untouched value over byte for byte, so no number, escape or key order can change on the way.
+A node is either `Raw` bytes or a container of nodes. An edit returns a new document and copies
+every untouched value byte for byte, so no number, escape or key order can change on the way.
 """
 
 from collections.abc import Callable, Iterator, Sequence

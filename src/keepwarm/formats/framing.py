@@ -1,6 +1,6 @@
-"""Undoes the content coding of a reply's bytes, split anywhere, and cuts them into events.
+"""Decompresses a reply's bytes, however they are split, and cuts them into events.
 
-A coding is undone in bounded pieces, so that a small input cannot fill memory.
+It decompresses in pieces of limited size, so that a small input cannot fill memory.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""The model endpoints that have no format of their own. Each call to one still leaves a row."""
+"""Model endpoints whose prompts are not read, such as embeddings. Each call still leaves a row."""
 
 import re
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""The cheapest request that reads, or writes, the same cache entries as a real one."""
+"""Makes a ping of a request: the cheapest one that reads or writes the same cache entries."""
 
 import re
 

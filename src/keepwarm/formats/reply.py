@@ -1,4 +1,4 @@
-"""What a reply says about itself, gathered event by event, and one meaning for its usage."""
+"""What a reply reports, gathered event by event, and its usage in terms common to all providers."""
 
 from collections.abc import Mapping
 from decimal import Decimal, InvalidOperation

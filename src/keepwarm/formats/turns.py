@@ -1,4 +1,4 @@
-"""A conversation in no dialect: its tools, calls and turns. These structs are also saved."""
+"""A `Conversation`'s tools, tool calls and turns, in no provider's format. They are saved too."""
 
 import json
 from typing import Any

@@ -1,4 +1,4 @@
-"""What a dialect does for a `Conversation`: it writes the requests, and reads the replies."""
+"""Base classes with which a format writes a `Conversation`'s requests and reads its replies."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence

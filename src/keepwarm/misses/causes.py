@@ -1,6 +1,7 @@
-"""The one table of causes, for live calls, `keepwarm check` and imported logs.
+"""The one table of a miss's causes, for live calls, `keepwarm check` and imported logs.
 
-Each of those notes the signs that it can see. The first row whose sign is there names the cause.
+Each of those collects the signs that it can see. The rows are in order of precedence, so the first
+row whose sign was seen names the cause.
 """
 
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""What misses cost."""
+"""What a miss cost: the price that was paid for its tokens, less the price of reading them."""
 
 from collections.abc import Callable, Iterable
 from decimal import Decimal

@@ -1,4 +1,4 @@
-"""Misses with one cause, place and kind of change are one problem, with one fix."""
+"""Groups the misses that have one cause, place and kind of change into a problem with one fix."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence

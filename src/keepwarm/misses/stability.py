@@ -1,4 +1,7 @@
-"""Finds requests that change what an earlier one sent. Neither size nor time excuses a change."""
+"""For `keepwarm check`: finds each request that changes what an earlier one sent.
+
+A change counts even where it lost nothing, because the prompt was short or the cache was cold.
+"""
 
 from collections.abc import Collection, Sequence
 

@@ -1,7 +1,7 @@
-"""Recognises clocks, ids and counters: by their form, and by the words around them.
+"""Recognises clocks, ids and counters in a prompt, by their form and by the words around them.
 
-The words tell a clock from a fixed date. A quick test sends all its requests within one tick of
-such a clock, so comparing them cannot find it.
+The words tell a clock from a fixed date. Comparing requests is not enough, because a quick test may
+send all of its requests before the clock in them changes.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""Text in one request that is likely to differ in the next."""
+"""For `keepwarm explain` on a single request: finds text that is likely to differ in the next."""
 
 import re
 from bisect import bisect_right

@@ -1,4 +1,7 @@
-"""Calls that fill in one prompt differently. They may share too little to count as misses."""
+"""Finds calls that fill in one prompt template, and prices putting its fixed text first.
+
+Such calls may share too short a prefix to count as misses.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence

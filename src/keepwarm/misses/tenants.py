@@ -1,4 +1,4 @@
-"""Whether openings that differ are those of several tenants, where nothing says whose they are."""
+"""For `keepwarm check`: guesses whether system prompts differ because each is another tenant's."""
 
 import re
 from collections import Counter

@@ -1,1 +1,1 @@
-"""Where to cache, and for how long."""
+"""Where to cache, for how long, and whether to ping. Start at `planner.py`."""

@@ -1,8 +1,8 @@
 """Keeps the promise that keepwarm is never much dearer than leaving it out.
 
 A balance is what the caller's own requests would have cost, less what the provider really billed.
-keepwarm departs from the caller's request only if the balance could bear the worst that may come
-of it. So a wrong estimate, or a wrong model of the provider, is cheap whatever the mistake.
+keepwarm changes a request only if the balance could bear the worst outcome of the change. So a
+wrong estimate, or a wrong model of the provider, can lose only a little.
 """
 
 from collections.abc import Mapping

@@ -1,8 +1,8 @@
-"""Markers for a batch. All of its requests are in sight, so what they share is known, not guessed.
+"""Chooses markers for a batch. All its requests are at hand, so what they share is known.
 
-The prefixes at which requests part from each other form a tree. Markers are chosen for the tree and
-not for each request, as an entry is of use only where several requests put it in the same place.
-Whether a request finds such an entry is up to the provider, so that rate is learned from results.
+The prefixes at which requests part from each other form a tree. Markers are chosen for the whole
+tree, because an entry is of use only where several requests mark the same place. The provider does
+not promise that they will read it, so the rate at which they do is learned from results.
 """
 
 from array import array
@@ -61,7 +61,7 @@ _Path = list[tuple[_Fork, int]]  # a request's forks, each with its block
 def plan_batch(
     members: dict[int, Member], rules: Rules, hit_rates: dict[Lifetime, float], room: float
 ) -> BatchPlan:
-    """With the lifetime that saves most, and as many requests as `room` can bear the risk of."""
+    """Choose the lifetime that saves most, and mark requests until their risk fills `room`."""
     root, counts = _Fork(), Counter(name for each in members.values() for name in each.places[::3])
     paths = {number: _add(root, member, counts) for number, member in members.items()}
     # Requests that share a prefix are taken together, and the largest groups first.

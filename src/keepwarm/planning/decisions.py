@@ -1,4 +1,7 @@
-"""One request in every world: what it would cost in each, and what its real bill then shows."""
+"""The planner's input, `Question`, its output, `Decision`, and the lessons that follow from one.
+
+A decision has an `Option` for each `World`: how the request would go there, and what it would cost.
+"""
 
 from enum import Enum
 
@@ -67,13 +70,13 @@ class Option(Struct, dict=True):
 
     @lazy
     def cold_cost(self) -> float:
-        """Should the cache have lost everything."""
+        """The cost if the cache turns out to have lost everything."""
         if self.bill.read < 0:
             return self.cost
         return bill(self.layout, {}, self.marking).cost(self.layout)
 
     def usage(self, counted: Layout, output: int) -> Usage:
-        """With the lengths that its bill has shown."""
+        """The usage that the model expects, with the lengths in `counted`."""
         return bill(counted, self.held, self.marking).usage(counted, output)
 
     def entries(self, at: float) -> list[tuple[int, Entry]]:
@@ -86,7 +89,7 @@ class Decision(Struct, eq=False, weakref=True):
     question: Question
     visits: list[Visit]
     options: dict[World, Option]
-    wanted: Option  # the leader's
+    wanted: Option  # the leader's request, which goes unless keepwarm stands down
     stood_down: StandDown | None = None
     risk: float = 0  # the most that the real request can lose against the caller's own
     shared: int = -1  # the block that ends the real request's longest prefix sent before
@@ -173,7 +176,7 @@ def recounted(real: Option, usage: Usage) -> Layout:
 
 
 def believed(counted: Layout) -> list[tuple[int, int]]:
-    """Its counts by prefix, less any that a gateway has garbled."""
+    """The layout's token counts by prefix, less any that a gateway seems to have garbled."""
 
     def is_likely(index: int, tokens: int) -> bool:
         estimate = counted.estimate(index)
@@ -202,7 +205,7 @@ class Accepted(Lesson, frozen=True):
 
     @property
     def names(self) -> set[int | str]:
-        """Of the series of pings that it ends."""
+        """A series of pings that has any of these names is cancelled by this request."""
         return {self.conversation, self.caller.application, *(each.prefix for each in self.visits)}
 
 

@@ -1,8 +1,9 @@
-"""How likely a prefix is to be sent again, and how soon.
+"""Estimates how likely a prefix is to be sent again, and how soon.
 
-Each prefix that is worth a marker begins a wait, which ends when a later request has it. A life
-table counts the returns and the time spent waiting, by the wait's age. So a prefix that is only
-waiting is no failure. Returns are seen whether or not anything was cached, so learning is free.
+Each prefix that is worth a marker begins a wait, which ends when a later request has that prefix. A
+life table counts the returns and the time spent waiting, by the wait's age, so a prefix that may
+yet return does not count as a failure. Returns are seen whether or not anything was cached, so
+learning costs nothing.
 """
 
 from bisect import bisect_left

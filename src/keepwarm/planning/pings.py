@@ -1,4 +1,7 @@
-"""When pings are due, and what ends them. Real and imagined pings follow this alike."""
+"""The schedule of pings: when each is due, and which later calls cancel it.
+
+It serves both the pings that are sent, and those that are only imagined in order to price them.
+"""
 
 from collections import deque
 from collections.abc import Iterator

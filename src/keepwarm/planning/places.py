@@ -1,7 +1,8 @@
-"""The blocks of a request where a marker might pay, and the contexts that speak for each.
+"""Finds a request's places, the blocks where a marker might pay, and gives each its contexts.
 
-A new prefix is known by its position, so what happened to earlier requests at that position speaks
-for it on first sight. One that was sent before is known by how often, and in the end by itself.
+A context is a group of similar prefixes whose returns the estimator counts together. A new prefix
+is grouped by its position in the request, so it has odds the first time that it is seen. A prefix
+that was sent before is grouped by its number of visits, and in the end is a context of its own.
 """
 
 from collections.abc import Iterable

@@ -1,8 +1,8 @@
 """Decides how each request is sent, and learns from what the provider accepts and bills.
 
 The estimator and the search give the learned plan. It competes with fixed markers and with the
-caller's own request, each in its own world, and the one that has lately been cheapest leads. What
-the leader wants is sent only if the balance can bear it.
+caller's own request, each priced in its own `World`. The learned plan leads unless another has
+lately been clearly cheaper. The leader's request is sent only if the balance can bear its risk.
 """
 
 from collections import defaultdict
@@ -36,7 +36,7 @@ from keepwarm.planning.search import Prospect
 
 SCORES_KEPT = 0.99  # at each call, so that "lately" is about the last hundred
 SWITCH_MARGIN = 6  # prompts by which a rival must be cheaper, as one unlucky call proves nothing
-READS_KEPT = 0.98  # likewise for expected reads, so that a cache that failed is tried again
+READS_KEPT = 0.98  # the same for expected reads, so that a failed cache is tried again
 READS_ASSUMED = 3  # good ones, before any is seen: one eviction says little
 MEAN_STEP = 0.2  # how far one call moves each of an application's running means
 RARELY = 0.1  # below this, `Application.resumes` means one conversation at a time
@@ -52,7 +52,7 @@ class Application(Struct, array_like=True):
     reads_found: float = 0
     began: float = 0  # with its first call
     at: float = 0  # of its last call
-    resumes: float = 0  # when it leaves one prompt, how often that is for an earlier one
+    resumes: float = 0  # how often it returns to an earlier prompt, when it changes prompts
 
     @property
     def leader(self) -> World:
@@ -244,7 +244,7 @@ class Planner:
         )
 
     def _again(self, question: Question, world: World, option: Option) -> Option:
-        """The same request in another world."""
+        """The same request, priced against the entries of another world."""
         written = self._entries(question, world, option.layout)
         if written == option.written:
             return option

@@ -1,7 +1,7 @@
 """Chooses markers, lifetimes and pings together, by their expected cost.
 
-A marking costs its bill now, plus what later requests are expected to pay for the same tokens,
-given the entries that it leaves. The cheapest of a few markings wins.
+A marking costs its bill now, less what later requests are expected to save by the entries that it
+leaves. A few markings are priced, and the cheapest wins.
 """
 
 from collections.abc import Iterator, Sequence
@@ -68,13 +68,13 @@ class Prospect:
         return self.returns(seconds) * self._reliability
 
     def saved(self, seconds: float, read: float) -> float:
-        """By all later requests, if each finds that the entry lasts so long after the last."""
+        """What all later requests are expected to save by an entry that lasts `seconds`."""
         hit = self._hit_again(seconds)
         found = (read + (self._again - hit) * self._missed) / (1 - hit)
         return self.hit(seconds) * (self._missed - found)
 
     def pings(self, interval: float, count: int, reach: float) -> tuple[float, float]:
-        """How many go in the coming pause, and in all later ones, if each may have `count`."""
+        """The pings expected in the next pause, and in all later ones, at `count` a pause."""
         if (found := self._pings.get((interval, count))) is None:
             times = [number * interval for number in range(1, count + 1)]
             in_each = sum(1 - min(self._later.within(at), MOST_LIKELY) for at in times)

@@ -1,4 +1,4 @@
-"""From a call's URL and model to the rules that hold for it, with the user's settings applied."""
+"""Finds the rules for a call's URL and model, with the user's settings applied."""
 
 import logging
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""What the credentials that a provider issues look like, and so whose a credential is."""
+"""Recognises which provider issued a credential, from how it looks."""
 
 import json
 import re

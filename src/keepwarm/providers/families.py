@@ -1,4 +1,4 @@
-"""Each model family's rules on its maker's own API. The sources are in that maker's profile."""
+"""Each model family's cache rules on its maker's own API. `profiles.py` has the sources."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -1,4 +1,4 @@
-"""The providers that keepwarm knows: where they are, and how they differ from a model's maker."""
+"""The hosts that keepwarm knows: their addresses, and how they differ from a model's maker."""
 
 from typing import Any
 

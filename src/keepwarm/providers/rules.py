@@ -1,4 +1,4 @@
-"""The shape of what is known about one model's cache on one endpoint."""
+"""`Rules`, the facts about one model's cache on one endpoint, and `Endpoint` itself."""
 
 import re
 from enum import StrEnum

@@ -1,4 +1,4 @@
-"""What has been learned under one secret: its store, its shipped file, and folding them."""
+"""Opens the store of learned state, loads a `learned_file`, and compacts lessons to a snapshot."""
 
 import logging
 import os
@@ -103,7 +103,7 @@ class Archive:
         return snapshot
 
     def for_shipping(self) -> Snapshot:
-        """With no names, since `prune` cannot reach a copy."""
+        """A snapshot with no session, tenant or label in it, since `prune` cannot reach a copy."""
         snapshot, engine = self.fold(), self.new_engine()
         engine.restore(snapshot.state)
         if engine.memory.batches.forget_names(Pruned(0)):
@@ -111,7 +111,7 @@ class Archive:
         return snapshot
 
     def forget_names(self, tenant: str | None, before: float | None) -> None:
-        """Those that batches were made under. A lesson has the running workers forget them too."""
+        """Forget the sessions, tenants and labels of batches, in the running workers too."""
         if self.store is None:
             return
         engine = self.new_engine()

@@ -1,4 +1,4 @@
-"""Where budgets are counted: one store for each destination, however many settings name it."""
+"""Opens the budgets' store, once for each data folder or Redis, however many runtimes use it."""
 
 import atexit
 from functools import partial

@@ -1,4 +1,7 @@
-"""A call's waits: for the budgets' store, which is kept off event loops, and for another call."""
+"""Keeps a call's waiting off the event loop, and renews the budget holds of open calls.
+
+An errand is a step that may block on the budgets' store. An async call runs each on a thread.
+"""
 
 import asyncio
 import threading

@@ -1,7 +1,7 @@
-"""A client in front of a keepwarm proxy, and how the two avoid doing anything twice.
+"""Keeps a wrapped client that calls a keepwarm proxy from recording or charging a call twice.
 
-The proxy treats every call alike, so no request can talk it out of a row or a charge. It only says
-which stores it writes to: a ledger, and the totals of its budgets. The client writes to the rest.
+The proxy records and charges every call, and no request can ask it not to. It tells the client
+which ledger and which budgets it writes to, and the client writes only to its other stores.
 """
 
 import json

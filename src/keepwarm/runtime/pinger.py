@@ -1,4 +1,4 @@
-"""Keeps time for a process's pings, on one daemon thread that lives only while some are planned."""
+"""Sends each ping when it is due, from one daemon thread that runs only while some are planned."""
 
 from collections.abc import Callable
 from functools import partial

@@ -1,4 +1,7 @@
-"""The runtimes of this process. This is on `wrap`'s path, so heavy imports wait for their use."""
+"""`Runtime`, and this process's one instance of it for each set of settings.
+
+`wrap` loads this file, so slow imports are put off until they are needed.
+"""
 
 import logging
 import time

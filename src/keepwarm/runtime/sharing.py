@@ -1,7 +1,7 @@
-"""Starting from what was learned before, and trading lessons with other workers.
+"""Loads what was learned before, and exchanges lessons with other workers.
 
-A file is read by the first call after a lull. Redis is left to a thread, which therefore never
-rests, and only a process's first calls wait a moment for what that thread fetches.
+If the store is a file, the first call after an idle spell reads it. If it is Redis, only a thread
+reads it, and that thread never stops. A process's first calls wait briefly for its first read.
 """
 
 import atexit

@@ -1,4 +1,4 @@
-"""Calls that keepwarm knows it cannot see. Each kind gets one warning, and a note for `report`."""
+"""Warns once of each kind of call that keepwarm cannot meter, and leaves a note for `report`."""
 
 import logging
 import math

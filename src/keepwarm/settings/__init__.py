@@ -1,4 +1,4 @@
-"""What the user can set. Reading files and the environment is the runtime's job."""
+"""Every setting, with its type and default. `runtime/config.py` reads the file and variables."""
 
 import re
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Frozen structs that check and convert plain values by their annotations, when constructed."""
+"""The base class of settings: a frozen struct that checks and converts values by their types."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence

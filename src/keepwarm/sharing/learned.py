@@ -1,4 +1,4 @@
-"""The bytes that learned state is kept as: batches of lessons, and snapshots."""
+"""The stored format of learned state: snapshots, and lessons in batches, each with a checksum."""
 
 from hashlib import blake2b
 from pathlib import Path

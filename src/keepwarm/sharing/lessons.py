@@ -1,4 +1,4 @@
-"""Where workers leave what they learn for each other: a log, and a snapshot of its older part."""
+"""The interface of a lesson store: a log that workers append to, and a snapshot of its start."""
 
 from typing import Protocol
 

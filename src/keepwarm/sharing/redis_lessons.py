@@ -1,8 +1,8 @@
 """The lesson store of a fleet: one Redis hash, so that it is kept or lost whole.
 
-Field `N` is the log's Nth batch, and `@N` is its label: the bytes ever appended up to there, and a
-checksum. A cursor quotes a label, and so is not taken for a place in a log that has since been
-emptied or set back to a backup.
+Field `N` is the log's Nth batch of lessons. Field `@N` is its label: the number of bytes appended
+up to there, and a checksum. A reader's cursor includes a label, so the reader notices if the log
+has since been emptied or restored from a backup.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""The key of every stored hash, kept in the data folder."""
+"""The secret that keys every stored hash. It is made on first use, in the data folder."""
 
 import os
 from pathlib import Path

@@ -1,8 +1,9 @@
 """Budget counters in memory, which one thread keeps in step with a store that others share.
 
-A call makes its changes in memory, and waits for the thread's next trade with the store. One trade
-serves every call that is waiting, so none queues behind another. A call that runs out of patience,
-or whose store is away, goes by memory. Its changes are sent when the store takes them.
+A trade is one round trip that sends this process's changes and fetches the totals. A call makes its
+changes in memory, and waits for the next trade. One trade serves every waiting call, so none queues
+behind another. If the store is slow or down, a call goes by the totals in memory, and its changes
+are sent later.
 """
 
 import logging

@@ -1,6 +1,6 @@
-"""The cache itself: entries, look-back and what each token is billed as.
+"""The simulated cache: its entries, how far back it looks, and what each token is billed as.
 
-A prompt is a list of positions here, so traffic without text can be billed as well.
+A prompt is only a list of positions here, so traffic without text can be billed as well.
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Requests for the simulator to bill: where a logged one goes, were it for another model."""
+"""Gives a logged request the URL, model and output limit with which the simulator can bill it."""
 
 from typing import Any
 from urllib.parse import quote

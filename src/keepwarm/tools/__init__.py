@@ -1,1 +1,1 @@
-"""Work on traffic offline, and the few requests that a command sends itself."""
+"""The work behind the commands: analysing traffic offline, importing logs and probing a host."""

@@ -1,4 +1,4 @@
-"""A gate for builds: is the prefix stable, and is the simulated hit rate high enough?"""
+"""The work of `keepwarm check`: is the prefix stable, and is the simulated hit rate high enough?"""
 
 import time
 from collections import Counter

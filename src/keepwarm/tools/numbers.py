@@ -1,4 +1,4 @@
-"""Numbers in users' files, and what is wrong with one that cannot be used."""
+"""Checks the numbers in users' files, and says what is wrong with one that cannot be used."""
 
 import json
 import math

@@ -1,8 +1,8 @@
-"""`instrument`: the way in for programs whose clients are out of reach.
+"""`instrument`: the way in for programs that cannot wrap their clients, as in a framework.
 
-No client is changed. An SDK's class is made to hand out, in place of each client's HTTP client,
-the delegate that `wrap` would have put there. Tracers patch other things, an SDK's public methods
-and its HTTP library, so neither is in the way when the other is removed.
+No client object is changed. Each SDK's class is patched, so that a client which asks for its HTTP
+client gets the delegate that `wrap` would have put there. Tracing libraries patch an SDK's public
+methods, so either they or keepwarm can be removed without disturbing the other.
 """
 
 import os

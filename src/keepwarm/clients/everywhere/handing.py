@@ -1,7 +1,8 @@
-"""An attribute that hands out a delegate in place of an HTTP client, while `instrument` is on.
+"""The class attribute that gives an SDK a delegate in place of its HTTP client.
 
-These stay on their classes after `uninstrument`, and hand out what is stored. Taking them off could
-fall between a request's edit and its sending, and no one would then take the edit out of the reply.
+After `uninstrument` the attribute stays on its class, and gives the real HTTP client. If it were
+removed between the editing of a request and its sending, nothing would filter that request's reply
+or withdraw a rejected edit.
 """
 
 from collections.abc import Callable

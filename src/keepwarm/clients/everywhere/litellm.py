@@ -1,6 +1,6 @@
-"""LiteLLM's own HTTP code. For OpenAI and Azure it uses the openai SDK, which is covered apart.
+"""Hooks LiteLLM's own HTTP code. Its calls through the openai SDK are hooked in `sdks.py`.
 
-Its aiohttp transport lies under an httpx client, so one delegate serves both transports.
+LiteLLM's aiohttp transport lies under an httpx client, so one delegate serves both transports.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""Model calls that go through an HTTP library with no SDK above it that keepwarm knows.
+"""Hooks httpx, aiohttp, requests and DSPy, for model calls that use no provider's SDK.
 
 Each library is hooked beneath its redirects, authentication and response hooks, so a rejected edit
 is withdrawn before the program's code can raise an error for it. Each `cover_` function takes the

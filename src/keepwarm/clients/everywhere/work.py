@@ -1,6 +1,7 @@
-"""Has each task, thread and job of a thread pool keep the site at which it was started.
+"""Notes the line of the program that starts each task, thread or job of a thread pool.
 
-Each function takes the module that starts such work. The work itself is left as it is.
+`clients/sites.py` uses that line for a call whose own stack has none of the program's code. Each
+`cover_` function takes the module that starts such work.
 """
 
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""When pings start and stop. The planner has already decided how many would pay."""
+"""Schedules the pings that are really sent, and stops them. The planner has chosen how many."""
 
 import math
 from collections.abc import Iterator

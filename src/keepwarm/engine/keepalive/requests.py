@@ -1,4 +1,4 @@
-"""The requests that keepwarm sends of its own: pings and warming."""
+"""Builds the requests that keepwarm sends by itself: pings, and those that warm a cache."""
 
 from urllib.parse import urlsplit
 

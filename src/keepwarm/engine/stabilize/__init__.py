@@ -1,1 +1,1 @@
-"""Chooses the edits that make a prompt repeat: sorted tools, moved lines and cut text."""
+"""`stabilize`: chooses the edits that make a prompt repeat, by sorting, moving and cutting."""

@@ -1,6 +1,6 @@
-"""What `stabilize` learns of system prompts: which lines change.
+"""Learns which lines of a system prompt change between calls or between conversations.
 
-Each worker compares the prompts that it sees. It passes on keyed hashes alone.
+Each worker compares the prompts that it sees, and shares only keyed hashes of its findings.
 """
 
 from collections.abc import Iterable

@@ -1,7 +1,8 @@
-"""The lines of a system prompt that can be moved without changing what it says.
+"""Finds the lines of a system prompt that can be moved without changing what it says.
 
-Loose lines hold a number, such as a time or an id, and make sense anywhere. Opening lines are the
-first few, which may differ by user or by call in any wording. `drift` learns which do differ.
+A loose line holds a number, such as a time or an id, and makes sense anywhere. Opening lines are
+the first few, which may differ by user or by call in any wording. `drift.py` learns which of these
+lines really differ.
 """
 
 import re

@@ -1,8 +1,9 @@
-"""Finds where a long text stops being shared, and so where to cut it.
+"""Finds where a long text stops being the same as earlier ones, and so where to cut it.
 
-An earlier text is remembered as an outline: keyed hashes of its prefixes, and the cuts it got. A
-cache entry is found only if all the blocks before it are the same. So a text takes over the cuts
-of the earlier texts that it opens like, and adds its own behind them. Offsets count UTF-8 bytes.
+An earlier text is remembered as an outline: keyed hashes of its prefixes, and where it was cut. The
+provider finds a cache entry only if all the blocks before it are the same. So a new text repeats
+the cuts of earlier texts that begin as it does, and adds its own after them. Offsets count UTF-8
+bytes.
 """
 
 import re

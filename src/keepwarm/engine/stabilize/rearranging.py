@@ -1,4 +1,4 @@
-"""`stabilize = true`: tools by name, and lines that differ behind the text that does not."""
+"""`stabilize = true`: sorts the tools, and moves changing lines behind the text that is fixed."""
 
 from collections.abc import Container
 from datetime import UTC, datetime
@@ -166,7 +166,7 @@ def _texts(planned: Planned) -> dict[int, str]:
 
 
 def commonest_edits(planned: Planned) -> tuple[Stored, ...]:
-    """Of those that have to be learned: the first line goes behind the system text."""
+    """A guess at lost edits: most often, the first line went to the end of the system text."""
     first = opening_lines(_texts(planned)).lines[:1]
     return (MoveLines(_spans(first)), SortTools()) if first else ()
 

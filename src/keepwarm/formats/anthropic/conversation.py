@@ -1,4 +1,4 @@
-"""Anthropic Messages: `client.messages.create(**request)`."""
+"""Writes a `Conversation`'s requests for `client.messages.create`, and reads the replies."""
 
 import json
 from collections.abc import Iterator, Mapping

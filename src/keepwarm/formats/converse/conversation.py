@@ -1,4 +1,4 @@
-"""Bedrock Converse: `client.converse(**request)`."""
+"""Writes a `Conversation`'s requests for Bedrock's `client.converse`, and reads the replies."""
 
 import json
 from base64 import b64decode

@@ -1,4 +1,4 @@
-"""Gemini: `client.models.generate_content(**request)`."""
+"""Writes a `Conversation`'s requests for Gemini's `generate_content`, and reads the replies."""
 
 import re
 from collections.abc import Iterator, Mapping

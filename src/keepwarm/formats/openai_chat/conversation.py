@@ -1,4 +1,4 @@
-"""OpenAI Chat Completions and its imitators: `client.chat.completions.create(**request)`."""
+"""Writes a `Conversation`'s requests for `chat.completions.create`, and reads the replies."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any

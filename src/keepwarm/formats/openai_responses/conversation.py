@@ -1,4 +1,4 @@
-"""OpenAI Responses: `client.responses.create(**request)`."""
+"""Writes a `Conversation`'s requests for `client.responses.create`, and reads the replies."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""The request that every wire format is given, the answer to put into words, and the reply."""
+"""The values that the simulator's wire formats share: a request, an answer and an HTTP reply."""
 
 import re
 from collections.abc import Iterator

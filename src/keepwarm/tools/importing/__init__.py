@@ -1,1 +1,1 @@
-"""The logs that coding agents keep, as calls in the ledger."""
+"""`keepwarm import`: reads the logs that coding agents keep, and adds their calls to the ledger."""

@@ -1,4 +1,4 @@
-"""Claude Code's logs. Each block of a reply has a line, and each line repeats the usage."""
+"""Reads Claude Code's logs. Each block of a reply has a line, and each line repeats the usage."""
 
 from collections import defaultdict
 from functools import cache, partial

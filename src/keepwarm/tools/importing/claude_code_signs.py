@@ -1,4 +1,4 @@
-"""What the lines of a Claude Code log show to have happened between two calls."""
+"""Finds events in a Claude Code log that can explain a miss, such as a compaction or a login."""
 
 import re
 from collections.abc import Iterator

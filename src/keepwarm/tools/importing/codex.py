@@ -1,4 +1,4 @@
-"""Codex's logs. Counts are running totals, and the same total is often logged again."""
+"""Reads Codex's logs. Counts are running totals, and the same total is often logged again."""
 
 from collections import Counter
 from hashlib import blake2b

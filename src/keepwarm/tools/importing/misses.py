@@ -1,4 +1,4 @@
-"""A logged call's miss. The counts say how much was lost, and the rest of the log may say why."""
+"""Finds a logged call's miss. The counts say how much was lost, and the log's events say why."""
 
 from msgspec import Struct
 

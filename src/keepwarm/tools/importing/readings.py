@@ -1,7 +1,7 @@
-"""Reads many logs at once, and keeps what each held, so that an unchanged log is read only once.
+"""Reads logs in parallel, and caches each one's calls, so that an unchanged log is read once.
 
-What is kept is each log's calls, and not a mark that it is done. The logs of one folder explain one
-another, and the ledger or the prices may have changed, so every import still weighs every call.
+A cached log is not skipped. The logs of one folder explain one another, and the ledger or the
+prices may have changed, so every import still goes through every call.
 """
 
 import os
@@ -11,10 +11,10 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 
 from msgspec import DecodeError, Struct, msgpack
 
+from keepwarm.files import replace_file
 from keepwarm.tools.importing.files import Complain, read_log
 from keepwarm.tools.importing.logged import Logged
 from keepwarm.tools.request_files import BadFile
@@ -110,6 +110,4 @@ def _keep(file: Path, readings: dict[str, _Reading]) -> None:
         content = msgpack.encode(readings)
         for folder in file.parent.parent, file.parent:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with NamedTemporaryFile(dir=file.parent, delete=False) as draft:
-            draft.write(content)
-        os.replace(draft.name, file)
+        replace_file(file, content)
