@@ -62,6 +62,17 @@ def test_the_ledger_replays_like_the_requests_that_made_it(replay, command, tmp_
         assert counted[policy] == pytest.approx(text[policy], rel=0.03)
 
 
+def test_deferred_trims_are_measured_against_the_programs_own_requests(replay, monkeypatch):
+    monkeypatch.setenv("KEEPWARM_DEFER_TRIMS", "true")
+    said = [{"role": ("user", "assistant")[n % 2], "content": prose(3000, n)} for n in range(19)]
+    chats = (body(0) | {"messages": said[:end][-7:]} for end in range(1, 20, 2))
+    result = json.loads(replay(chats, "--json")[1])
+    start, yours = result["start"], result["yours"]
+    assert yours["share"] < result["defaults"]["share"]
+    paid = float(yours["input_usd"]) / float(start["input_usd"])
+    assert yours["share"] / start["share"] == pytest.approx(paid, abs=0.001)
+
+
 def test_a_timing_trace_is_priced_from_its_counts(replay):
     calls = [{"at": n * 10, "input_tokens": 10_000, "shared_tokens": 9984 * n} for n in (0, 1)]
     rows = json.loads(replay([{"requests": calls}], "--model", MODEL, "--json")[1])["rows"]

@@ -124,6 +124,14 @@ def test_a_prefix_too_near_the_minimum_to_tell_counts_toward_the_error(tokens, d
     assert bool(record.model_error) == doubted
 
 
+def test_a_model_with_no_minimum_is_projected_with_no_fault(caplog):
+    settings = Settings(
+        prompt_cache="shadow", models={claude()["model"]: {"rules": {"minimum": 0}}}
+    )
+    assert simulate(Engine(settings), Simulator(), claude()).projected.cache_write
+    assert not caplog.records
+
+
 def test_with_caching_off_nothing_is_projected():
     record = simulate(Engine(Settings(prompt_cache="off")), Simulator(), claude())
     assert (record.baseline_cost, record.projected_cost) == (record.cost, None)

@@ -142,7 +142,7 @@ class Trials:
             whole.pings += outcome.pings
             price = 1.0 if model.price is None else float(model.price)
             cost += outcome.units * price
-            uncached += outcome.tokens * price
+            uncached += (outcome.tokens - outcome.deferred) * price
         usd = None if self.source.models[0].price is None else Decimal(f"{cost:.6f}")
         return Cost(cost / uncached if uncached else whole.share, usd, whole.hit_rate, whole.pings)
 
