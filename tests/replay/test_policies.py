@@ -10,7 +10,7 @@ from benchmarks import references, workloads
 from benchmarks.made_up import Counted, traffic_from
 from keepwarm import Settings
 from keepwarm.providers.catalog import rules_for
-from keepwarm.tools.replay.outlines import calls_of
+from keepwarm.tools.replay.layouts import calls_of
 from keepwarm.tools.replay.play import play
 from keepwarm.tools.replay.policies import PEERS, Cache, Foresight, as_written, planned
 from keepwarm.tools.replay.rows import Row

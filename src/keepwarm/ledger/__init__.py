@@ -1,1 +1,1 @@
-"""Rows: on their way to the database, in it, and added up."""
+"""The ledger, with one row for each call: writing rows, storing them and adding them up."""

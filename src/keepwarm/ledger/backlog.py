@@ -1,4 +1,4 @@
-"""The rows that wait for one ledger on this machine, and the work of moving them into it.
+"""Moves the rows that wait in this machine's journal files into the ledger.
 
 Rows leave a file only after the ledger has committed them. A transaction commits only if its rows
 are still in their file: otherwise another process has stored them, and `prune` may have deleted

@@ -1,4 +1,4 @@
-"""With `capture`, each request's body in a file that only its owner can read."""
+"""`capture`: saves each request's body in a file that only its owner can read."""
 
 import gzip
 import os

@@ -1,4 +1,4 @@
-"""Calls that come from a log, which may be read again: grown, or by a later version."""
+"""Stores imported calls, and revises them when their log has grown or is read in a new way."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence

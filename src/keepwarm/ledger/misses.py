@@ -1,4 +1,4 @@
-"""What the ledger knows of misses, and of the other ways in which caching went to waste."""
+"""Queries for the ledger's misses, and for other waste, such as writes that were never read."""
 
 from decimal import Decimal
 from typing import Any, Literal, Protocol

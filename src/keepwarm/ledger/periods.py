@@ -1,4 +1,4 @@
-"""The calls before a moment, beside those from then on."""
+"""Compares the calls before some moment with those from then on."""
 
 from decimal import Decimal
 

@@ -1,4 +1,4 @@
-"""A Record as the ledger's flat, checked fields. Reading a cost here prices the call."""
+"""Flattens a `Record` into the ledger's fields, and checks them. This is where a call is priced."""
 
 import json
 import logging

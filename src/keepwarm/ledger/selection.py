@@ -1,4 +1,4 @@
-"""Which calls a question is about, and where their figures are cheapest to read."""
+"""The filters of a query, and the choice of the table that can answer it fastest."""
 
 from msgspec import Struct
 from msgspec.structs import replace

@@ -1,4 +1,4 @@
-"""Sums over the ledger. SQL adds up each group's rows by their traits; the rest is done here."""
+"""Totals over the ledger. SQL sums the rows that have the same traits, and Python does the rest."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,7 @@
-"""How far the saving that the cache model works out can be trusted.
+"""Judges how far an estimated saving can be trusted.
 
-The model also predicts each request that really went out, and the provider's usage checks that.
-Each of the provider's models is judged apart, since one's cache says nothing of another's.
+keepwarm's model of the cache also predicts each request that really went out, and the provider's
+usage checks that prediction. Each LLM is judged apart, since one's cache says nothing of another's.
 """
 
 from collections.abc import Sequence

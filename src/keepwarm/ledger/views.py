@@ -1,4 +1,4 @@
-"""Calls one by one, for an export or a session's timeline, and the sessions a problem struck."""
+"""Queries for single calls, as in an export or a session's timeline, and for a miss's sessions."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal

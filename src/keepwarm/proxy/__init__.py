@@ -1,4 +1,4 @@
-"""The engine behind a base URL, for programs in any language."""
+"""The proxy of `keepwarm serve` and `keepwarm run`, which serves programs in any language."""
 
 from keepwarm.proxy.server import Proxy
 

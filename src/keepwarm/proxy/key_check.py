@@ -1,7 +1,8 @@
-"""Addresses that take only one provider's credentials, for an upstream that `run` had to assume.
+"""Refuses a credential that `keepwarm run` would send to a provider that it is not meant for.
 
-The variable that `run` sets can outrank a gateway that the program names in its own code or files.
-The check is a part of the address, so it holds for every path, and a `run` inside a `run` sees it.
+The variable that `run` sets can override a gateway that the program names in its own code or files.
+So where `run` has had to assume the provider, its address takes only that provider's credentials.
+The check is written into the address, so it holds for every path, and for a `run` inside a `run`.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""Headers and reply bytes from one connection to the other, changed as little as HTTP allows."""
+"""Copies headers and reply bytes between connections, changing as little as HTTP allows."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress

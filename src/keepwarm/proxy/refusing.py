@@ -1,4 +1,4 @@
-"""The answers that the proxy gives in place of the provider."""
+"""The error replies that the proxy makes itself, in the format that the caller's SDK expects."""
 
 from aiohttp import web
 from msgspec import json

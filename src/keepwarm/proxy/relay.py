@@ -1,4 +1,4 @@
-"""One request's way through the engine to its provider, and the reply's way back."""
+"""Takes one request through the engine to its provider, and streams the reply back."""
 
 import asyncio
 import logging

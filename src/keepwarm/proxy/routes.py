@@ -1,4 +1,4 @@
-"""From `/PROVIDER/...` to an address under that provider's base URL, and never outside it."""
+"""Maps `/PROVIDER/...` to an address under that provider's base URL, and never outside it."""
 
 import re
 from urllib.parse import unquote

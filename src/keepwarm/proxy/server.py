@@ -1,4 +1,4 @@
-"""The listening socket: who gets in, where a request goes, and a stop that loses nothing."""
+"""The proxy's HTTP server: access checks, routing, and a shutdown that lets open calls finish."""
 
 import asyncio
 import logging

@@ -1,12 +1,12 @@
-"""The ladder of settings, and what each step of it would have saved on live calls.
+"""The ladder, an ordered list of optional settings, and what each would have saved on live calls.
 
-Most steps edit text, which the ledger does not have. So each is priced while the text is at hand:
-a spare engine in shadow, with that step and all below it, hears the same calls on a thread. What a
-step saves is the cost in the engine below it, less the cost in its own.
+Most steps edit text, which the ledger does not have, so they are priced while the text is at hand.
+For each step, a spare engine in shadow has that step and all below it, and is given the same calls
+on a background thread. A step's saving is the cost in the engine below it, less its own.
 
-The spare engines hear a stretch of consecutive calls, since calls share a cache, and one that was
-left out would look like a pause. A stretch ends once it is long, or when the thread falls behind.
-The next begins with new engines.
+Calls share a cache, so one that was left out would look like a pause. The spare engines therefore
+get an unbroken stretch of calls. A stretch ends once it is long, or when the thread falls behind,
+and the next begins with new engines.
 """
 
 import atexit

@@ -1,4 +1,4 @@
-"""What the user of a coding agent can do about expiry: keepwarm is not in those calls' path."""
+"""Advice on expired entries for a coding agent's imported calls, which keepwarm cannot edit."""
 
 from collections import defaultdict
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""A ledger's losses as problems, each with the fix that most of its dollars call for."""
+"""Turns the ledger's misses into problems, each with the fix that would recover most dollars."""
 
 from collections import defaultdict
 from contextlib import suppress

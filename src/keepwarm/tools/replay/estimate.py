@@ -1,4 +1,4 @@
-"""What caching a fixed prefix is worth, by arithmetic on what `bill` charges for a token."""
+"""`keepwarm estimate`: what caching a fixed prefix is worth, from its size and the call rate."""
 
 from decimal import Decimal
 from math import exp, floor

@@ -1,4 +1,4 @@
-"""A log of requests, made ready to play: each is addressed, timed and tried on the simulator."""
+"""Prepares a log of requests for replay: each gets a URL and a time, and is checked for errors."""
 
 from collections import Counter
 from contextlib import suppress
@@ -15,7 +15,7 @@ from keepwarm.settings import Settings
 from keepwarm.simulator import Simulator
 from keepwarm.simulator.requests import home_url, rules_at, usual_dialect, with_limit, with_model
 from keepwarm.simulator.translate import from_chat
-from keepwarm.tools.replay.outlines import Call
+from keepwarm.tools.replay.layouts import Call
 from keepwarm.tools.replay.play import HEADERS
 from keepwarm.tools.replay.traffic import TextRequest, Timetable
 from keepwarm.tools.request_files import NO_MODEL, BadFile, SavedRequest, compact

@@ -17,7 +17,7 @@ from keepwarm.planning.planner import Planner
 from keepwarm.planning.search import Limits
 from keepwarm.providers.rules import Control, Lifetime, Rules
 from keepwarm.settings import Settings
-from keepwarm.tools.replay.outlines import Call, Outline, block_of
+from keepwarm.tools.replay.layouts import Call, TextlessLayout, block_of
 from keepwarm.tools.replay.play import Outcome
 
 Policy = Callable[[Call], Marking]
@@ -178,7 +178,7 @@ PEERS = {
 def token_prices(rules: Rules, lifetime: Lifetime) -> tuple[float, float]:
     """What one token of a long prefix costs to write for this lifetime, and then to read."""
     tokens = rules.step * max(rules.minimum, 1)
-    layout = Outline([block_of(0, tokens, "user")], rules)
+    layout = TextlessLayout([block_of(0, tokens, "user")], rules)
     marking = Marking((Marker(0, lifetime),), lifetime)
     write, read = (bill(layout, held, marking) for held in ({}, {0: Entry(0, lifetime.seconds)}))
     return write.cost(layout) / tokens, read.cost(layout) / tokens

@@ -17,8 +17,8 @@ from keepwarm.providers.rules import Rules
 from keepwarm.runtime.ladder import Step
 from keepwarm.settings import Settings
 from keepwarm.simulator.requests import has_markers, home_url, rules_at, usual_dialect
+from keepwarm.tools.replay.layouts import Call, calls_of
 from keepwarm.tools.replay.logs import LoggedRequest, RequestLog
-from keepwarm.tools.replay.outlines import Call, calls_of
 from keepwarm.tools.replay.play import Outcome, Tick, changed, out_of_shadow, play
 from keepwarm.tools.replay.policies import Cache, as_billed, as_written, planned, with_found_entries
 from keepwarm.tools.replay.rows import Row, read_ledger, read_trace

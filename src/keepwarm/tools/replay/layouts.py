@@ -1,8 +1,8 @@
-"""Turns rows into layouts that have lengths and names, but no text.
+"""Turns rows into layouts that have lengths and hashes, but no text.
 
-The rows' prompts are first joined into one tree of prefixes, since a later row can show that an
-earlier prompt had a block's end, or how long a prefix was. Each call then gets a few dozen blocks
-of its own branch, so the work on it does not grow with its history.
+All the rows' prompts are first joined into one tree of prefixes, because a later row can show where
+a block of an earlier prompt ended, or how long a prefix was. Each call's layout then keeps only a
+few dozen blocks, so the work on a call does not grow with its history.
 """
 
 from collections.abc import Iterator, Sequence
@@ -32,7 +32,7 @@ _DRIFT = 0.01  # by so much can a provider count one prefix differently on the n
 _KEYED, _NAMES = Keyed(b"replay"), count(1)
 
 
-class Outline(Layout):
+class TextlessLayout(Layout):
     """A layout with no request behind it. Each block's `size` is its prefix's length in tokens."""
 
     def __init__(self, blocks: list[Block], rules: Rules, cache: int = 0, apart: int = 0) -> None:
@@ -93,7 +93,7 @@ def calls_of(rows: Sequence[Row], rules: Rules) -> list[Call]:
 
 
 def _by_position(rules: Rules) -> Rules:
-    """An outline leaves blocks out, so a look-back has to go by their positions."""
+    """Such a layout leaves blocks out, so a look-back has to go by their positions."""
     return replace(rules, merges_tool_runs=True)
 
 
@@ -271,7 +271,7 @@ class _Tree:
         blocks = sorted((each.block or each.settle() for each in kept), key=lambda b: b.chain)
         blocks = [*(b for b in blocks if b.size <= last.size and b is not last), last]
         cache = _KEYED(row.account)
-        layout = Outline(blocks, rules, cache, apart=max(row.tokens - last.size, 0))
+        layout = TextlessLayout(blocks, rules, cache, apart=max(row.tokens - last.size, 0))
         places = {name: index for index, name in enumerate(layout.ids)}
 
         def index(prefix: _Prefix) -> int:
