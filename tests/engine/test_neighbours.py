@@ -31,3 +31,13 @@ def test_new_chats_are_marked_again_from_the_first_second_turn():
     starts = range(0, 300, 3)
     # The first 30 go mostly unmarked, which costs 1.125 a turn. The others cost 0.675.
     assert cost(row for at in starts for row in chat(at, "Help.", [at, at + 90])) < 0.81
+
+
+def test_two_applications_that_open_alike_cost_about_what_they_do_apart():
+    def system(job):
+        return text(600, "preamble") + text(200, job)
+
+    chats = [r for n in range(30) for r in chat(n, system("chat"), [20 * n, 20 * n + 9])]
+    jobs = [r for n in range(120) for r in chat(f"job {n}", system("job"), [5 * n + 1])]
+    apart = (len(chats) * cost(chats) + len(jobs) * cost(jobs)) / len(chats + jobs)
+    assert cost(chats + jobs) < apart + 0.03

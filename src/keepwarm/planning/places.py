@@ -93,9 +93,12 @@ def survey(
 
     def if_new(index: int) -> Contexts:
         after = 0 if extends else min(index - shared, FIRST_NEW + 1)
-        return contexts_of(
+        named = contexts_of(
             caller, PrefixKind(False, index <= head, extends), (position(index), after)
         )
+        # Two programs may open alike. Then the text that this follows tells them apart.
+        is_after_head = 0 <= shared <= head and known[shared].visits >= OWN_RECORD
+        return (*named, named[-1] ^ layout.ids[shared]) if is_after_head else named
 
     def if_known(index: int, visits: int, was_end: bool, inside: int = -1) -> Contexts:
         often = min(visits, OWN_RECORD + 1) if visits < OFTEN else OFTEN
