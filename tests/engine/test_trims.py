@@ -179,6 +179,13 @@ def test_text_stays_with_its_tenant_and_session(hint):
     assert Program().defers(*(claude(*each) for each in windows(6)), **hint) is (not hint)
 
 
+def test_a_short_opening_is_no_stub_for_another_persons_long_one():
+    """Both get a canned reply and say yes, and another worker has served the second so far."""
+    alice, scripted = user(text(400, "Alice")), [assistant(text(3000, "canned")), user("Yes")]
+    bob = claude(user("I am Bob."), *scripted, assistant("Done, Bob."), user("Thanks"))
+    assert not Program().defers(claude(alice), claude(alice, *scripted), bob)
+
+
 def test_text_stays_with_its_account_and_its_worker():
     program, other = Program(), Program()
     program.defers(*(claude(*each) for each in windows(5)))

@@ -95,6 +95,8 @@ def _is_shortened(dialect: Dialect, old: Message, new: Message) -> bool:
         return True
     if old.role != new.role or old.role not in ("user", "tool"):
         return False
+    if old.turn == 0:  # an observation follows a reply; this may be another person's opening
+        return False
     was, added = _parts(dialect, old), _parts(dialect, new)
     if {part.call for part in was} - {None} != {part.call for part in added} - {None}:
         return False
