@@ -4,9 +4,11 @@ Only the messages count, so a conversation survives a new model or system prompt
 here is what keepwarm has noticed in the traffic, and is unrelated to `keepwarm.Conversation`.
 """
 
-from collections import Counter, deque
+from bisect import insort
+from collections import Counter
 from collections.abc import Callable, Iterable
 from itertools import filterfalse
+from operator import attrgetter
 from os import urandom
 
 from msgspec import Struct
@@ -88,7 +90,7 @@ class Conversations:
         # turn that arrives takes one of them away.
         self._tails = Bounded(_MAX_CONVERSATIONS, saved.tails)
         self._clues = Bounded(_MAX_CONVERSATIONS, saved.clues)
-        self._calls: Bounded[str, deque[float]] = Bounded(4096)  # their times, by routing key
+        self._calls: Bounded[str, list[float]] = Bounded(4096)  # times in order, by routing key
         # Of a quiet conversation, the text is let go first, then the blocks, then the fingerprint.
         self._with_text: Weighed[str, Sent] = Weighed(_MAX_BYTES)
         self._with_blocks: Weighed[str, Sent] = Weighed(_MAX_BLOCKS)
@@ -147,10 +149,10 @@ class Conversations:
     def _edited(
         self, layout: Layout, dialect: Dialect, owner: int, turn: int
     ) -> Conversation | None:
-        uses = Counter(block.digest ^ owner for block in layout.blocks[layout.messages.start :])
+        uses = Counter(map(attrgetter("digest"), layout.blocks[layout.messages.start :]))
 
         def is_common(name: int) -> bool:
-            return uses[name] > 1 or len(self._clues.get(name, ())) >= _MANY
+            return uses[name ^ owner] > 1 or len(self._clues.get(name, ())) >= _MANY
 
         ends = ends_of(layout, owner, turn, 2 * _ENDS)
         found = {each.id: each for end in ends for each in self._under(self._clues, end)[::-1]}
@@ -190,8 +192,9 @@ class Conversations:
             if blocks := lesson.sections.get(section) or self.prints.sections.get(section):
                 self.prints.sections.put(section, blocks)
         if new.key and lesson.clues:
-            calls = self._calls.get(new.key) or deque(maxlen=2 * _CALLS_A_MINUTE)
-            self._calls.put(new.key, calls).append(lesson.at)
+            calls = self._calls.put(new.key, self._calls.get(new.key, []))
+            insort(calls, lesson.at)
+            del calls[: -2 * _CALLS_A_MINUTE]
 
     def _count_fingerprint(self, conversation: Conversation) -> None:
         if conversation.last is not None:
@@ -203,14 +206,19 @@ class Conversations:
     def key_for(self, name: str, conversation: Conversation, now: float) -> str:
         """Spreads a hot prefix over several routing keys. Each conversation stays on one."""
 
-        def load(key: str) -> int:
-            return sum(at > now - 60 for at in self._calls.get(key, ()))
+        def has_room(key: str, most: int = _CALLS_A_MINUTE) -> bool:
+            calls = self._calls.get(key, ())
+            return len(calls) < most or calls[-most] <= now - 60
 
         # Moving costs the conversation a miss, so it stays until its key is well over.
-        if (key := conversation.key) and key.startswith(name) and load(key) < 2 * _CALLS_A_MINUTE:
+        if (
+            (key := conversation.key)
+            and key.startswith(name)
+            and has_room(key, 2 * _CALLS_A_MINUTE)
+        ):
             return key
         keys = (f"{name}-{number}" for number in range(_MAX_KEYS))
-        free = next((each for each in keys if load(each) < _CALLS_A_MINUTE), key)
+        free = next(filter(has_room, keys), key)
         return free or f"{name}-{int(conversation.id, 16) % _MAX_KEYS}"
 
 
@@ -248,9 +256,8 @@ def closest(
     """
     if (turn := layout.previous_turn) is None:
         return None
-    names = (block.digest ^ owner for block in layout.blocks[layout.messages.start : turn + 1])
-    answered = list(filterfalse(is_common, names))
-    present, best, found = set(answered), 0, None
+    names = [block.digest ^ owner for block in layout.blocks[layout.messages.start : turn + 1]]
+    present, best, found = set(names), 0, None
     for sent in candidates:
         blocks, sketch = sent.section(Section.MESSAGES), sent.fingerprint.sketch
         ends = [block.digest ^ owner for block in blocks[-_ENDS:]] or sketch[-_ENDS:]
@@ -259,6 +266,7 @@ def closest(
         if not ((ends_alike := end in present or is_edited) or any_end):
             continue
         earlier = list(filterfalse(is_common, [each.digest ^ owner for each in blocks] or sketch))
+        answered = list(filterfalse(is_common, names))
         kept = sum(name in present for name in earlier) + is_edited
         is_enough = kept > 0 and kept >= least_share * min(len(earlier), len(answered))
         if is_enough and kept + ends_alike > best:

@@ -30,6 +30,7 @@ MARKERS = ("cache_control", "prompt_cache_breakpoint")
 # Not arguments or schemas, where a field with a marker's name would be the user's own data.
 HOLDERS = ("content", "source", "output", "function", "tool_references")
 _WAYS_TO_MARKERS = frozenset(MARKERS + HOLDERS)
+_TEXT = Kind.TEXT  # an enum is slow to give up a member
 
 if TYPE_CHECKING:
     from keepwarm.formats.writer import Writer
@@ -135,7 +136,7 @@ def text_part(text: Any, index: int | None, role: str, markers: tuple[str, ...] 
     # Providers refuse a marker on blank text.
     markable = isinstance(text, str) and bool(text) and not text.isspace()
     markable = markable and not text.startswith(VOLATILE_SUFFIX)
-    return Part(Kind.TEXT, text, index, role, markable, markers)
+    return Part(_TEXT, text, index, role, markable, markers)
 
 
 class NotePlace(StrEnum):

@@ -138,6 +138,8 @@ def _miss_fields(miss: Miss) -> Row:
 
 def storable(name: str) -> str:
     """Text that any database takes and can index. Long names stay distinct."""
+    if len(name) <= MAX_NAME and name.isprintable():  # so it has no NUL and no lone surrogate
+        return name
     name = name.encode(errors="backslashreplace").decode().replace("\0", r"\x00")
     if len(name) <= MAX_NAME:
         return name
@@ -153,8 +155,11 @@ def _checked(value: object) -> object:
 
 
 def to_json(value: object) -> str:
-    return json.dumps(value, separators=(",", ":"), default=_as_text)
+    return _ENCODER.encode(value)
 
 
 def _as_text(value: object) -> str:
     return format(value, "f") if isinstance(value, Decimal) else str(value)
+
+
+_ENCODER = json.JSONEncoder(separators=(",", ":"), default=_as_text)

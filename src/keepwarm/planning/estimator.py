@@ -42,7 +42,7 @@ class Odds:
 
     def __init__(self, rates: list[float]) -> None:
         self.rates = rates  # by age
-        self._away = list(accumulate((1 - rate for rate in rates), mul, initial=1.0))
+        self._away = list(accumulate([1 - rate for rate in rates], mul, initial=1.0))
 
     def within(self, seconds: float) -> float:
         age, spent = _age_at(seconds)
@@ -107,11 +107,14 @@ class LifeTable:
     def _count(self, node: Node, at: float, change: int, returns: int = 0) -> None:
         if not node.contexts:
             return
-        age, kept = node.age, COUNTS_KEPT if change < 0 else 1
+        rows, age, kept = self.rows, node.age, COUNTS_KEPT if change < 0 else 1
         # A wait that ends in a return counts in full, as in an actuary's table.
-        unspent = returns * min(max(_due(node) - at, 0) / _WIDTHS[age], 1)
+        unspent = returns and min(max(_due(node) - at, 0) / _WIDTHS[age], 1)
         for context in node.contexts:
-            row = self.rows.put(context, self.rows.get(context) or [])
+            if row := rows.get(context):
+                rows.move_to_end(context)
+            else:
+                row = rows.put(context, [])
             while len(row) <= age:
                 row.append(Cell())
             cell = row[age]

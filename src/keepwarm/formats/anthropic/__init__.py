@@ -255,7 +255,7 @@ def _part(block: Any, index: int | None, role: str) -> Part:
         part.frame = block.get("citations") or None
         return part
     kind, markable = _BLOCKS.get(name, _UNKNOWN_BLOCK)
-    if kind is Kind.TOOL_RESULT:
+    if name == "tool_result":
         match block.get("content"):
             case [{"type": "text", "text": str(text), **more}] if not any(more.values()):
                 block["content"] = text  # the model reads one text block as the plain string

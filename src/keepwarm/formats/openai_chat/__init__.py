@@ -1,6 +1,6 @@
 """OpenAI Chat Completions, and the many hosts that copy it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar
 from urllib.parse import unquote
 
@@ -33,6 +33,7 @@ from keepwarm.formats.reply import Counts, Fee, Reply, cost_in_event, dig
 from keepwarm.providers.names import identify
 from keepwarm.providers.rules import Endpoint, Rules
 
+_TOOLS, _TOOL_CALL = Section.TOOLS, Kind.TOOL_CALL  # an enum is slow to give up a member
 _THINKING = (b'"reasoning_details"', b'"thinking_blocks"', b'"signature"')
 _SEPARATORS = (
     *SEPARATORS,
@@ -78,10 +79,9 @@ class OpenAIChat(OpenAIStyle):
         tools = Run(Section.TOOLS, ("tools",), *document.items("tools"))
         return [tools, *message_runs(document, "messages")]
 
-    def parts(self, run: Run, item: Any) -> Iterator[Part]:
-        if run.section is Section.TOOLS:
-            yield tool_part(item)
-            return
+    def parts(self, run: Run, item: Any) -> list[Part]:
+        if run.section is _TOOLS:
+            return [tool_part(item)]
         role = str(item.pop("role", ""))
         role = "system" if role in SYSTEM_ROLES else role
         parts = content_parts(item.pop("content", None), role, self.text_type)
@@ -92,12 +92,14 @@ class OpenAIChat(OpenAIStyle):
         for part in parts if role == "tool" else ():
             tie_to_call(part, item.get("tool_call_id"))
         for call in item.pop("tool_calls", None) or ():
-            part = Part(Kind.TOOL_CALL, call, None, role, markers=take_markers(call))
+            part = Part(_TOOL_CALL, call, None, role, False, take_markers(call))
             parts.append(tie_to_call(part, dig(call, "id"), dig(call, "caller")))
         parts = parts or [Part(Kind.OTHER, role=role)]
-        parts[-1].markers += take_markers(item)  # some gateways take a marker on the message
-        parts[0].frame = sorted(field for field in item.items() if field[1] is not None) or None
-        yield from parts
+        if item:  # it has other fields, as few messages do
+            parts[-1].markers += take_markers(item)  # some gateways take a marker on the message
+            frame = [field for field in item.items() if field[1] is not None]
+            parts[0].frame = sorted(frame) or None
+        return parts
 
     def mark(
         self, document: Document, request: Request, index: int, ttl: str | None, rules: Rules
