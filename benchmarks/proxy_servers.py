@@ -40,8 +40,10 @@ class Cache:
         total, task = len(body) // 4, TASK.search(body, 0, ENDS)
         if total < MINIMUM:
             return total, 0, 0
-        conversation = key, task and task[0]
-        read = min(total, self._written.get(conversation, task.start() // 4 if task else 0))
+        if task is None:  # it is no conversation that can be followed, so all goes well
+            return 0, total - MINIMUM, MINIMUM
+        conversation = key, task[0]
+        read = min(total, self._written.get(conversation, task.start() // 4))
         if not (is_automatic or b'"cache_control"' in body[body.rfind(b'"role"', -ENDS) :]):
             return total - read, read, 0
         self._written.put(conversation, total)

@@ -22,7 +22,7 @@ from statistics import median
 from time import perf_counter
 
 CONVERSATION_BYTES = 1_000_000
-CALL_TARGET, START_TARGET = 1.25, 0.2
+CALL_TARGET, START_TARGET = 1.2, 0.2
 WARM_UP_TURNS = 3
 CLAUDE, BEDROCK_CLAUDE = "claude-sonnet-4-6", "us.anthropic.claude-sonnet-4-6"
 PROVIDER_VARIABLES = ("ANTHROPIC_", "OPENAI_", "AWS_", "GOOGLE_", "GEMINI_", "KEEPWARM_")

@@ -186,7 +186,6 @@ def _profile(name: str) -> Profile:
     return NAMED.get(name, NAMED["openai-compatible"])
 
 
-@lru_cache(1024)
 def _model(name: str, served: str | None) -> Model:
     """The one that the reply names, unless its name says nothing."""
     named = identify(served or name)

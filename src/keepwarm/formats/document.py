@@ -39,6 +39,7 @@ class Checkpoint(Struct, eq=False):
     key: str
     gap: int  # bytes between one item and the next
     starts: list[int]  # of each item, up to and including that one
+    stop: int  # the last of those
     probe: bytes  # its last few bytes, which rule most other bodies out at once
     digest: int
     reading: Any = None  # whatever the reader made of the items before it
@@ -121,12 +122,12 @@ class Slicer:
         view = memoryview(body)
         known, hashed = self._recall(body, view)
         before = known.starts[:-1] if known else []
-        rest = body[: known.starts[0]] + body[known.starts[-1] :] if known else body
+        rest = body[: known.starts[0]] + body[known.stop :] if known else body
         found = _locate(rest)
         if found is None or (known and (known.key, known.gap, known.starts[0]) != found[:3]):
             return _read_object(body)
         key, gap, start, lengths, root = found
-        first = known.starts[-1] if known else start
+        first = known.stop if known else start
         starts = [*before, *accumulate((length + gap for length in lengths), initial=first)]
         root[key] = history = History(view, starts, gap)
         history.resumed = history.checkpoint = known
@@ -136,16 +137,16 @@ class Slicer:
             hashed.update(view[first if known else 0 : stop])
             probe = body[max(0, stop - _PROBE) : stop]
             history.checkpoint = Checkpoint(
-                key, gap, starts[: count + 1], probe, hashed.intdigest()
+                key, gap, starts[: count + 1], stop, probe, hashed.intdigest()
             )
         self._keep(history.checkpoint, known)
         return root
 
     def _recall(self, body: bytes, view: memoryview) -> tuple[Checkpoint | None, Any]:
-        tries = 0
+        tries, size = 0, len(body)
         for known in reversed(self._checkpoints):
-            if body.endswith(known.probe, 0, stop := known.starts[-1]) and stop < len(body):
-                hashed = xxh3_128(view[:stop])
+            if known.stop < size and body.endswith(known.probe, 0, known.stop):
+                hashed = xxh3_128(view[: known.stop])
                 if hashed.intdigest() == known.digest:
                     return known, hashed
                 if (tries := tries + 1) > 3:  # by now a plain parse would have been quicker

@@ -1,6 +1,7 @@
 """Which model a name means, however a gateway spells it."""
 
 import re
+from functools import lru_cache
 
 from msgspec import Struct
 
@@ -48,7 +49,12 @@ def unwrap_arn(name: str) -> str:
 
 
 def identify(name: str) -> Model:
-    name = unwrap_arn(name.strip()[:_LONGEST]).lower()
+    return _identify(name.strip()[:_LONGEST])
+
+
+@lru_cache(maxsize=1024)
+def _identify(name: str) -> Model:
+    name = unwrap_arn(name).lower()
     if name.startswith("arn:"):
         return Model(None, NEWEST, frozenset(), name, name)
     last = name.rpartition("/")[2]
