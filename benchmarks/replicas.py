@@ -1,6 +1,6 @@
 """Simulated input cost through three replicas in rotation, against one. Redis is real.
 
-Run with `python -m benchmarks.replicas`. The method is in docs/deployment.md.
+Run with `python -m benchmarks.replicas`. The method is in docs/replicas.md.
 """
 
 import argparse

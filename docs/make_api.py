@@ -76,7 +76,7 @@ def signature(name: str, function: ast.FunctionDef) -> str:
     """As the source spells it, without `self` or `cls`."""
     arguments = function.args
     arguments.args = [each for each in arguments.args if each.arg not in ("self", "cls")]
-    returns = ast.unparse(function.returns) if function.returns else "None"
+    returns = ast.unparse(function.returns).strip("'") if function.returns else "None"
     result = "" if returns == "None" else f" -> {returns}"
     if any(ast.unparse(each) in ("property", "lazy") for each in function.decorator_list):
         return f"{name}: {returns}"

@@ -142,7 +142,7 @@ class Conversation:
         self._state.said, self._state.draft = [], None
 
     def request(self) -> Json:
-        """Keyword arguments for the SDK's call: the same until something is added."""
+        """The keyword arguments for the SDK's call. They stay the same until you add something."""
         self._require_results()
         state = self._state
         if self._summarize and state.draft is None and self.needs_reply and self.needs_compaction:

@@ -91,7 +91,7 @@ class Prompt:
 
     @property
     def text(self) -> str:
-        """The whole prompt: the text of `stable`, followed by that of `volatile`."""
+        """The whole prompt. `stable` is its first part, and `volatile` is the rest."""
         stable = self.stable
         return stable + self._volatile_after(stable)
 
