@@ -150,7 +150,7 @@ def test_damaged_and_torn_lines_cost_no_other(path, caplog):
 
 
 def test_a_newer_format_is_left_as_it_is(path, caplog):
-    newer = leave(path, b"later\n", "x.v2.open")
+    newer = leave(path, b"later\n", "x.v3.open")
     write(path, record(id="a"))
     assert (ids(path), newer.read_bytes()) == ("a", b"later\n")
     assert "left for the keepwarm that wrote them" in caplog.text

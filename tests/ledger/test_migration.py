@@ -82,6 +82,16 @@ def test_old_rows_have_no_site_and_new_ones_are_summed_by_theirs(old):
     assert_exact(old)
 
 
+def test_the_last_release_can_go_on_writing_a_ledger_that_was_migrated(old):
+    """0.2.0 refuses a version above 2, and names only the columns that it knows."""
+    insert(old, [record(site="a.py:1")])
+    assert Ledger.at(old).fetch(select(schema.version)) == [(2,)]
+    written = test_releases.FIGURES["0.2.0"]["tables"]["keepwarm_calls"][0] | {"id": "from-0.2.0"}
+    change(old, schema.calls.insert().values(written))
+    assert views.count_rows(old, Selection()) == len(RELEASED) + 2
+    assert_exact(old)
+
+
 def test_a_row_has_its_projection_and_the_models_check(tmp_path, capsys):
     call = record(
         label="search",

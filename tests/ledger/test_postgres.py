@@ -118,7 +118,7 @@ def test_replicas_that_start_at_once_with_the_same_rows_store_them_once(url):
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(start, range(6)))
     assert stored(url) == 50
-    assert Ledger(url).fetch(select(schema.version)) == [(schema.VERSION,)]
+    assert Ledger(url).fetch(select(schema.revision)) == [(schema.VERSION,)]
 
 
 def test_rows_wait_privately_through_an_outage(postgres, url, writer, caplog):

@@ -228,6 +228,7 @@ class Ledger:
         return fault
 
     def _version(self, connection: Connection) -> int:
+        """The number of migrations that the ledger has had."""
         if not inspect(connection).has_table(schema.version.name):
             return 0
         version: int = connection.scalar(select(schema.version.c.version)) or 0
@@ -237,6 +238,8 @@ class Ledger:
                 f"this one knows {schema.VERSION}), and is left as it is. Upgrade keepwarm, or "
                 "set `ledger` to another database."
             )
+        if inspect(connection).has_table(schema.revision.name):
+            return max(version, connection.scalar(select(schema.revision.c.revision)) or 0)
         return version
 
 

@@ -32,10 +32,10 @@ from keepwarm.providers.names import unwrap_arn
 from keepwarm.settings import Settings
 from keepwarm.settings.table import Table
 
-VERSION = 1
+VERSION = 2  # its lines have fields and a cause of misses that release 0.2.0 would drop
 
 FILE_BYTES = 10**6  # about a thousand rows, which share a transaction
-_OPEN, _SEALED = f".v{VERSION}.open", f".v{VERSION}.sealed"
+_OPEN, _SEALED = (".v1.open", ".v2.open"), (".v1.sealed", ".v2.sealed")  # all that can be read
 _LEFT_AFTER = 2.0  # seconds without a write, after which a file may be a dead process's
 _EMPTY_LEFT_AFTER = 3600.0
 _BLANK = b"\n"  # a file that has no more than this holds no row
@@ -129,17 +129,17 @@ class Journal:
     def seal(self, *, everyones: bool) -> None:
         """End this process's files and those that seem left behind, or else all of them."""
         self._renew()
-        for path, status in self._files(_OPEN):
+        for path, status in self._files(*_OPEN):
             if self._is_due(path, status, everyones):
                 # Another process came first, or this is Windows and the writer has it open.
                 with suppress(FileNotFoundError, PermissionError):
-                    os.rename(path, path.removesuffix(_OPEN) + _SEALED)
+                    os.rename(path, path.removesuffix(".open") + ".sealed")
 
     def sealed(self, *, everyones: bool) -> list[list[Path]]:
         """In batches of about `FILE_BYTES`, oldest first."""
         batches: list[list[Path]] = []
         size = FILE_BYTES
-        for path, status in sorted(self._files(_SEALED), key=lambda file: file[1].st_mtime):
+        for path, status in sorted(self._files(*_SEALED), key=lambda file: file[1].st_mtime):
             if self._is_due(path, status, everyones):
                 if size >= FILE_BYTES:
                     batches.append([])
@@ -150,13 +150,13 @@ class Journal:
 
     def size(self) -> int:
         """The bytes that wait here, from all processes."""
-        files = self._files(_OPEN) + self._files(_SEALED)  # in this order, to miss no rename
+        files = self._files(*_OPEN) + self._files(*_SEALED)  # in this order, to miss no rename
         return sum(status.st_size for _, status in files if status.st_size > len(_BLANK))
 
     def unknown_files(self) -> list[str]:
         """Those in the format of a newer release."""
         files = self._files(".open", ".sealed")
-        return [path for path, _ in files if not path.endswith((_OPEN, _SEALED))]
+        return [path for path, _ in files if not path.endswith(_OPEN + _SEALED)]
 
     def close(self) -> None:
         """A later `append` starts another file."""
@@ -186,7 +186,7 @@ class Journal:
                 lock.release()
 
     def _open(self) -> int:
-        path = os.path.join(self.folder, f"{self._owner}-{os.urandom(8).hex()}{_OPEN}")
+        path = os.path.join(self.folder, f"{self._owner}-{os.urandom(8).hex()}.v{VERSION}.open")
         for _ in range(3):  # a process that ends may remove the folder again
             try:
                 self._file, self._path = os.open(path, _NEW_FILE, 0o600), path

@@ -84,7 +84,10 @@ def _partial_index(name: str, *columns: str, where: str) -> Index:
 
 
 metadata = MetaData()
+# A release refuses a ledger whose version is above its own. So a step that only adds, and leaves
+# the ledger fit for the release before, raises the revision instead.
 version = Table("keepwarm_version", metadata, Column("version", Integer, nullable=False))
+revision = Table("keepwarm_revision", metadata, Column("revision", Integer, nullable=False))
 calls = Table(
     "keepwarm_calls",
     metadata,

@@ -12,6 +12,7 @@ from keepwarm.ledger.migrations import v1_calls, v2_projection, v3_sites
 from keepwarm.ledger.schema import version
 
 STEPS = (v1_calls.upgrade, v2_projection.upgrade, v3_sites.upgrade)
+_LAST_BREAKING_STEP = 2  # the later ones only add, and each records itself as the revision
 
 
 def upgrade(connection: Connection, current: int) -> None:
@@ -20,4 +21,4 @@ def upgrade(connection: Connection, current: int) -> None:
     for step in STEPS[current:]:
         step(operations)
     connection.execute(version.delete())
-    connection.execute(version.insert().values(version=len(STEPS)))
+    connection.execute(version.insert().values(version=min(len(STEPS), _LAST_BREAKING_STEP)))

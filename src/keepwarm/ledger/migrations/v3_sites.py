@@ -1,10 +1,10 @@
 """Adds the call site, its framework, and what each step of the ladder would have saved.
 
-Older calls have none of them.
+Older calls have none of them, and nor do those that release 0.2.0 goes on writing.
 """
 
 from alembic.operations import Operations
-from sqlalchemy import Column, Text, text
+from sqlalchemy import Column, Integer, Text, text
 
 from keepwarm.ledger.migrations import triggers, v2_projection
 
@@ -20,3 +20,5 @@ def upgrade(op: Operations) -> None:
     op.create_index(
         "keepwarm_calls_by_step", "keepwarm_calls", ["at"], sqlite_where=only, postgresql_where=only
     )
+    revision = op.create_table("keepwarm_revision", Column("revision", Integer, nullable=False))
+    op.bulk_insert(revision, [{"revision": 3}])
