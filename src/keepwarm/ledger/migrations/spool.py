@@ -16,7 +16,7 @@ log = logging.getLogger("keepwarm")
 
 _AMOUNTS = ("cost", "uncached_cost", "baseline_cost", "output_cost", "miss_cost", "write_premium")
 _LACKING = (
-    *("label", "site", "framework", "own_markers", "miss_spans"),
+    *("label", "site", "framework", "own_markers", "miss_spans", "step_savings"),
     *("projected_cost", "model_error", "checked_caching"),
 )
 
