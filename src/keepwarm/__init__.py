@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from keepwarm.runtime import flush, session_totals, subscribe
     from keepwarm.settings import Settings
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BudgetExceeded",
