@@ -68,7 +68,7 @@ def test_no_length_lies_outside_the_counts_around_it():
     ("prompt", "counts", "expected"),
     [
         ("user:499 user:1 user:500", {}, [False, True, True]),
-        ("user:600 user:399 user:1", {2: 1000}, [False, False, True]),
+        ("user:600 user:380 user:20", {2: 1000}, [False, False, True]),
         ("user:800 user:99 user:1", {0: 800}, [False, False, True]),
         ("user:9 user:9 user:9", {0: 9, 2: 999}, [False, False, False]),
     ],

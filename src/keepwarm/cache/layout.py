@@ -12,6 +12,7 @@ from keepwarm.providers.rules import Lifetime, Rules
 
 # Text may have this many times the tokens that its bytes suggest, as a table of figures does.
 _DOUBT = 2
+_SLIGHT_DOUBT = 1.01  # likewise, once the provider has counted a longer prefix
 
 
 class Marker(Struct, frozen=True):
@@ -150,7 +151,7 @@ class Layout:
         """Whether that prefix may reach the provider's minimum.
 
         A marker under the minimum is ignored at no charge, but a missing one loses the cache. So
-        doubt counts in its favour, until the provider has counted a longer prefix.
+        doubt counts in its favour.
         """
         if index < 0:
             return False
@@ -158,7 +159,7 @@ class Layout:
             return True
         start = self._counted[-1]
         if index <= start:
-            return False
+            return index not in self._counted and tokens * _SLIGHT_DOUBT >= self.rules.minimum
         least = self._tokens[start]
         is_opaque = self.opaque(index) > self.opaque(start)
         return is_opaque or least + (tokens - least) * _DOUBT >= self.rules.minimum
