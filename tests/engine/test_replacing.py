@@ -173,7 +173,9 @@ def test_cache_false_pays_for_no_write_where_the_provider_writes_unasked(url, fo
 
 def test_a_marker_on_the_request_is_replaced_where_no_other_is_obeyed():
     world, request = World(), claude(model="kimi-k3", **HOUR)
-    assert world.call(request, KIMI).usage.cache_write_by_ttl.keys() == {"5m"}
+    world.call(request, KIMI)  # at first it takes nothing away
+    later = world.call(request | {"messages": [user("Later")]}, KIMI, after=400)
+    assert later.usage.cache_write_by_ttl.keys() == {"5m"}
     assert not world.call(
         request | {"system": text(2000, "once")}, KIMI, NO_CACHE
     ).usage.cache_write
@@ -288,7 +290,7 @@ def test_short_chats_give_up_no_more_free_entries_than_the_balance_can_bear():
 @pytest.mark.parametrize(("gap", "lifetime"), [(1200, "1h"), (10, "5m")])
 def test_the_traffic_decides_the_lifetime(gap, lifetime):
     world, history, written = World(), [], []
-    for turn in range(30):
+    for turn in range(40):
         asked = text(500, f"turn {turn}")
         request = claude(*history, user([block(asked, HOUR)]))
         written.append(world.call(request, after=gap).usage.cache_write_by_ttl)

@@ -43,7 +43,7 @@ LEAST_BYTES = BACKLOG // STRETCH  # that a call counts for
 WHEN_ON = 8  # a call that keepwarm edits counts for this many, so that fewer wait
 SHARE = 0.02  # of one core, while calls keep coming
 QUIET = 0.25  # seconds with no call, after which the thread works without resting
-PATIENCE = 10.0  # seconds of work that a process which is ending gives to the backlog
+PATIENCE = 2.0  # seconds of work that a process which is ending gives to the backlog
 _MOST_SETTINGS = 8  # in use at once, as each needs its own engines
 _MOST_OPEN = 256  # calls that await their reply
 
