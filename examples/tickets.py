@@ -1,4 +1,4 @@
-"""Traffic for docs/adopt.md: 100 made-up support tickets, of four calls each.
+"""Traffic for docs/adopt.md: 20 made-up support tickets, of four calls each.
 
     python examples/tickets.py LABEL
 
@@ -22,9 +22,9 @@ RULES = "You help the customers of a bicycle shop.\n" + "\n".join(
 def main(label):
     url = os.environ.get("ANTHROPIC_BASE_URL", "")
     if urlsplit(url).hostname not in ("127.0.0.1", "localhost"):
-        sys.exit("This makes 400 calls, so point ANTHROPIC_BASE_URL at the simulator.")
+        sys.exit("This makes 80 calls, so point ANTHROPIC_BASE_URL at the simulator.")
     client = keepwarm.wrap(anthropic.Anthropic(base_url=url, api_key="dummy"), label=label)
-    for ticket in range(100):
+    for ticket in range(20):
         messages = []
         for turn in range(4):
             parts = " ".join(f"Part {ticket}-{turn}-{n} does not fit." for n in range(30))

@@ -1,4 +1,4 @@
-"""Follows docs/adopt.md from top to bottom, against the simulator."""
+"""Follows the two step-by-step guides from top to bottom, against the simulator."""
 
 import os
 import re
@@ -15,6 +15,7 @@ from keepwarm.simulator import Simulator
 ROOT = Path(__file__).parents[1]
 BREAK = "--- the next step ---"
 NUMBER = r"(\d+(?:\.\d+)?)"
+DONE_BY_THE_TEST = re.compile(r"pip install|-m keepwarm\.simulator")
 
 
 def figures_in(text, like):
@@ -25,37 +26,50 @@ def figures_in(text, like):
     return [float(number) for number in found.groups()]
 
 
-def test_the_guide_prints_what_it_shows(tmp_path):
-    guide = (ROOT / "docs" / "adopt.md").read_text(encoding="utf-8")
-    blocks = re.findall(r"(?ms)^```(sh|text)\n(.*?)^```", guide)
-    shown = [text for kind, text in blocks if kind == "text"]
-    script = "".join(text if kind == "sh" else f"echo '{BREAK}'\n" for kind, text in blocks)
+def follow(page, folder):
+    """Save the page's files, run its commands, and check each output that it shows."""
+    (folder / "examples").symlink_to(ROOT / "examples")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.defpath])
-    simulator = Simulator()
+    simulator, script, shown = Simulator(), "", []
     with simulator.serve() as url:
-        script, addresses = re.subn(r"http://127\.0\.0\.1:\d+", url, script)
-        assert addresses == 1
+        guide = re.sub(r"http://127\.0\.0\.1:\d+", url, (ROOT / "docs" / page).read_text("utf-8"))
+        for kind, text in re.findall(r"(?ms)^```(\w+)\n(.*?)^```", guide):
+            if kind == "text":
+                shown.append(text)
+                script += f"echo '{BREAK}'\n"
+            elif name := re.match(r"# (\w+\.py)\n", text):
+                (folder / name[1]).write_text(text, "utf-8")
+            elif kind == "sh" and not DONE_BY_THE_TEST.search(text):
+                script += text
         finished = subprocess.run(
             ["sh", "-ec", script],
-            env={"PATH": path, "HOME": str(tmp_path), "TMPDIR": str(tmp_path), "COLUMNS": "80"},
-            cwd=ROOT,
+            env={"PATH": path, "HOME": str(folder), "TMPDIR": str(folder), "COLUMNS": "80"},
+            cwd=folder,
             capture_output=True,
             text=True,
             timeout=280,
         )
     assert (finished.returncode, finished.stderr) == (0, "")
+    assert shown
     *printed, _ = finished.stdout.split(BREAK)
-    assert len(shown) == 4
     for excerpt, whole in zip(shown, printed, strict=True):
         # It runs on the real clock, whose pauses can change the plan for a call or two.
         assert figures_in(whole, like=excerpt) == pytest.approx(
             figures_in(excerpt, like=excerpt), rel=0.03
         ), whole
+    return simulator.total()
 
-    # The steps send the same traffic, so what shadow projected is what switching on then paid.
+
+def test_the_quickstart_gets_a_saving(tmp_path):
+    assert follow("quickstart.md", tmp_path).share < 0.2
+
+
+def test_switching_on_pays_what_shadow_and_the_rollout_projected(tmp_path):
+    billed = follow("adopt.md", tmp_path)
+
     [ledger] = tmp_path.glob("*/ledger.db")
     steps = dict(summarize([ledger], Selection(), by="label").groups)
-    assert sum(step.input_cost for step in steps.values()) == simulator.total().input_usd
+    assert sum(step.input_cost for step in steps.values()) == billed.input_usd
     for name in "shadow", "rollout":
         assert abs(steps[name].projected_cost - steps["on"].cost) < steps[name].cost * Decimal(
             "0.02"

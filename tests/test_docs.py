@@ -37,7 +37,7 @@ from keepwarm.simulator import Simulator
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The tests of these pages' subjects run these examples.
-RUN_ELSEWHERE = {"python": ("frameworks.md", "check.md"), "sh": ("adopt.md",)}
+RUN_ELSEWHERE = {"python": ("frameworks.md", "check.md"), "sh": ("adopt.md", "quickstart.md")}
 PROGRAMS = "cat cp cut echo env grep head ls mkdir mktemp mv openssl rm sed sh tail touch wc"
 NEEDS_MORE = re.compile(
     r"""(?x)

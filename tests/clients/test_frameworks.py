@@ -3,11 +3,14 @@
 import asyncio
 import json
 import os
+import re
 from functools import partial
+from pathlib import Path
 
 import anthropic
 import openai
 import pytest
+from fastapi.testclient import TestClient
 
 import keepwarm
 from keepwarm import hints
@@ -24,6 +27,7 @@ from tests.support.servers import free_port, serving
 RULES = " ".join(f"Rule {n}: answer in a few plain and polite words." for n in range(400))
 QUESTIONS = ["Name a colour.", "Name a fruit.", "Name a river."]
 GPT = "gpt-5.2"
+MANUAL = (Path(__file__).parents[2] / "docs" / "frameworks.md").read_text("utf-8")
 
 need = partial(pytest.importorskip, reason="install the test-frameworks extra")
 streamed_and_not = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
@@ -373,3 +377,28 @@ async def test_dspys_own_engine(upstream, records, urls, model, method):
     ]
     places = {(record.site.partition(":")[0], record.framework) for record in records}
     assert places == {("tests/clients/test_frameworks.py", "DSPy")}
+
+
+@pytest.mark.parametrize(
+    "example",
+    re.findall(r"(?ms)^```python\n(.*?)^```", MANUAL),
+    ids=lambda example: re.findall(r"(?m)^(?:from|import) (\w+)", example)[-2],
+)
+def test_the_manuals_examples(example, upstream, records, urls, monkeypatch):
+    for package in re.findall(r"(?m)^(?:from|import) (\w+)", example):
+        module = need(package)
+        if package == "agents":  # its defaults would otherwise outlive this test's server
+            monkeypatch.setattr("agents.models._openai_shared._default_openai_client", None)
+            monkeypatch.setattr("agents.models.openai_provider._http_client", None)
+        elif package == "dspy":
+            options = {"api_base": urls["anthropic"], "api_key": "dummy", "cache": False}
+            monkeypatch.setattr(module, "LM", partial(module.LM, **options))
+    names = {"RULES": RULES}
+    exec(example, names)
+    if app := names.get("app"):
+        TestClient(app).get("/ask?question=Hello", headers={"x-tenant": "acme"}).raise_for_status()
+
+    [record] = records
+    assert [seen.edited for seen in upstream.seen] == [True]
+    assert record.usage.total_input == upstream.simulator.total().total_input
+    assert record.tenant == ("acme" if "tenant" in example else None)
