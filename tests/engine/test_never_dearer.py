@@ -170,3 +170,10 @@ def test_it_says_why_it_stood_down_and_resumes_once_the_provider_behaves(apart, 
     assert any("stood_down_unread" in record.flags for record in trial.records[:150])
     assert "has not read back what it billed" in caplog.text
     assert all(record.usage.cache_read for record in trial.records[-100:])
+
+
+def test_prompts_too_short_to_cache_are_no_reason_to_stand_down():
+    trial = Trial()
+    for n in range(80):
+        trial.send(n, request(ANTHROPIC, text(300), [text(400, f"asked {n}"), "Yes.", "Go on."]))
+    assert not any(record.flags for record in trial.records)

@@ -197,7 +197,7 @@ class Accepted(Lesson, frozen=True):
     conversation: str = ""  # none where the request is no turn of one, as a ping is not
     visits: list[Visit] = []
     tokens: int = 0
-    costs: dict[World, float] = {}  # of the leader's rivals
+    costs: dict[World, float] = {}  # of the leader's rivals, unless it may be too short to cache
     forgone: dict[World, list[tuple[int, float]]] = {}  # see `decisions.forgone`
     pings: dict[World, Series] = {}
     shadowed: list[int] = []  # prefixes that really went, where `visits` are of an edited prompt
@@ -242,7 +242,7 @@ def accepted(decision: Decision, reliability: float, cap: float) -> Accepted:
                 losses[world] = lost
             if question.debt and not question.is_bet:
                 debts[world] = decision.debt(option)
-        elif World.LEARNED in options:
+        elif World.LEARNED in options and own.layout.total >= own.layout.rules.minimum:
             doubt = 1 - reliability
             costs[world] = option.cost + (doubt and doubt * (option.cold_cost - option.cost))
         if world is not World.REAL and (series := decision.series(option)):
