@@ -34,7 +34,8 @@ REMEDIES = (
         "A chat engine puts the retrieved text ahead of your system_prompt, so rules there are "
         "never cached. If you pass system_prompt, remove it, and pass your rules followed by "
         "{context_str} as context_template (context_prompt in condense_plus_context mode). The two "
-        'still share one block, so for Claude also set stabilize = "split".',
+        'still share one block, so for Claude also set stabilize = "split", with '
+        'prompt_cache = "auto".',
     ),
     Remedy(
         "smolagents",
