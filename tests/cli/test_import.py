@@ -116,8 +116,8 @@ def test_report_explain_and_replay_show_what_expiry_costs(command, load):
     rows = json.loads(command("replay", "--json")[1])["rows"]
     share = {row["policy"]: row["share"] for row in rows}
     assert share["LiteLLM"] == pytest.approx(1.25, abs=0.01)  # as it was really billed
-    assert share["keepwarm: 1h"] > share["keepwarm: 1h, retime_markers"]  # its markers say 5m
-    assert share["keepwarm: 1h, retime_markers"] < 0.3
+    assert share["keepwarm: 1h"] < 0.35  # a 1h marker fits ahead of its own, which says 5m
+    assert share["keepwarm: replace_markers, keep_alive"] < 0.6
     assert min(value for name, value in share.items() if "keep_alive" in name) < 0.4
 
 
@@ -189,7 +189,7 @@ def test_imported_calls_get_no_advice_about_keepwarms_settings(command, tmp_path
     assert command("import", log)[0] == 0
     (problem,) = json.loads(command("explain", "--json")[1])["problems"]
     assert problem["fix"].startswith("Set CLAUDE_CODE_PROMPT_CACHE_TTL=1h")
-    assert problem["settings"] == {}
+    assert problem["environment"] == {"CLAUDE_CODE_PROMPT_CACHE_TTL": "1h"}
     assert "keep_alive" not in problem["fix"]
     replayed = command("replay")[1]
     assert "2 of the calls are imported" in replayed

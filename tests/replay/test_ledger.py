@@ -16,10 +16,12 @@ from keepwarm import Settings
 from keepwarm.accounting.record import OwnMarkers
 from keepwarm.formats.reply import Usage
 from keepwarm.ledger.selection import Selection
+from keepwarm.planning.planner import Planner
 from keepwarm.tools.recommending import Recommendation, recommend
 from keepwarm.tools.replay import play as playing
+from keepwarm.tools.replay import sources
 from keepwarm.tools.replay.compare import compare
-from keepwarm.tools.replay.rows import Row
+from keepwarm.tools.replay.rows import Row, read_latest
 from keepwarm.tools.replay.sources import Trials, from_ledger, from_rows
 from tests.ledger.records import NOON, record, store
 
@@ -95,11 +97,53 @@ def test_a_replay_under_the_billed_policy_meets_the_bill(
     assert_near_the_bill(result, result.yours)
 
 
+def test_a_sample_of_a_large_ledger_is_scaled_to_its_whole_bill(billed, replayed, monkeypatch):
+    records = billed(traffic("tau-airline"), OFF)
+    whole = replayed(records)
+    monkeypatch.setattr(sources, "PLAYED_CALLS", 30)
+    part = replayed(records)
+    assert 15 <= part.played <= 30
+    assert part.requests == whole.requests == whole.played == 40
+    assert part.billed.input_usd == whole.billed.input_usd
+    assert f"with {part.played} calls" in part.notes[0]
+    assert not any("latest" in note for note in whole.notes)
+    assert_near_the_bill(part)
+
+
+@pytest.mark.parametrize(
+    ("turns", "sample"),
+    [
+        ("abcabc", "abcabc"),
+        ("abcabcabc", "bcbcbc"),  # and not two turns of each
+        ("aaaaabbbb", "bbbb"),
+        ("aaaaaaaab", "aaaaab"),
+        ("abcdefgh", "cdefgh"),
+        ("aaaa----", "----"),
+    ],
+)
+def test_a_sample_is_the_latest_conversations_whole(tmp_path, turns, sample):
+    """Each letter is a call of that conversation, and a dash is a call that has none."""
+    names = [name.strip("-") or None for name in turns]
+    records = (record(at=NOON + at, conversation=name) for at, name in enumerate(names))
+    store(ledger := tmp_path / "ledger.db", *records)
+    rows, is_sample = read_latest(ledger, 6)
+    assert "".join(row.conversation or "-" for row in rows) == sample
+    assert is_sample == (sample != turns)
+
+
+def test_a_replay_gives_no_warning_about_calls_that_nobody_sends(billed, caplog, monkeypatch):
+    monkeypatch.setattr(Planner, "room", lambda *_: 0)
+    records = billed(traffic("tau-airline", most=5), ON)
+    assert any("stood_down" in flag for each in records for flag in each.flags)
+    assert not caplog.records
+
+
 def test_the_replay_is_not_the_bill_copied(billed, replayed):
     """A provider that never kept an entry billed more than the same markers cost in a replay."""
     records = billed(with_fixed_markers(traffic("one-shots-86s")), OFF)
     for each in records:
-        each.usage = Usage(cache_write_by_ttl={"5m": each.usage.total_input})
+        written = {"5m": each.usage.total_input}
+        each.usage = Usage(cache_write_by_ttl=written, output=each.usage.output)
     result = replayed(records, OFF)
     assert result.billed.share == pytest.approx(1.25)
     assert result.replayed.share < 0.35

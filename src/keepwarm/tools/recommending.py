@@ -17,7 +17,7 @@ from sqlalchemy import ColumnElement, select
 from keepwarm.errors import KeepwarmError
 from keepwarm.ledger.database import Ledger
 from keepwarm.ledger.location import Database
-from keepwarm.ledger.misses import count_calls, latest
+from keepwarm.ledger.misses import count_calls
 from keepwarm.ledger.schema import Trait, calls
 from keepwarm.ledger.selection import Selection, within
 from keepwarm.ledger.totals import totals_having
@@ -37,7 +37,7 @@ _LATELY = 100  # calls, which show whether keepwarm is in use now
 
 _ON = "add cache markers and routing keys, which the model cannot see"
 _OFF = "only count calls, since its changes cost more than they save here"
-_ROUGH = f"Settings were tried on the latest {REPLAYED_CALLS} calls, so their savings are rough."
+_ROUGH = f"Settings were tried on up to {REPLAYED_CALLS} recent calls, so their savings are rough."
 _NO_TEXT = "Settings that edit text or delay calls are priced only on new calls, in shadow or on."
 _IMPORTED = (
     "Dollars are at API prices. Settings reach an agent only if you start it with `keepwarm run`, "
@@ -99,8 +99,7 @@ def recommend(
     paid, notes = float(totals.input_cost), list[str]()
     prices = _priced_live(ledger, selection, only, float(totals.uncached_input_cost))
     if prices is None:
-        sample = latest(ledger, selection, REPLAYED_CALLS, only)
-        if (prices := _replayed(ledger, sample, only, paid, settings)) is None:
+        if (prices := _replayed(ledger, selection, only, paid, settings)) is None:
             return Recommendation()
         if projected and not projected[0] & Trait.SHADOW:
             prices = replace(prices, switches=switches(settings))
@@ -183,15 +182,15 @@ def _priced_live(
 
 
 def _replayed(
-    ledger: Ledger, sample: Selection, only: ColumnElement[bool], paid: float, settings: Settings
+    ledger: Ledger, selection: Selection, only: ColumnElement[bool], paid: float, settings: Settings
 ) -> _Prices | None:
-    """The sample's savings, in proportion to all that was `paid`."""
-    from keepwarm.tools.replay.rows import read_ledger
+    """The latest conversations' savings, in proportion to all that was `paid`."""
+    from keepwarm.tools.replay.rows import read_latest
     from keepwarm.tools.replay.sources import Trials, from_rows
 
-    rows = read_ledger(ledger.location, None, only, *within(calls, sample))
+    rows, _ = read_latest(ledger.location, REPLAYED_CALLS, only, *within(calls, selection))
     try:
-        trials = Trials(source := from_rows(rows[-REPLAYED_CALLS:], None, settings))
+        trials = Trials(source := from_rows(rows, None, settings))
     except KeepwarmError:  # none of them can be replayed
         return None
     if source.billed is None or not (billed := _usd_of(source.billed)):

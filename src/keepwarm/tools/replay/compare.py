@@ -34,7 +34,8 @@ class Row(Struct, frozen=True):
 class Comparison(Struct, frozen=True, kw_only=True):
     recommendation: Recommendation
     simulated: bool = True
-    requests: int
+    requests: int  # that the dollars are for
+    played: int  # fewer, if a sample stood for them
     models: list[str]
     rows: list[Row]
     start: Row  # the bill, or else the requests as they are
@@ -80,7 +81,8 @@ def compare(
         rows = [*filter(None, first), *peers, *tried.values(), bound]
     return Comparison(
         recommendation=advice,
-        requests=trials.count,
+        requests=source.stands_for or trials.count,
+        played=trials.count,
         models=[model.name for model in source.models],
         rows=rows,
         start=billed or as_sent,

@@ -8,6 +8,8 @@ from msgspec.structs import asdict, replace
 from keepwarm.accounting.record import Flag, Record
 from keepwarm.engine.call import Call
 from keepwarm.engine.core import Engine
+from keepwarm.engine.faults import Notices
+from keepwarm.engine.memory import Memory
 from keepwarm.errors import KeepwarmError
 from keepwarm.settings import Budgets, Settings
 from keepwarm.simulator import Reply, Simulator, VirtualClock
@@ -50,6 +52,17 @@ class Refused(KeepwarmError):
     def __init__(self, index: int, reply: Reply) -> None:
         self.index, self.reason = index, reply.body.decode()
         super().__init__(f"The simulated provider refused request {index + 1}: {self.reason}")
+
+
+class _FaultsOnly(Notices):
+    def __init__(self) -> None:
+        self._aloud = Notices()
+
+    def once(self, message: str) -> None:
+        """A warning about played calls would read as one about the user's real calls."""
+
+    def fault(self, consequence: str, error: BaseException) -> None:
+        self._aloud.fault(consequence, error)
 
 
 def changed(settings: Settings, **values: object) -> Settings:
@@ -105,7 +118,9 @@ def play(
         cap = settings.keep_alive_daily_usd / traffic.shrink
         # A budget would refuse calls that the traffic shows were made.
         settings = changed(settings, keep_alive_daily_usd=cap, budgets=Budgets(), capture=False)
-        engine = Engine(settings, clock)
+        memory = Memory(b"keepwarm")
+        memory.notices = _FaultsOnly()
+        engine = Engine(settings, clock, memory=memory)
 
     def ping_until(end: float) -> None:
         for ping in pings_before(end, engine, clock) if engine else ():

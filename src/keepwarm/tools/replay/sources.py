@@ -7,11 +7,13 @@ from decimal import Decimal
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from keepwarm.accounting.prices import PriceBook
 from keepwarm.accounting.record import Flag
 from keepwarm.errors import KeepwarmError
 from keepwarm.ledger.location import Database
+from keepwarm.ledger.schema import calls as stored
 from keepwarm.providers.catalog import Catalog
 from keepwarm.providers.rules import Rules
 from keepwarm.runtime.ladder import Step
@@ -21,9 +23,11 @@ from keepwarm.tools.replay.layouts import Call, calls_of
 from keepwarm.tools.replay.logs import LoggedRequest, RequestLog
 from keepwarm.tools.replay.play import Outcome, Tick, changed, out_of_shadow, play
 from keepwarm.tools.replay.policies import Cache, as_billed, as_written, planned, with_found_entries
-from keepwarm.tools.replay.rows import Row, read_ledger, read_trace
+from keepwarm.tools.replay.rows import Row, billed_in, read_latest, read_trace
 from keepwarm.tools.replay.traffic import Traffic
 from keepwarm.tools.request_files import entry_from, read_objects
+
+PLAYED_CALLS = 1000  # of a ledger, so that one of any size is answered in seconds
 
 _NO_CALLS = "There are no calls to replay. Give a file, or make calls with keepwarm."
 _TRACE_NOTES = (
@@ -93,6 +97,7 @@ class Source(Struct):
     imported: bool = False  # no call of it went through keepwarm
     was_on: bool = False  # keepwarm edited its calls, and shadowed none
     billed: Cost | None = None  # what the ledger's priced calls really cost
+    stands_for: int | None = None  # so many calls, if it is a sample whose dollars are scaled up
 
     @property
     def has_text(self) -> bool:
@@ -177,7 +182,21 @@ def from_requests(requests: list[LoggedRequest], settings: Settings, notes: list
 def from_ledger(
     location: Database, since: float | None, model: str | None, settings: Settings
 ) -> Source:
-    return from_rows(read_ledger(location, since), model, settings)
+    recent = stored.c.at >= (since or 0)
+    rows, is_sample = read_latest(location, PLAYED_CALLS, recent)
+    source = from_rows(rows, model, settings)
+    if not is_sample:
+        return source
+    played = sum(each.count for each in source.models)
+    sample = f"Only the latest conversations were played, with {played:,} calls."
+    if source.billed and source.billed.input_usd:
+        source.stands_for, paid = billed_in(location, recent)
+        for each in source.models:
+            each.price = each.price and each.price * paid / source.billed.input_usd
+        source.billed = replace(source.billed, input_usd=paid)
+        sample += " Dollars are scaled to the whole bill, and other figures are of those calls."
+    source.notes.insert(0, sample)
+    return source
 
 
 def from_rows(rows: list[Row], model: str | None, settings: Settings) -> Source:
