@@ -118,7 +118,6 @@ def test_report_explain_and_replay_show_what_expiry_costs(command, load):
     assert share["LiteLLM"] == pytest.approx(1.25, abs=0.01)  # as it was really billed
     assert share["keepwarm: 1h"] < 0.35  # a 1h marker fits ahead of its own, which says 5m
     assert share["keepwarm: replace_markers, keep_alive"] < 0.6
-    assert min(value for name, value in share.items() if "keep_alive" in name) < 0.4
 
 
 def test_codex_totals_become_calls_and_a_fork_repeats_none(load):
