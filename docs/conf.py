@@ -7,13 +7,12 @@ from pathlib import Path
 
 PARTS = {
     "Start": "install quickstart caching adopt",
-    "Connect": "sdks frameworks proxy coding-agents",
-    "Use": "bill misses saving stabilize trims keep-alive replay budgets check agent",
-    "Operate": "deployment replicas security upgrading troubleshooting telemetry ../CHANGELOG",
+    "Connect": "sdks frameworks proxy coding-agents engine",
+    "Use": "bill misses saving stabilize keep-alive trims budgets check replay agent",
+    "Operate": "deployment replicas security telemetry upgrading troubleshooting ../CHANGELOG",
     "Reference": """
-        api commands settings records diagnosis requests providers storage engine simulator
-        planner""",
-    "Evidence": "costs performance levers unverified",
+        api commands settings requests planner diagnosis providers simulator records storage""",
+    "Evidence": "costs levers performance unverified",
     "Contribute": "source-map development",
 }
 

@@ -18,7 +18,9 @@ import keepwarm
 client = keepwarm.wrap(anthropic.Anthropic())
 with keepwarm.hints(session="ticket-7"):
     client.messages.create(
-        model="claude-sonnet-4-6", max_tokens=100, messages=[{"role": "user", "content": "Hello"}]
+        model="claude-sonnet-4-6",
+        max_tokens=100,
+        messages=[{"role": "user", "content": "Hello"}],
     )
 print(keepwarm.session_totals("ticket-7").cost)
 ```
