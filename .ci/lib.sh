@@ -100,7 +100,7 @@ prepare_tests() {
         source "$service"
     done
     # The frameworks and dashboard stages run the files that are left out here.
-    WHOLE_RUN='-n 2 --dist loadgroup'
+    WHOLE_RUN='-n 2'
     WHOLE_RUN+=' --ignore=tests/clients/test_frameworks.py --ignore=tests/dashboard/test_browser.py'
 }
 

@@ -3,5 +3,5 @@ venv_over_dev "$WORK/older"
 for sdks in 'anthropic==0.125.0 openai==2.54.0' 'anthropic==0.60.0 openai==1.109.1'; do
     echo "$sdks"
     "$WORK/older/bin/pip" install -q --no-compile $sdks
-    "$WORK/older/bin/python" -m pytest -q tests/clients/test_older_sdks.py
+    "$WORK/older/bin/python" -m pytest -q -n 0 tests/clients/test_older_sdks.py
 done
