@@ -398,7 +398,7 @@ def test_the_manuals_examples(example, upstream, records, urls, monkeypatch):
     if app := names.get("app"):
         TestClient(app).get("/ask?question=Hello", headers={"x-tenant": "acme"}).raise_for_status()
 
-    [record] = records
+    [record] = records.wait_for(1)
     assert [seen.edited for seen in upstream.seen] == [True]
     assert record.usage.total_input == upstream.simulator.total().total_input
     assert record.tenant == ("acme" if "tenant" in example else None)
