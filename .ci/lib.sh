@@ -102,6 +102,7 @@ prepare_tests() {
     # The frameworks and dashboard stages run the files that are left out here.
     WHOLE_RUN='-n 2'
     WHOLE_RUN+=' --ignore=tests/clients/test_frameworks.py --ignore=tests/dashboard/test_browser.py'
+    WHOLE_RUN+=" --ignore=tests/clients/test_aiobotocore.py"
 }
 
 # loopback_only COMMAND...: runs it where nothing but this machine's loopback can be reached.

@@ -106,7 +106,11 @@ def test_one_request_sent_again_and_again_is_resent_once_and_harms_no_other():
 
 
 @pytest.mark.parametrize("is_one_conversation", [True, False])
-@pytest.mark.parametrize("refused", [{"key"}, {"system"}, {"user"}, {"system", "user"}], ids=str)
+@pytest.mark.parametrize(
+    "refused",
+    [{"key"}, {"system"}, {"user"}, {"system", "user"}],
+    ids=lambda kinds: "+".join(sorted(kinds)),
+)
 def test_only_the_kinds_of_edit_that_a_host_refuses_stay_off(refused, is_one_conversation):
     office = {"base_url": "https://llm.example.com/v1", "prompt_cache": "auto"}
     office["rules"] = {"routing": "prefix-key"}
