@@ -4,13 +4,16 @@ import sys
 import tomllib
 from contextlib import ExitStack
 from decimal import Decimal
+from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from keepwarm import Engine, Settings
-from keepwarm.simulator import Simulator
+from keepwarm.simulator import Faults, Simulator, VirtualClock, provider
+from keepwarm.simulator.cache import Cache
 from keepwarm.tools.direct import send
-from keepwarm.tools.probe import trials
+from keepwarm.tools.probe import checks, trials
 from tests.clients.upstream import listening
 from tests.support.calls import SONNET, assistant, gpt, text, user
 from tests.support.llama import MODEL, need_llama
@@ -54,9 +57,16 @@ class Gateway:
         return reply.status, re.sub(r"\{.*\}", hide, reply.body.decode()).encode()
 
 
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    clock = VirtualClock()
+    for module in (trials, checks):
+        monkeypatch.setattr(module, "time", SimpleNamespace(time=clock, sleep=clock.advance))
+    return clock
+
+
 @pytest.fixture
-def serve(monkeypatch):
-    monkeypatch.setattr(trials, "PAUSE", 0)
+def serve():
     with ExitStack() as stack:
         yield lambda gateway: stack.enter_context(listening(gateway.answer))
 
@@ -66,7 +76,7 @@ def probed(command, *args):
     assert output, errors
     found = json.loads(output)
     assert code == (0 if found["caches"] else 1)
-    assert found["calls"] <= trials.MOST_CALLS
+    assert found["calls"] <= checks.most_calls("--wait" in args)
     return found
 
 
@@ -132,14 +142,15 @@ def test_each_fault_of_a_gateway_is_told_apart(command, serve, faults, expected)
     ],
 )
 def test_a_named_provider_costs_no_more_than_was_stated(
-    command, monkeypatch, name, variable, model
+    command, monkeypatch, clock, name, variable, model
 ):
-    with Simulator().serve() as url:
+    with Simulator(clock).serve() as url:
         monkeypatch.setenv(f"KEEPWARM_PROVIDERS__{name.upper()}__BASE_URL", url)
         monkeypatch.setenv(variable, "dummy")
-        code, output, errors = command("probe", name, "--model", model, "--yes", "--json")
+        code, output, errors = command("probe", name, "--model", model, "--wait", "-y", "--json")
     found = json.loads(output)
     assert (code, found["simulated"], found["stream_usage"]) == (0, True, "with cache counts")
+    assert {check["result"] for check in found["checks"].values()} == {"holds"}
     assert 0 < Decimal(found["cost"]) < Decimal(re.search(r"\$([\d.]+)", errors)[1])
     assert tomllib.loads(found["settings"]) == {
         "providers": {name: {"base_url": url, "prompt_cache": "auto"}}
@@ -178,6 +189,121 @@ def test_a_url_gets_only_the_key_that_is_meant_for_it(command, serve, monkeypatc
     code, _, errors = run("--key-env", "OFFICE_KEY")
     assert gateway.headers[-1]["authorization"] == "Bearer dummy-OFFICE_KEY"
     assert (code, "status 400" in errors, "dummy" in errors) == (1, True, False)
+
+
+@pytest.fixture
+def host(serve, clock, command, monkeypatch):
+    """Claude's own API on the virtual clock. `edit` changes each request on its way in."""
+
+    class Host(Gateway):
+        edit = staticmethod(lambda request: request)
+
+        def reply(self, path, raw, headers):
+            if (request := self.edit(json.loads(raw))) is None:
+                return 429, b"Slow down"
+            return super().reply(path, json.dumps(request).encode(), headers)
+
+        def probed(self, *more):
+            return probed(command, "anthropic", "--model", SONNET, *more)
+
+    host = Host()
+    host.simulator = Simulator(clock)
+    monkeypatch.setenv("KEEPWARM_PROVIDERS__ANTHROPIC__BASE_URL", serve(host))
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "dummy")
+    return host
+
+
+def surprises(found):
+    """The checks that did not hold, and the printed settings, as keepwarm would load them."""
+    names = {name for name, check in found["checks"].items() if check["result"] != "holds"}
+    tables = tomllib.loads(found["settings"])
+    Settings(**tables).check_entries()
+    rules = tables.pop("models", {SONNET: {"rules": {}}})[SONNET]["rules"]
+    return names, without(tables, "providers") | rules
+
+
+def test_a_provider_that_keeps_the_rules_needs_no_override(host, clock, command):
+    began, found = clock(), host.probed("--wait")
+    assert list(found["checks"]) == list(checks.CHECKS)
+    assert surprises(found) == (set(), {})
+    assert clock() - began == 24 * 60
+    assert "about 24 minutes" in command("probe", "anthropic", "--model", SONNET, "--wait")[2]
+
+
+def test_the_conversation_is_what_the_provider_billed(host, clock):
+    began, found = clock(), host.probed()
+    assert (list(found["checks"]), clock()) == (["minimum", "edits", "split"], began)
+    bills, talk = host.simulator.bills, found["conversation"]
+    for name, own in ("without_keepwarm", bills[-8:-4]), ("with_keepwarm", bills[-4:]):
+        assert talk[name]["read_tokens"] == sum(bill.cache_read for bill in own)
+        assert float(talk[name]["input_usd"]) == pytest.approx(sum(b.units for b in own) * 3e-6)
+    assert talk["without_keepwarm"]["read_tokens"] == 0 < talk["with_keepwarm"]["read_tokens"]
+
+
+@pytest.mark.parametrize("minimum", [400, 1300])
+def test_another_minimum_is_found(host, monkeypatch, minimum):
+    def rules_of(*args, real=provider.rules_of):
+        profile, rules = real(*args)
+        return profile, replace(rules, minimum=minimum)
+
+    monkeypatch.setattr(provider, "rules_of", rules_of)
+    names, overrides = surprises(host.probed())
+    assert names == {"minimum"}
+    assert minimum <= overrides["minimum"] < minimum + 150
+
+
+def unmarked_messages(request):
+    return without(request, "cache_control") | {"system": request["system"]}
+
+
+def joined_with_blank_lines(request):
+    if isinstance(request["system"], list):
+        for block in request["system"][:-1]:
+            block["text"] += "\n\n"
+    return request
+
+
+def pings_go_elsewhere(request):
+    return request if request["max_tokens"] else request | {"system": "Another prompt."}
+
+
+FIVE_MINUTES = {"name": "5m", "seconds": 300, "write": 1.25}
+
+
+@pytest.mark.parametrize(
+    ("edit", "options", "name", "overrides"),
+    [
+        (unmarked_messages, [], "edits", {}),
+        (joined_with_blank_lines, [], "split", {"stabilize": False}),
+        (pings_go_elsewhere, ["--wait"], "ping", {"keep_alive": False}),
+        (lambda r: without(r, "ttl"), ["--wait"], "longer_lifetime", {"lifetimes": [FIVE_MINUTES]}),
+    ],
+)
+def test_each_broken_rule_is_told_apart(host, edit, options, name, overrides):
+    host.edit = edit
+    assert surprises(host.probed(*options)) == ({name}, overrides)
+
+
+def test_a_short_lifetime_is_measured(host):
+    host.simulator.faults = Faults(lifetime=0.6)
+    names, overrides = surprises(host.probed("--wait"))
+    assert names == {"lifetime"}
+    assert overrides["lifetimes"][0] == FIVE_MINUTES | {"seconds": 150}
+
+
+def test_an_entry_that_outlives_its_base_is_noticed(host, monkeypatch):
+    def keep(cache, visit, positions, _, real=Cache._keep):
+        real(cache, visit, positions, positions[0].marker.seconds)
+
+    monkeypatch.setattr(Cache, "_keep", keep)
+    assert surprises(host.probed("--wait")) == ({"longer_on_default"}, {})
+
+
+def test_a_rate_limit_during_the_checks_loses_no_finding(host):
+    host.edit = lambda request: request if len(host.headers) < 8 else None
+    found = host.probed()
+    assert (found["caches"], found["conversation"], surprises(found)[1]) == (True, None, {})
+    assert {check["result"] for check in found["checks"].values()} == {"unknown"}
 
 
 def test_real_llama_cpp(command):

@@ -1,13 +1,17 @@
 """`keepwarm probe`: find out whether an endpoint really caches."""
 
 import sys
+from collections.abc import Iterator
 from decimal import Decimal
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from keepwarm.cli.common import ConfigOption, JsonOption, print_json, printable
 from keepwarm.errors import KeepwarmError
+
+if TYPE_CHECKING:
+    from keepwarm.tools.probe.trials import Findings
 
 
 def probe(
@@ -31,24 +35,31 @@ def probe(
             metavar="N", help="The prompt's size. Default: 1.5 times the model's minimum."
         ),
     ] = None,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Also check lifetimes and pings, which takes a while.")
+    ] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Send without asking.")] = False,
     as_json: JsonOption = False,
     config: ConfigOption = None,
 ) -> None:
-    """Test whether an endpoint caches, and print the settings to use. This sends billed calls."""
+    """Test how an endpoint caches, and print the settings to use. This sends billed calls."""
+    import tomlkit
     from msgspec.structs import asdict
 
     from keepwarm.cli.display import dollars
     from keepwarm.runtime.config import load_settings
-    from keepwarm.tools.probe.advice import settings_for, summary
+    from keepwarm.tools.probe.advice import summary, tables_for
+    from keepwarm.tools.probe.checks import check_assumptions, minutes_of_waiting, most_calls
     from keepwarm.tools.probe.target import find_target
-    from keepwarm.tools.probe.trials import MOST_CALLS, Probe, most_cost, prompt_size
+    from keepwarm.tools.probe.trials import Probe, most_cost, prompt_size
 
     target = find_target(load_settings(config), where, model, dialect, key_env)
     size = prompt_size(target, tokens)
-    most = most_cost(target, size)
+    most = most_cost(target, size, limit := most_calls(wait))
     price = "No price is known" if most is None else f"At most about {dollars(most)} at list prices"
-    plan = f"Up to {MOST_CALLS} calls of about {size:,} tokens each, to {target.url}. {price}."
+    plan = f"Up to {limit} calls of about {size:,} tokens each, to {target.url}. {price}."
+    if wait:
+        plan += f" It will wait for about {minutes_of_waiting(target.rules):,} minutes."
     print(printable(plan), file=sys.stderr)
     if not yes and not sys.stdin.isatty():
         raise KeepwarmError("Nothing was sent. With no terminal to ask in, give --yes.")
@@ -57,11 +68,13 @@ def probe(
 
     trials = Probe(target, size, _tell)
     found = trials.run()
+    if found.caches:
+        check_assumptions(trials, wait)
     answered = [record for record in trials.records if record.status == 200]
     costs = [record.cost for record in answered if record.cost is not None]
     cost = sum(costs, Decimal(0)) if len(costs) == len(answered) else None
     simulated = any(record.simulated for record in answered)
-    toml, calls = settings_for(target, found), len(trials.records)
+    toml, calls = tomlkit.dumps(tables_for(target, found)), len(trials.records)
     if as_json:
         facts = {"url": target.url, "model": model, "dialect": target.dialect.name, **asdict(found)}
         print_json(facts | {"simulated": simulated, "calls": calls, "cost": cost, "settings": toml})
@@ -72,12 +85,29 @@ def probe(
             f"Cache keys:     {found.keys}",
             f"Usage:          {found.usage}",
             f"Streamed usage: {found.stream_usage}",
+            *_proof(found, wait),
             f"{calls} {'simulated ' * simulated}calls. Cost: {dollars(cost)}.",
         ]
         # As comments, so that the whole output loads as a settings file.
-        print("".join(f"# {line}\n" for line in lines), toml, sep="\n", end="")
+        print("".join(f"# {printable(line)}\n" for line in lines), toml, sep="\n", end="")
     if not found.caches:
         raise typer.Exit(1)
+
+
+def _proof(found: "Findings", wait: bool) -> Iterator[str]:
+    from keepwarm.cli.display import dollars
+
+    for name, outcome in found.checks.items():
+        yield f"Check of {name}: {outcome.result}. {outcome.seen}"
+    if found.caches and not wait:
+        yield "Lifetimes and pings are checked only with --wait."
+    if talk := found.conversation:
+        yield f"The input of a conversation of {talk.turns} turns, by the usage that was reported:"
+        for how, billed in ("Without", talk.without_keepwarm), ("With", talk.with_keepwarm):
+            read = f"{billed.read_tokens:,} of {billed.input_tokens:,} tokens read from the cache"
+            yield f"  {how} keepwarm: {dollars(billed.input_usd)}, {read}."
+    elif found.caches:
+        yield "The conversation with and without keepwarm was given up, as a call failed."
 
 
 def _tell(number: int) -> None:

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import tomlkit
-
 from keepwarm.providers.rules import Control, Routing
 from keepwarm.tools.probe.target import Target
 from keepwarm.tools.probe.trials import Findings
@@ -11,8 +9,8 @@ from keepwarm.tools.probe.trials import Findings
 _KEYED = (Routing.PREFIX_KEY, Routing.SESSION_KEY)
 
 
-def settings_for(target: Target, found: Findings) -> str:
-    """As TOML. Rules are given only where the built-in ones would be wrong."""
+def tables_for(target: Target, found: Findings) -> dict[str, Any]:
+    """As in a settings file. Rules are given only where the built-in ones would be wrong."""
     assumed, entry = target.rules, dict[str, Any](target.entry)
     rules: dict[str, Any] = {}
     model: dict[str, Any] = {}
@@ -35,10 +33,14 @@ def settings_for(target: Target, found: Findings) -> str:
     if found.caches and found.stream_options and asks != assumed.asks_stream_usage:
         rules["asks_stream_usage"] = asks
 
-    tables = {"providers": {target.name: entry | ({"rules": rules} if rules else {})}}
+    tables: dict[str, Any] = {}
+    for outcome in found.checks.values():
+        tables |= outcome.settings
+        model |= outcome.rules
+    tables["providers"] = {target.name: entry | ({"rules": rules} if rules else {})}
     if model:
         tables["models"] = {target.model: {"rules": model}}
-    return tomlkit.dumps(tables)
+    return tables
 
 
 def summary(found: Findings) -> str:
