@@ -60,7 +60,7 @@ def test_the_headline_leaves_out_what_the_callers_own_markers_saved(report):
 
 def test_a_loss_is_negative(report):
     data, text = report(on(40, WRITTEN))
-    assert "a loss of -$3.00 (-25.0%)" in text
+    assert "a loss of $3.00 (25.0%)" in text
     assert data["verdict"] == "costs more"
 
 

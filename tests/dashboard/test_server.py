@@ -190,6 +190,8 @@ async def test_figures_that_may_be_too_low_say_so(serve, ledger):
     assert ("at least" in whole, "an estimate from list prices" in whole) == (False, True)
     store(ledger, record(partial=True))
     assert "Paid, at least" in (await get("/views/totals"))[1]
+    assert "More may have been lost" not in (await get("/views/causes"))[1]
+    store(ledger, record(flags=("server_tools",)))
     assert "More may have been lost" in (await get("/views/causes"))[1]
 
 

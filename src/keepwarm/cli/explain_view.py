@@ -1,5 +1,6 @@
 """Prints what `keepwarm explain` has found."""
 
+from collections.abc import Sequence
 from decimal import Decimal
 
 from rich.cells import cell_len, set_cell_size
@@ -42,6 +43,7 @@ KINDS = {
 }
 _POLICIES = {"as_sent": "as sent", "keepwarm": "with keepwarm"}
 _INDENT = 3
+_PLACES = 3  # further places where a text changed; with more, it is another text
 _SITES = 5
 _SUSPECTS = 10
 
@@ -113,8 +115,8 @@ class _Page:
         self.sites(problem.sites)
         if problem.excerpt:
             self.diff(problem.excerpt)
-        elif others := problem.spans[1:]:
-            self.say(f"Also at {'; '.join(map(_other, others))}.", indent=_INDENT)
+        else:
+            self.also(problem.spans[1:])
         self.say(f"Fix: {problem.fix}", "cyan", _INDENT)
         remedies = {site.framework: site.remedy for site in problem.sites if site.remedy}
         for framework, remedy in remedies.items():
@@ -142,12 +144,21 @@ class _Page:
 
     def diff(self, excerpt: Excerpt) -> None:
         self._lines(excerpt)
-        for other in excerpt.others:
-            self.say(
-                f"Also at {_other(other)}{':' if other.old or other.new else '.'}", indent=_INDENT
-            )
-            if other.old or other.new:
-                self._lines(other)
+        self.also(excerpt.others)
+
+    def also(self, places: Sequence[Excerpt | Span]) -> None:
+        """Unrelated texts differ everywhere. Of many places, only clocks and ids can be fixed."""
+        shown = places
+        if len(places) > _PLACES:
+            shown = [at for at in places if at.kind in (Change.CLOCK, Change.UUID)][:_PLACES]
+        for at in shown:
+            if isinstance(at, Excerpt) and (at.old or at.new):
+                self.say(f"Also at {_other(at)}:", indent=_INDENT)
+                self._lines(at)
+            else:
+                self.say(f"Also at {_other(at)}.", indent=_INDENT)
+        if len(shown) < len(places):
+            self.say("It differs in other places too, which --json lists.", indent=_INDENT)
 
     def _lines(self, excerpt: Excerpt) -> None:
         room = max(self._console.width - _INDENT - 2, 20)

@@ -66,10 +66,10 @@ def headline(totals: Totals) -> str:
     if not added:
         return f"{paid}, the same as without keepwarm."
     outcome = "a saving" if added > 0 else "a loss"
-    share = f" ({percent(added / baseline)})" if baseline else ""
+    share = f" ({percent(abs(added) / baseline)})" if baseline else ""
     return (
         f"{paid}, against an estimated {dollars(baseline)} without keepwarm: "
-        f"{outcome} of {dollars(added)}{share}."
+        f"{outcome} of {dollars(abs(added))}{share}."
     )
 
 

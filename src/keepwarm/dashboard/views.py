@@ -158,7 +158,7 @@ def causes(query: Query) -> Facts | None:
         "unpriced": sum(loss.unpriced for loss in losses),
         "problems": [(x, _advice(query, x)) for x in losses[:PROBLEMS]],
         "compactions": [x for x in every if x.cause is Cause.COMPACTION],
-        "unseen": UNSEEN,
+        "unseen": UNSEEN * misses.has_undiagnosed(ledger, selection, simulated),
         "more": losses[PROBLEMS:],
         "findings": [finding for finding in findings if finding.simulated == simulated],
     }

@@ -5,9 +5,10 @@ from typing import Any, Literal, Protocol
 
 from msgspec import Struct, json
 from msgspec.structs import replace
-from sqlalchemy import ColumnElement, case, exists, func, select
+from sqlalchemy import ColumnElement, case, exists, func, or_, select
 
 from keepwarm.accounting.miss import Cause, Change, Span
+from keepwarm.accounting.record import Flag
 from keepwarm.ledger.database import Ledger
 from keepwarm.ledger.schema import PROBLEM, Trait, calls, reads, to_dollars, writes
 from keepwarm.ledger.selection import Selection, hourly, within
@@ -20,6 +21,7 @@ Waste = Literal["unread_writes", "shorter_lifetime", "uncacheable"]
 TEXT_CAUSES = frozenset(
     [Cause.TOOLS_CHANGED, Cause.TOOLS_REORDERED, Cause.SYSTEM_CHANGED, Cause.HISTORY_CHANGED]
 )
+_LATEST = 10_000  # calls whose flags are searched, since no index has them
 
 
 class Loss(Struct, frozen=True, kw_only=True):
@@ -114,6 +116,15 @@ def count_calls(ledger: Ledger, selection: Selection) -> dict[bool, int]:
             simulated = bool(held & Trait.SIMULATED)
             counts[simulated] = counts.get(simulated, 0) + count
     return counts
+
+
+def has_undiagnosed(ledger: Ledger, selection: Selection, simulated: bool) -> bool:
+    """Whether any of the latest calls had a usage that cannot show a miss."""
+    c = calls.c
+    query = select(c.flags).where(c.simulated == simulated, *within(calls, selection))
+    flags = query.order_by(c.at.desc()).limit(_LATEST).subquery().c.flags
+    blind = (flags.contains(flag.value) for flag in (Flag.SERVER_TOOLS, Flag.CACHE_UNREPORTED))
+    return bool(ledger.fetch(select(flags).where(or_(*blind)).limit(1)))
 
 
 def rows_of(loss: Loss) -> list[ColumnElement[bool]]:

@@ -1,6 +1,8 @@
 """A request whose whole text is at hand, and an excerpt of where two of them differ."""
 
 import json
+import re
+import string
 from collections.abc import Sequence
 from itertools import islice
 
@@ -20,6 +22,9 @@ from keepwarm.misses.diffs import MOST_SPANS, TextDiff, first_difference
 from keepwarm.providers.rules import DialectName, Rules
 
 _LEAD, _SHOWN = 60, 160  # characters
+_BASE64 = string.ascii_letters + string.digits + "+/="
+_LONG = 200  # characters; so much base64 in a row is a file, and not a word or an id
+_ENCODED = re.compile(f"[{_BASE64}]{{{_LONG},}}")
 KEYED = Keyed(b"")  # these hashes are never stored, so they need no secret
 _SUBSTANTIAL = 200  # characters; "Ok." recurs without having moved
 _SEARCHED = 12  # blocks at the end of a request, where text that is sent anew each turn goes
@@ -108,8 +113,17 @@ def excerpt_of(old: Text, new: Text, spans: Sequence[Span] | None = None) -> Exc
     return replace(found, others=tuple(map(_excerpt, others[:MOST_SPANS])))
 
 
+def _around(diff: TextDiff) -> tuple[str, str, str]:
+    """What to show of a change. A file's base64 tells a reader nothing, so it is left out."""
+    parts = lead, was, now = diff.around(_LEAD + _LONG, _SHOWN + _LONG)
+    if _ENCODED.match(was) or _ENCODED.match(now):
+        parts = lead.rstrip(_BASE64), was, now
+    lead, was, now = (_ENCODED.sub("[encoded data]", part) for part in parts)
+    return lead[-_LEAD:], was[:_SHOWN], now[:_SHOWN]
+
+
 def _excerpt(found: Difference) -> Excerpt:
-    lead, was, now = found.diff.around(_LEAD, _SHOWN) if found.diff else ("", "", "")
+    lead, was, now = _around(found.diff) if found.diff else ("", "", "")
     return Excerpt(
         path=found.path,
         offset=found.offset,
@@ -137,7 +151,7 @@ def _first_excerpt(old: Text, new: Text, found: Difference, has_others: bool) ->
     if offset is None:  # no one string differs, so the whole blocks are shown
         same = shared_length(before, after) if shape == "edited" else 0
         diff = TextDiff(kind, after, same, len(after), before[same:])
-    lead, was, now = diff.around(_LEAD, _SHOWN)
+    lead, was, now = _around(diff)
     return Excerpt(
         path=new.path(at),
         offset=offset,

@@ -44,6 +44,6 @@ def explain_ledger(
     )
     if unseen and not settings.capture:
         result.notes.append("To see the text that changed, set capture = true and run it again.")
-    if result.calls and not imported:
+    if not imported and misses.has_undiagnosed(ledger, selection, simulated):
         result.notes.append(UNSEEN)
     return result
