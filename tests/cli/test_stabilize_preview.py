@@ -41,9 +41,9 @@ def test_each_command_says_what_the_split_alone_would_save(tmp_path):
     assert "messages[0].content is split at character 16,001" in shown("stabilize", "--split")
     costs = json.loads(shown("stabilize", "--json"))["simulated_cost"]
     assert costs["stabilized"] < 0.35 < 1 < costs["without"]
-    assert 'Set stabilize = "split": simulated' in shown("explain")
-    assert json.loads(shown("explain", "--json"))["stabilize"]["share"] > 0.6
-    assert 'stabilize = "split"' in shown("replay")
+    for command in "explain", "replay":
+        assert "keepwarm config set stabilize split" in shown(command)
+    assert json.loads(shown("explain", "--json"))["recommendation"]["saves_usd"] > 0.15
 
 
 def test_the_split_alone_moves_no_line(tmp_path):
@@ -57,7 +57,7 @@ def test_explain_does_not_offer_stabilize_for_a_clock_that_it_leaves(tmp_path):
     rows = [claude(system=f"# Notes of 10:0{n}\n{text(2000)}") for n in range(3)]
     log.write_text("\n".join(map(json.dumps, rows)))
     found = json.loads(CliRunner().invoke(app, ["explain", str(log), "--json"]).output)
-    assert found["stabilize"] is None
+    assert "stabilize" not in found["recommendation"]["settings"]
     assert [p["fix"] for p in found["problems"]] == ["Move the clock to the newest message."]
 
 

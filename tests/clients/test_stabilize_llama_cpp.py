@@ -52,7 +52,7 @@ def test_explain_names_the_clock_and_only_a_capture_holds_text(capture, tmp_path
     assert (problem["path"], problem["offset"]) == ("messages[0].content", 15)
     shown = CliRunner().invoke(app, ["explain"]).output
     assert "(a clock)" in shown
-    assert "set stabilize = true" in " ".join(shown.split())
+    assert "Move the clock to the newest message" in " ".join(shown.split())
     assert ("+ Current time: 12:15:00" in shown) is capture
 
     files = [path for path in tmp_path.rglob("*") if path.is_file()]

@@ -494,7 +494,7 @@ def test_a_live_update_moves_neither_the_focus_nor_the_page(page, tmp_path):
 
 def test_imported_logs_are_at_api_prices_and_never_paid(page, sample):
     follow(page, sample[1], calls="real")
-    expect(page.locator(".answer strong")).to_contain_text("at API prices")
+    expect(page.locator(".answer strong").first).to_contain_text("at API prices")
     expect(page.locator(".figures dt").first).to_contain_text("At API prices")
     assert "Paid" not in page.locator("#views").inner_html()
     page.locator("#sessions a").first.click()
@@ -547,18 +547,20 @@ def test_once_fully_on_the_overview_says_so_and_what_was_saved_since(page, tmp_p
     store(ledger, *on(4, at=NOON - 30, label=labels[1]))
     with serving(tmp_path) as url:
         loaded(page, url)
-        assert "switching fully on" in page.locator(".answer").inner_text()  # as yet a rollout
+        assert (
+            "switching fully on" in page.locator(".answer").first.inner_text()
+        )  # as yet a rollout
         store(ledger, *shadowed(1, at=NOON - 9), *on(40, at=NOON + 0.1234567, label=labels[2]))
         follow(page, url)
         answer = (
             "Paid $1.20, against an estimated $12.00 without keepwarm: a saving of $10.80 (90.0%)."
         )
-        expect(page.locator(".answer strong")).to_have_text(
+        expect(page.locator(".answer strong").first).to_have_text(
             f"keepwarm has been fully on since 2026-12-31 12:00. {answer}"
         )
         assert not re.search("Switch(ing)? ", page.locator("#views").inner_text())
         choose(page, "Show only these 40 calls")
-        expect(page.locator(".answer strong")).to_have_text(answer)
+        expect(page.locator(".answer strong").first).to_have_text(answer)
 
         store(ledger, *(record(at=NOON + 60) for _ in range(30)))  # with keepwarm off
         follow(page, url)

@@ -170,7 +170,7 @@ def _wanted(
     planned = apply(memory, planned, *(edit for edit in stored if not planned.is_fixed(edit)))
     sent = memory.reader.read(parsed.dialect, planned.json, parsed.rules)
     marking = marking_in(parsed.dialect, sent, parsed.rules)
-    planned = _decide(services, planned, is_on, marking, is_bound=first_try.edits is not None)
+    planned = _decide(services, planned, is_on, marking, is_bound=True)
     return _finish(memory, planned)
 
 

@@ -153,7 +153,11 @@ def forgone(ours: Option, own: Option) -> list[tuple[int, float]]:
     for index, seconds in own.bill.kept.items():
         if index > own.bill.read:
             lasting = (at for at, lasts in ours.bill.kept.items() if lasts >= seconds)
-            kept = layout.total - ours.layout.total + ours.layout.tokens(max(lasting, default=-1))
+            # The two may differ in length, so what ours leaves out is measured from its end.
+            left = ours.layout.tokens(ours.layout.last) - ours.layout.tokens(
+                max(lasting, default=-1)
+            )
+            kept = layout.tokens(layout.last) - left
             if (lost := layout.tokens(index) - max(covered, kept)) > 0:
                 losses.append((seconds, lost * (rules.lifetimes[0].write - rules.read)))
             covered = layout.tokens(index)
