@@ -43,7 +43,7 @@ def test_each_command_says_what_the_split_alone_would_save(tmp_path):
     assert costs["stabilized"] < 0.35 < 1 < costs["without"]
     for command in "explain", "replay":
         assert "keepwarm config set stabilize split" in shown(command)
-    assert json.loads(shown("explain", "--json"))["recommendation"]["saves_usd"] > 0.15
+    assert float(json.loads(shown("explain", "--json"))["recommendation"]["saves_usd"]) > 0.15
 
 
 def test_the_split_alone_moves_no_line(tmp_path):
