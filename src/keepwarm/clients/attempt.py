@@ -270,14 +270,18 @@ class Wire(Protocol):
 async def exchange(attempt: Attempt, wire: Wire) -> Any:
     """The life of a request. It suspends only where `wire` does, so sync clients run it too."""
     await attempt.admit()
-    with attempt.in_flight():
-        await attempt.edit()
-        await attempt.hold()
-        response = await wire.send(attempt)
-        while attempt.fall_back():
-            await wire.discard(response)
+    try:
+        with attempt.in_flight():
+            await attempt.edit()
+            await attempt.hold()
             response = await wire.send(attempt)
-        response = wire.watch(response, attempt) if attempt.is_open else response
+            while attempt.fall_back():
+                await wire.discard(response)
+                response = await wire.send(attempt)
+            response = wire.watch(response, attempt) if attempt.is_open else response
+    except Exception:  # a retry may follow at once; a cancellation waits for nothing
+        await attempt.recorded()
+        raise
     await attempt.recorded()
     return response
 
