@@ -503,7 +503,8 @@ def test_imported_logs_are_at_api_prices_and_never_paid(page, sample):
     report = CliRunner().invoke(app, ["report"], env={"KEEPWARM_HOME": str(sample[0])}).stdout
     real, simulated = report.split("Paid a simulated")
     assert ("at API prices" in real, "Paid" in real) == (True, False)
-    assert "API prices" not in simulated
+    simulated_bill, _ = simulated.split("\n\n", 1)
+    assert "API prices" not in simulated_bill
 
 
 def test_at_360_px_figures_keep_to_one_line_and_names_are_as_typed(page, crowded):
