@@ -1,15 +1,19 @@
 """The commands give one recommendation, and applying it saves what it said."""
 
+import gc
 import json
 import shlex
 from decimal import Decimal
+from weakref import WeakSet
 
 import pytest
 
 from benchmarks import advice, workloads
+from benchmarks.prepare import HEADERS, URL
 from keepwarm import Settings
+from keepwarm.engine.memory import Memory
 from keepwarm.formats.reply import Usage
-from keepwarm.runtime import ladder
+from keepwarm.runtime import Runtime, ladder
 from keepwarm.runtime.config import load_settings
 from keepwarm.tools import recommending
 from keepwarm.tools.replay.play import play
@@ -119,6 +123,31 @@ def test_a_stretch_of_calls_stands_for_all(command, monkeypatch):
     it = recommended(command, by=["report"])
     assert it["settings"] == ON | SPLIT
     assert float(it["saves_usd"]) > 0.6 * float(sum(each.cost for each in records))
+
+
+def test_the_spare_engines_stay_small_and_go_with_their_stretch(monkeypatch):
+    monkeypatch.setattr(ladder, "MOST_PREFIXES", 100)
+    runtime, memories, sizes = Runtime(Settings(prompt_cache="shadow")), WeakSet(), []
+
+    def remembered(secret):
+        memories.add(memory := Memory(secret))
+        return memory
+
+    monkeypatch.setattr(ladder, "Memory", remembered)
+    ladder.pricer.end_stretch()
+    gc.disable()  # a program that makes few objects of its own seldom collects
+    try:
+        for n in range(40):
+            request = claude(user([{"type": "text", "text": text(300, (n, i))} for i in range(20)]))
+            call = runtime.engine.prepare(URL, HEADERS, json.dumps(request).encode())
+            call.start(200, {})
+            call.finish()
+            ladder.pricer.flush()
+            sizes.append(sum(len(each.planner.tree.nodes) for each in memories))
+    finally:
+        gc.enable()
+        runtime.close()
+    assert 100 < max(sizes) < 150 * (1 + len(ladder.STEPS))
 
 
 @pytest.mark.parametrize("mode", ["off", "shadow"])

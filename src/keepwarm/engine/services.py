@@ -27,7 +27,7 @@ class Services:
         self.notices = notices = memory.notices
         self.catalog = Catalog(settings)
         self.prices = PriceBook(settings)
-        self.counters = counters or MemoryCounters()
+        self.counters = counters = counters or MemoryCounters()
         self.budgeting = Budgeting(settings, clock, self.prices, self.counters, notices)
         self.keep_alive = KeepAlive(memory, self.budgeting)
         self.gates = Gates(settings.hold_parallel_seconds, notices)
@@ -35,7 +35,7 @@ class Services:
         # Given a request's headers, whatever its record should carry as `trace`.
         self.trace_context: Callable[[Mapping[str, str]], object] = lambda _: None
         # Where `once.py` keeps its claims. It is opened at first use.
-        self.claims: Callable[[], Counters] = lambda: self.counters
+        self.claims: Callable[[], Counters] = lambda: counters
         # Give the ledger a row that a later one completes, and ask it for such a row.
         self.hold_place: Callable[[Record], None] = lambda _: None
         self.find_row: Callable[[str], Record | None] = lambda _: None

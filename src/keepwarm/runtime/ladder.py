@@ -5,8 +5,8 @@ For each step, a spare engine in shadow has that step and all below it, and is g
 on a background thread. A step's saving is the cost in the engine below it, less its own.
 
 Calls share a cache, so one that was left out would look like a pause. The spare engines therefore
-get an unbroken stretch of calls. A stretch ends once it is long, or when the thread falls behind,
-and the next begins with new engines.
+get an unbroken stretch of calls. A stretch ends once they have much to remember, or when the thread
+falls behind, and the next begins with new engines.
 """
 
 import atexit
@@ -19,7 +19,7 @@ from msgspec.structs import asdict, replace
 
 from keepwarm.accounting.record import Flag, Record
 from keepwarm.background import Routine, when_this_worker_ends
-from keepwarm.bounded import Bounded
+from keepwarm.bounded import Bounded, Weighed
 from keepwarm.cache.conversations import Conversation
 from keepwarm.engine.answering import Answered, projected_in
 from keepwarm.engine.deciding import plan
@@ -37,7 +37,10 @@ from keepwarm.formats.document import Document
 from keepwarm.providers.rules import Control, Rules
 from keepwarm.settings import Settings
 
-STRETCH = 2000  # calls, which bounds what the spare engines remember
+# These three bound what each spare engine remembers.
+STRETCH = 2000  # calls
+MOST_PREFIXES = 5000  # a turn of a conversation adds a few, and a long new prompt about a hundred
+_HISTORY_BYTES = 8 << 20  # for `defer_trims`
 BACKLOG = 64 << 20  # bytes of requests in shadow that may wait for the thread
 LEAST_BYTES = BACKLOG // STRETCH  # that a call counts for
 WHEN_ON = 8  # a call that keepwarm edits counts for this many, so that fewer wait
@@ -127,19 +130,29 @@ class _Unheard(Notices):
         """A spare engine's warnings are about requests that nobody sends."""
 
 
+class _Clock(Struct):
+    """The time of what an engine is hearing. A closure would keep the engine past its stretch."""
+
+    now: float = 0
+
+    def __call__(self) -> float:
+        return self.now
+
+
 class _Spare:
-    """One engine, in shadow. Its clock is the time of what it is hearing."""
+    """One engine, in shadow."""
 
     def __init__(self, step: Step | None, settings: Settings, first: Memory | None) -> None:
-        self.step, self.memory, self._now = step, Memory(b"spare"), 0.0
+        self.step, self.memory, self._clock = step, Memory(b"spare"), _Clock()
         self.memory.notices = _Unheard()
+        self.memory.past_edits.histories = Weighed(_HISTORY_BYTES)
         if first is not None:  # so that a prompt is read only once
             self.memory.reader = first.reader
-        self._services = Services(settings, lambda: self._now, self.memory, None)
+        self._services = Services(settings, self._clock, self.memory, None)
         self._open: Bounded[str, tuple[Planned, Compared | None]] = Bounded(_MOST_OPEN)
 
     def begin(self, parsed: Parsed, document: Document) -> None:
-        self._now, services = parsed.at, self._services
+        self._clock.now, services = parsed.at, self._services
         ttl = services.catalog.endpoint(parsed.url, parsed.dialect.name).ttl
         parsed = replace(parsed, endpoint=replace(parsed.endpoint, rollout=0.0, ttl=ttl))
         planned = plan(services, read_prompt(self.memory, parsed, document))
@@ -148,7 +161,7 @@ class _Spare:
 
     def accept(self, call: str, at: float) -> None:
         if call in self._open:
-            self._now, (planned, _) = at, self._open[call]
+            self._clock.now, (planned, _) = at, self._open[call]
             self._open[call] = planned, (compared := accept(self._services, planned))
             learn_from_request(self._services, planned, compared)
 
@@ -179,6 +192,10 @@ class _Ladder:
         self._switches, self._first = switches(settings), _Spare(None, settings, None)
         self._above = [_Spare(*rung, self._first.memory) for rung in rungs(settings)]
 
+    @property
+    def is_full(self) -> bool:
+        return len(self._first.memory.planner.tree.nodes) >= MOST_PREFIXES
+
     def hear(self, heard: Heard, store: Store) -> Iterator[None]:
         """It pauses after each engine, so that the program is never kept waiting for long."""
         match heard:
@@ -199,7 +216,7 @@ class _Ladder:
         helping = [s for s in self._above if s.step and s.step.can_help(parsed.rules, is_marked)]
         if not helping:
             return
-        document = Document.parse(parsed.body, self._first.memory.slicer)
+        document = Document.parse(parsed.body)
         headers = {name.lower(): value for name, value in parsed.headers.items()}
         parsed = replace(
             parsed,
@@ -282,9 +299,9 @@ class Pricer:
 
     def _hear(self, settings: Settings, store: Store, heard: Heard, weight: int) -> Iterator[None]:
         self._calls += isinstance(heard, Parsed)
-        if self.room > 0:  # else something went unheard, so the stretch is over
-            self.room = self.room + weight if self._calls < STRETCH else 0
         ladder = self._ladders.get((settings, store)) or _Ladder(settings)
+        if self.room > 0:  # else something went unheard, so the stretch is over
+            self.room = 0 if self._calls >= STRETCH or ladder.is_full else self.room + weight
         yield from self._ladders.put((settings, store), ladder).hear(heard, store)
 
 
