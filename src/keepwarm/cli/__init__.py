@@ -1,5 +1,7 @@
 """The `keepwarm` command. Each subcommand has a file, and imports what it needs when it runs."""
 
+import atexit
+import gc
 import io
 import sys
 from importlib import import_module
@@ -86,6 +88,7 @@ def _root(
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # or Python takes a tenth of a second to free what is left
     if isinstance(sys.stdout, io.TextIOWrapper):  # prompts hold what a locale may not encode
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -1,5 +1,6 @@
 """`keepwarm report`: what was paid, and whether keepwarm helped."""
 
+import gc
 import re
 import time
 from datetime import UTC, datetime
@@ -75,6 +76,8 @@ def report(
     if start is not None and end is not None and end <= start:
         raise KeepwarmError("--until must be later than --since.")
 
+    gc.set_threshold(100_000)  # most of what a report builds is kept to its end
+
     from keepwarm.ledger import periods
     from keepwarm.ledger.totals import Selection, summarize
     from keepwarm.runtime.config import load_settings
@@ -98,7 +101,7 @@ def report(
     if middle is not None:
         compared = periods.compare(ledger, selection, middle, simulated=simulated)
     unseen = unseen_since(start)
-    advice = recommend(ledger, selection, settings, simulated=simulated)
+    advice = recommend(ledger, selection, settings, simulated=simulated, summary=summary)
     if as_json:
         more = {"comparison": compared and _periods_as_data(compared), "notes": [ESTIMATE, *unseen]}
         print_json({"recommendation": advice} | _as_data(summary, by.value) | more)

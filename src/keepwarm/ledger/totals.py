@@ -95,6 +95,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     totals: Totals
     groups: list[tuple[str | None, Totals]]  # days in order; anything else, dearest first
     group_count: int  # before any limit
+    parts: list[_Part]  # that `totals` adds up
     simulation: "Summary | None" = None
 
 
@@ -119,19 +120,24 @@ def summarize(
     for simulated in sorted(wholes, reverse=True) or [False]:
         shown = _shown(groups.get(simulated, {}), by, limit)
         count = len(ranked.get(simulated, ()) if some else groups.get(simulated, ()))
+        whole = _merged(wholes.get(simulated, {}).values())
         summary = Summary(
-            totals=_totals(_merged(wholes.get(simulated, {}).values())),
+            totals=_totals(whole),
             groups=[(name, _totals(parts)) for name, parts in shown],
             group_count=count,
+            parts=whole,
             simulation=summary,
         )
     assert summary is not None
     return summary
 
 
-def totals_having(ledger: Ledger, selection: Selection, held: int, lacked: int) -> Totals:
-    """Of the rows with all of some traits, and none of others."""
-    mask, parts = int(held | lacked), ledger.fetch(_sums(selection, None))
+def totals_having(
+    ledger: Ledger, selection: Selection, held: int, lacked: int, summary: Summary | None
+) -> Totals:
+    """Of the rows with all of some traits and none of others. A `summary` of them saves a query."""
+    mask = int(held | lacked)
+    parts = summary.parts if summary else ledger.fetch(_sums(selection, None))
     return _totals([part for part in parts if part[0] & mask == held])
 
 

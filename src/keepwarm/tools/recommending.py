@@ -20,7 +20,7 @@ from keepwarm.ledger.location import Database
 from keepwarm.ledger.misses import count_calls
 from keepwarm.ledger.schema import Trait, calls
 from keepwarm.ledger.selection import Selection, within
-from keepwarm.ledger.totals import totals_having
+from keepwarm.ledger.totals import Summary, totals_having
 from keepwarm.ledger.verdict import ENOUGH_CALLS
 from keepwarm.runtime.ladder import STEPS, rungs, switches
 from keepwarm.settings import Settings
@@ -77,7 +77,12 @@ class _Prices(Struct, frozen=True):
 
 
 def recommend(
-    location: Database, selection: Selection, settings: Settings, *, simulated: bool | None = None
+    location: Database,
+    selection: Selection,
+    settings: Settings,
+    *,
+    simulated: bool | None = None,
+    summary: Summary | None = None,
 ) -> Recommendation:
     """By default for the real calls; or for the simulated ones, if there are no others."""
     ledger = Ledger.at(location)
@@ -93,7 +98,7 @@ def recommend(
         held |= Trait.PROJECTED
     else:
         lacked |= Trait.PROJECTED
-    totals, only = totals_having(ledger, selection, held, lacked), _having(held, lacked)
+    totals, only = totals_having(ledger, selection, held, lacked, summary), _having(held, lacked)
     if not (totals.input_cost and totals.uncached_input_cost):
         return Recommendation()
     paid, notes = float(totals.input_cost), list[str]()
