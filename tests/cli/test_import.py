@@ -141,6 +141,16 @@ def test_bad_lines_are_named_and_lose_nothing_else(load, logs):
     assert load()["added"] == 1
 
 
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "latin-1", "utf-16"])
+def test_no_encoding_or_line_ending_loses_a_call(load, logs, encoding, newline):
+    rows = turn("a", 0, 0, 9000, cwd="café") + turn("b", 9, 9000, 70, cwd="café")
+    text = "\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
+    (logs / "log.jsonl").write_text(text, encoding, newline=newline)
+    result = load()
+    assert (result["added"], result["problems"]) == (2, [])
+
+
 def test_a_call_that_keepwarm_metered_is_not_counted_again(load):
     usage = Usage(uncached=3, cache_write_by_ttl={"5m": 9000}, output=50)
     Ledger(ledger()).insert([to_row(Record(id="live", at=START + 1, usage=usage))], pytest.fail)
