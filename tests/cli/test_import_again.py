@@ -6,7 +6,8 @@ from contextlib import closing
 
 import pytest
 
-from keepwarm.tools.importing import readings
+from keepwarm.ledger import imports
+from keepwarm.tools.importing import loading, readings
 from tests.cli.test_import import OPENING, SECRET, counted, ledger, load, logs, stored, turn
 from tests.support.data import need
 
@@ -62,6 +63,14 @@ def test_importing_again_corrects_rows_and_their_totals(load, command):
     assert stored("*") == right
     assert json.loads(command("report", "--json")[1])["cost"] == report["cost"]
     assert load()["known"] == 2
+
+
+def test_calls_are_known_across_batches_and_queries(load, monkeypatch):
+    monkeypatch.setattr(loading, "_BATCH", 4)
+    monkeypatch.setattr(imports, "_MOST_IDS", 3)
+    assert load(relayed("one", 0, 6))["added"] == 6
+    result = load(relayed("one", 0, 9))
+    assert (result["known"], result["added"], len(stored("id"))) == (6, 3, 9)
 
 
 def test_a_log_that_lacks_the_call_before_erases_no_miss(load):

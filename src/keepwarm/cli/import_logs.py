@@ -25,7 +25,7 @@ def import_logs(
 ) -> None:
     """Load Claude Code or Codex logs into the ledger: times and counts, and no text."""
     # All that is built here is kept to the end, so frequent collections would only take time.
-    gc.set_threshold(100_000)
+    gc.set_threshold(1_000_000)
 
     from msgspec.structs import asdict
 

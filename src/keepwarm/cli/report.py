@@ -76,7 +76,7 @@ def report(
     if start is not None and end is not None and end <= start:
         raise KeepwarmError("--until must be later than --since.")
 
-    gc.set_threshold(100_000)  # most of what a report builds is kept to its end
+    gc.set_threshold(1_000_000)  # most of what a report builds is kept to its end
 
     from keepwarm.ledger import periods
     from keepwarm.ledger.totals import Selection, summarize

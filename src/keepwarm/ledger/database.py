@@ -7,6 +7,7 @@ import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from operator import itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,7 @@ from keepwarm.accounting.budgets import DAY
 from keepwarm.accounting.record import Record
 from keepwarm.errors import KeepwarmError
 from keepwarm.forks import in_each_child
+from keepwarm.lazy import lazy
 from keepwarm.ledger import schema
 from keepwarm.ledger.faults import LedgerBusy, LedgerDamaged
 from keepwarm.ledger.location import Database
@@ -170,8 +172,8 @@ class Ledger:
 
         return self._database.inserting(store)
 
-    def fetch(self, query: Executable) -> Sequence[Sequence[Any]]:
-        """A query's rows. A ledger that does not exist yet has none, and is not created."""
+    def fetch(self, *queries: Executable) -> Sequence[Sequence[Any]]:
+        """The queries' rows. A ledger that does not exist yet has none, and is not created."""
         if not self._database.exists():
             return []
         with self._connect() as connection:
@@ -181,7 +183,7 @@ class Ledger:
             if version < schema.VERSION:
                 self._begin_writing(connection)
                 connection.commit()
-            return connection.execute(query).all()
+            return [row for query in queries for row in connection.execute(query).all()]
 
     def beginning_of(self, row_id: str) -> Record | None:
         """What was known of a background call as it began."""
@@ -212,13 +214,20 @@ class Ledger:
 
             migrations.upgrade(connection, version)
 
+    @lazy
+    def _insertion(self) -> Any:
+        """For the driver itself, since SQLAlchemy takes as long over a row as SQLite does."""
+        new = self._database.insert(calls).on_conflict_do_nothing(index_elements=["id"])
+        return new.compile(self._database.engine)
+
     def _try_insert(self, connection: Connection, rows: list[dict[str, Any]]) -> Exception | None:
         """The error, if a row is at fault. If the database is, it is raised."""
-        new = self._database.insert(calls).on_conflict_do_nothing(index_elements=["id"])
+        names = self._insertion.positiontup  # None where the driver takes values by name
+        values: list[Any] = list(map(itemgetter(*names), rows)) if names else rows
         connection.exec_driver_sql("SAVEPOINT attempt")
         fault = None
         try:
-            connection.execute(new, rows)
+            connection.exec_driver_sql(self._insertion.string, values)
         except (StatementError, OverflowError, UnicodeError) as error:
             if isinstance(error, DBAPIError) and not self._database.blames_row(error.orig):
                 raise

@@ -16,6 +16,8 @@ _BILLED = (
 )
 # These rest on the call before. Sessions and conversations stay, as a copy names them otherwise.
 _COMPARED = ("shared_tokens", *(c.name for c in schema.calls.c if c.name.startswith("miss_")))
+_REVISED = (*_BILLED, *_COMPARED)
+_MOST_IDS = 999  # in a query, for SQLite before 3.32
 
 Inputs = tuple[int, int, int]  # uncached, read, written
 
@@ -43,8 +45,10 @@ class RevisableLedger(Ledger):
 
     def columns(self, ids: Collection[str]) -> dict[str, Row]:
         """What may be revised of those calls that are stored, by id."""
-        names, row = ("id", "at", *_BILLED, *_COMPARED), schema.calls.c
-        found = self.fetch(select(*(row[name] for name in names)).where(row.id.in_(ids)))
+        names, row = ("id", "at", *_REVISED), schema.calls.c
+        query, wanted = select(*row[names]), sorted(ids)
+        few = (wanted[start : start + _MOST_IDS] for start in range(0, len(ids), _MOST_IDS))
+        found = self.fetch(*(query.where(row.id.in_(each)) for each in few))
         return {each[0]: dict(zip(names, each, strict=True)) for each in found}
 
     def revise(self, revisions: Sequence[Row]) -> None:
@@ -59,7 +63,7 @@ class RevisableLedger(Ledger):
 
 def revised(stored: Row, row: Row, *, counts_only: bool) -> Row | None:
     """What `revise` takes to bring `stored` in line with `row`, or None if it is already."""
-    old = {name: stored[name] for name in (*_BILLED, *_COMPARED)}
-    columns = schema.to_columns(row)
-    new = old | {name: columns[name] for name in (_BILLED if counts_only else old)}
-    return None if new == old else new | {"call": stored["id"]}
+    columns, names = schema.to_columns(row), _BILLED if counts_only else _REVISED
+    if not (changes := {name: columns[name] for name in names if columns[name] != stored[name]}):
+        return None
+    return {name: stored[name] for name in _REVISED} | changes | {"call": stored["id"]}

@@ -15,7 +15,7 @@ from keepwarm.tools.importing import claude_code, codex
 from keepwarm.tools.importing.history import History
 from keepwarm.tools.importing.logged import SUMMARY, Logged
 
-_BATCH = 450  # each call has two ids to look up, and SQLite may take only 999 values
+_BATCH = 3000  # calls to a transaction, during which other writers wait
 _SAME_MOMENT = 120  # seconds between two accounts of one call
 
 
