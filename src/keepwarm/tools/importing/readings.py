@@ -41,9 +41,7 @@ def read_logs(
     found = root.stat()
     file = home / _FOLDER / f"{found.st_dev}-{found.st_ino}"
     kept = _recall(file)
-    stamps = {
-        log: _stamp(log, version) for log in logs
-    }  # before reading, since a log may be growing
+    stamps = {log: _stamp(log, version) for log in logs}  # first, since a log may be growing
     unread = [log for log in logs if stamps[log] not in kept]
     readings = {}
     with closing(_read_all(unread)) as new:
