@@ -65,12 +65,13 @@ def _walk(path: Path, complain: Complain) -> Iterator[Path]:
 
 def read_log(path: Path, complain: Complain) -> list[Logged]:
     """Its calls, in the file's order. No complaint quotes the file."""
-    claude, codex, problems, opening = ClaudeCodeLog(), CodexLog(), list[BadFile](), b""
+    claude, codex, problems, opening = ClaudeCodeLog(), CodexLog(), list[BadFile](), ""
     try:
         with _OPENERS.get(path.suffix, _PLAIN)(path, "rb") as raw:
-            for number, line in enumerate(_lines(raw), 1):
+            text = TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), errors="replace")
+            for number, line in enumerate(iter(partial(text.readline, LONGEST_VALUE), ""), 1):
                 opening = opening or line.lstrip()[:1]
-                if len(line) >= LONGEST_VALUE:
+                if len(line) == LONGEST_VALUE:
                     too_long = f"is over {LONGEST_VALUE >> 20} MB, so the file was read no further"
                     problems.append(BadFile(path, None, f"line {number} {too_long}"))
                     break
@@ -78,7 +79,7 @@ def read_log(path: Path, complain: Complain) -> list[Logged]:
                     problems.append(BadFile(path, number, problem))
         if not (claude.calls or codex.calls):
             empty = BadFile(path, None, "has no call with a token count")
-            problems = [BadFile(path, None, _ARRAY)] if opening == b"[" else [*problems, empty]
+            problems = [BadFile(path, None, _ARRAY)] if opening == "[" else [*problems, empty]
     except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError):
         problems.append(BadFile(path, None, "is damaged or cut short, so it was read no further"))
     except OSError as error:
@@ -88,27 +89,17 @@ def read_log(path: Path, complain: Complain) -> list[Logged]:
     return claude.calls + codex.calls
 
 
-def _lines(raw: Any) -> Iterator[bytes]:
-    """In UTF-8, which the parser takes as it is. Decoding a log takes longer than reading it."""
-    start = raw.peek(4)
-    encoding = json.detect_encoding(start[:4])
-    if encoding == "utf-8" and b"\r" not in start:
-        return iter(partial(raw.readline, LONGEST_VALUE), b"")
-    text = TextIOWrapper(raw, encoding, errors="replace")
-    return map(str.encode, iter(partial(text.readline, LONGEST_VALUE), ""))
-
-
-def _read_line(line: bytes, claude: ClaudeCodeLog, codex: CodexLog) -> str | None:
+def _read_line(line: str, claude: ClaudeCodeLog, codex: CodexLog) -> str | None:
     try:
         row = msgspec.json.decode(line)
     except (msgspec.DecodeError, ValueError, RecursionError):
         # The slower parser also takes half a character, which a log has where a text was cut.
-        if not (content := line.decode(errors="replace").lstrip("\ufeff").strip()):
+        if not (content := line.lstrip("\ufeff").strip()):
             return None
         try:
             row = json.loads(content)
         except (ValueError, RecursionError):
-            return "is not valid JSON" if line.endswith(b"\n") else "is cut short"
+            return "is not valid JSON" if line.endswith("\n") else "is cut short"
     if not isinstance(row, dict):
         return "is not a JSON object"
     try:
