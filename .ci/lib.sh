@@ -1,6 +1,7 @@
 # Shared by the scripts in this folder, which run from the repository's root.
 set -euo pipefail
 shopt -s inherit_errexit
+unset PYTHONDONTWRITEBYTECODE # or each program that a test starts compiles the SDKs again
 
 CACHE="${XDG_CACHE_HOME:-$HOME/.cache}/keepwarm-ci"
 WORK="$(mktemp -d)"

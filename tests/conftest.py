@@ -1,3 +1,4 @@
+import gc
 import os
 import re
 import signal
@@ -26,6 +27,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if hasattr(item.module, "need_llama"):
             item.add_marker(pytest.mark.xdist_group("llama"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # many tests collect garbage, and need not walk every SDK to do so
 
 
 @pytest.fixture(autouse=True)

@@ -94,7 +94,10 @@ async def test_a_locked_store_refuses_no_call_and_lifts_no_budget(connect, upstr
 
 @for_kinds(PATHS)
 @either_way
-async def test_a_provider_that_cannot_be_reached_uses_up_no_budget(kind, connect, records):
+async def test_a_provider_that_cannot_be_reached_uses_up_no_budget(
+    kind, connect, records, monkeypatch
+):
+    monkeypatch.setattr("random.randint", lambda *_: -1)  # google-genai then retries at once
     client = connect(kind, url=f"http://127.0.0.1:{free_port()}", budgets={"day_tokens": 1})
     for _ in range(2):
         with pytest.raises(Exception, match=r"(?i)connect") as failure:
