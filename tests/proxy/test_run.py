@@ -25,6 +25,11 @@ for _ in range(2):
     urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers)).read()
     print("answered", flush=True)
 """
+WRAPPED = """import sys, anthropic, keepwarm
+client = keepwarm.wrap(anthropic.Anthropic(api_key="dummy"), tenant="acme é")
+turn = {"role": "user", "content": "Hi"}
+client.messages.create(model=sys.argv[1], max_tokens=9, messages=[turn])
+"""
 # Takes signals one at a time, so that a second copy of one is not merged with the first.
 LISTENER = f"""
 import os, signal
@@ -123,13 +128,20 @@ def test_a_gateways_key_does_not_follow_an_assumed_address(env, simulator, outer
     assert (accepted.returncode, len(simulator.bills)) == (0, 2)
 
 
+def test_the_base_url_is_not_blamed_for_calls_that_a_budget_refused(env, simulator):
+    env["KEEPWARM_BUDGETS__DAY_TOKENS"] = "1"
+    run(*python(CALLS), env=env)  # its first call uses up the budget
+    refused = run(*python(CALLS), env=env)
+    assert (refused.returncode, len(simulator.bills)) == (1, 1)
+    assert "budgets.day_tokens" in refused.stderr.splitlines()[-1]
+    assert "base URL" not in refused.stderr
+    unheard = run(*python(WRAPPED), env=env)
+    assert "BudgetExceeded" in unheard.stderr
+    assert "Did a budget refuse them" in unheard.stderr
+
+
 def test_a_wrapped_client_leaves_its_calls_to_the_proxy(env, tmp_path):
-    code = """import sys, anthropic, keepwarm
-client = keepwarm.wrap(anthropic.Anthropic(api_key="dummy"), tenant="acme é")
-turn = {"role": "user", "content": "Hi"}
-client.messages.create(model=sys.argv[1], max_tokens=9, messages=[turn])
-"""
-    assert run(*python(code), env=env).returncode == 0
+    assert run(*python(WRAPPED), env=env).returncode == 0
     ledger = tmp_path / "keepwarm-home" / "ledger.db"
     assert summarize([ledger], Selection(), by="day").totals.calls == 1
     assert summarize([ledger], Selection(tenant="acme é"), by="day").totals.calls == 1
@@ -142,7 +154,7 @@ def test_arguments_input_and_exit_code_pass_and_no_credential_is_shown(env):
     finished = run("sh", "-c", script, "sh", "--json", "--", "-h", env=env, input="typed\n")
     assert (finished.returncode, finished.stdout) == (42, "typed\n--json -- -h\ny\n")
     assert "ANTHROPIC_BASE_URL is left alone" in finished.stderr
-    assert "No model calls" in finished.stderr
+    assert "a base URL of its own?" in finished.stderr
     for unwanted in "s3cret", "dummy-key", "Broken pipe":
         assert unwanted not in finished.stderr
 

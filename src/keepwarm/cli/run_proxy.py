@@ -58,7 +58,12 @@ def run_behind_proxy(
         ledger = Path(folder, "ledger.db")
         code = asyncio.run(_serve(child, wiring, LedgerWriter(ledger)))
         held.show()
-        _show_totals(ledger, as_json)
+        if as_json or ledger.exists():
+            _show_totals(ledger, as_json)
+        elif not held.proxy_warned:  # else the calls came, and its warning says why none went on
+            # A wrapped client checks the budgets itself, so the proxy never hears of its refusal.
+            spent = "a budget refuse them, or did " * bool(wiring.settings.budgets.given())
+            say(f"No model calls came through. Did {spent}the command use a base URL of its own?")
     return code
 
 
@@ -85,8 +90,10 @@ class _HeldWarnings(logging.Handler):
     def __init__(self) -> None:
         super().__init__(logging.WARNING)
         self._counts: Counter[str] = Counter()
+        self.proxy_warned = False
 
     def emit(self, record: logging.LogRecord) -> None:
+        self.proxy_warned |= record.name == "keepwarm.proxy"
         text = record.getMessage()
         if text not in self._counts and len(self._counts) >= _MOST_WARNINGS:
             text = "Further warnings, which --log FILE would keep."
@@ -116,9 +123,6 @@ def _show_wiring(wiring: Wiring) -> None:
 
 
 def _show_totals(ledger: Path, as_json: bool) -> None:
-    if not (as_json or ledger.exists()):
-        say("No model calls came through. Did the command use a base URL of its own?")
-        return
     from keepwarm.ledger.totals import Selection, summarize
 
     summary = summarize([ledger], Selection(), by="day")
