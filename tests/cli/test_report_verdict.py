@@ -89,7 +89,13 @@ def test_the_untested_part_of_a_saving_is_named(report):
 def test_the_callers_own_markers_test_the_cache_in_shadow(report):
     data, text = report(shadowed(40, HALF))
     assert data["verdict"] == "saves"
-    assert "would save a projected $5.40 (81.8%), give or take $0.00" in text
+    assert "would save a projected $5.40 (81.8%)." in text
+
+
+def test_no_margin_is_given_where_no_error_was_seen(report):
+    _, text = report(on(40))
+    assert "saving is $10.80. So far, keepwarm has predicted the bills exactly." in text
+    assert "give or take" not in text
 
 
 def test_a_rollouts_error_is_widened_to_all_the_traffic(report):

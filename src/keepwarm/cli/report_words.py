@@ -99,11 +99,10 @@ def outlook(totals: Totals) -> str:
         if totals.shadowed:
             return f"{claim}. That {_UNTESTED} A rollout would test it."
         return f"The estimate {_UNTESTED}"
-    checked = f"give or take {dollars(error)}, judging by how well keepwarm predicted the bills"
+    margin = f", give or take {dollars(error)}, judging by how well keepwarm predicted the bills."
+    claim += margin if error else ". So far, keepwarm has predicted the bills exactly."
     part = totals.untested_saving
-    return f"{claim}, {checked}." + (
-        f" Of that saving, {dollars(part)} {_UNTESTED}" if part else ""
-    )
+    return claim + (f" Of that saving, {dollars(part)} {_UNTESTED}" if part else "")
 
 
 def coverage(totals: Totals) -> str:
