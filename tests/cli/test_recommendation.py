@@ -162,13 +162,27 @@ def test_rows_with_no_priced_steps_are_replayed_from_the_latest(command, monkeyp
     assert "rough" in it["notes"][0]
 
 
+def daily(runs, calls, **settings):
+    """Each run starts with nothing learned, and so wastes one cache write."""
+    shots = list(workloads.one_shots(calls, workloads.DAY))
+    return [record for _ in range(runs) for record in recorded(shots, **settings)]
+
+
 def test_off_is_advised_where_it_is_cheapest(command):
-    records = recorded(workloads.one_shots(5, workloads.DAY))
+    records = daily(30, 2)
     stored(records)
     it = recommended(command, by=["report"])
     assert it["settings"] == {"prompt_cache": "off"}
     lost = sum(each.cost - each.baseline_cost for each in records)
     assert float(it["saves_usd"]) == pytest.approx(float(lost), rel=0.001)
+
+
+@pytest.mark.parametrize(("runs", "mode"), [(1, "auto"), (1, "shadow"), (8, "auto")])
+def test_off_is_not_advised_while_the_verdict_cannot_tell(command, runs, mode):
+    stored(daily(runs, 5, prompt_cache=mode))
+    report = json.loads(command("report", "--json")[1])
+    assert (report["verdict"], report["recommendation"]["settings"]) == ("cannot tell yet", {})
+    assert "No setting is recommended yet" in command("report")[1]
 
 
 def test_nothing_is_advised_where_the_model_is_far_from_the_bill(command):

@@ -21,7 +21,7 @@ from keepwarm.ledger.misses import count_calls
 from keepwarm.ledger.schema import Trait, calls
 from keepwarm.ledger.selection import Selection, within
 from keepwarm.ledger.totals import Summary, totals_having
-from keepwarm.ledger.verdict import ENOUGH_CALLS
+from keepwarm.ledger.verdict import ENOUGH_CALLS, Verdict
 from keepwarm.runtime.ladder import STEPS, rungs, switches
 from keepwarm.settings import Settings
 
@@ -47,6 +47,7 @@ _DOUBT = (
     "No setting is recommended, since keepwarm's estimates are too far from what the provider "
     "billed. `keepwarm probe` tests the provider's cache."
 )
+_TOO_EARLY = "No setting is recommended yet: too few calls show whether keepwarm's edits will pay."
 
 
 class Change(Struct, frozen=True):
@@ -117,7 +118,10 @@ def recommend(
         notes.append(f"This rests on fewer than {ENOUGH_CALLS} calls, so it may change.")
     if totals.imported:
         notes.append(_IMPORTED)
-    return _advise(paid, prices, settings, notes)
+    advice = _advise(paid, prices, settings, notes)
+    too_few = totals.verdict is Verdict.CANNOT_TELL if projected else totals.calls < ENOUGH_CALLS
+    is_off = advice.settings.get("prompt_cache") == "off"  # the first losses are those of learning
+    return Recommendation(notes=[_TOO_EARLY]) if too_few and is_off else advice
 
 
 def recommend_for(trials: "Trials", settings: Settings) -> Recommendation:
