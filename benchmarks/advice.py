@@ -19,7 +19,7 @@ from benchmarks import workloads
 from keepwarm import Engine, Settings
 from keepwarm.engine.sending import Head, Wait, sending
 from keepwarm.ledger.selection import Selection
-from keepwarm.runtime.ladder import STEPS
+from keepwarm.runtime.ladder import QUIET, STEPS, pricer
 from keepwarm.runtime.process import Runtime
 from keepwarm.simulator import Simulator, VirtualClock
 from keepwarm.tools.recommending import recommend
@@ -77,6 +77,8 @@ def input_bill(traffic, engine):
         after(request.at - traffic.requests[0].at, partial(make, request))
     while due:
         at, _, work = heappop(due)
+        if (idle := at - clock() - QUIET) > 0:
+            pricer.flush(idle)  # its thread would work through this pause, which takes no time here
         records += (send(ping, provider)[1] for ping in pings_before(at, engine, clock))
         clock.set(at)
         work()
