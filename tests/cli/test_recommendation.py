@@ -103,7 +103,8 @@ def test_advice_that_was_followed_is_not_given_again(command):
 
 
 def test_a_rollout_is_told_to_finish(command):
-    run([claude(user(f"Question {n}"), system=text(4000)) for n in range(12)], rollout=0.1)
+    share = 1e-12  # so that the one session is in shadow, whatever its draw
+    run([claude(user(f"Question {n}"), system=text(4000)) for n in range(12)], rollout=share)
     assert recommended(command, by=["report"])["settings"] == {"rollout": 1.0}
 
 
