@@ -145,10 +145,10 @@ def dashboard(where, session):
 
             yield "dashboard version", partial(get, "/version")
             for only in ({}, {"since": MONTH_AGO}, {"model": MODEL}, {"session": session}):
-                for view in VIEWS:
-                    if view != "cause" and (view != "calls" or "session" in only):
-                        label = f"dashboard {view}, {next(iter(only), 'unfiltered')}"
-                        yield label, partial(get, f"/views/{view}?{urlencode(only)}")
+                empty = {"cause", "no-calls", *["calls"] * ("session" not in only)}
+                for view in (each for each in VIEWS if each not in empty):
+                    label = f"dashboard {view}, {next(iter(only), 'unfiltered')}"
+                    yield label, partial(get, f"/views/{view}?{urlencode(only)}")
             for label, (views, query) in PAGES.items():
                 yield f"dashboard page: {label}", partial(load_page, views, query)
         finally:

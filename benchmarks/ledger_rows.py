@@ -55,6 +55,7 @@ def generate(total, seed=0):
             "session": f"ticket-{chance.getrandbits(32):08x}-{number}",
             "tenant": f"tenant-{tenant}",
             "label": f"feature-{number % 8}",
+            "site": f"shop/feature_{number % 8}.py:{10 + number % 24}",
         }
         for row in _session(chance, shared, start):
             if made == total:
