@@ -145,8 +145,9 @@ def dashboard(where, session):
 
             yield "dashboard version", partial(get, "/version")
             for only in ({}, {"since": MONTH_AGO}, {"model": MODEL}, {"session": session}):
-                empty = {"cause", "no-calls", *["calls"] * ("session" not in only)}
-                for view in (each for each in VIEWS if each not in empty):
+                for view in VIEWS:
+                    if view in ("cause", "no-calls") or (view == "calls" and "session" not in only):
+                        continue  # it has nothing to show
                     label = f"dashboard {view}, {next(iter(only), 'unfiltered')}"
                     yield label, partial(get, f"/views/{view}?{urlencode(only)}")
             for label, (views, query) in PAGES.items():
