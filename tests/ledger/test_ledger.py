@@ -37,7 +37,8 @@ def test_the_migrations_build_the_schema(path):
     write(path, record())
     assert len(migrations.STEPS) == schema.VERSION
     with create_engine("sqlite://", creator=lambda: sqlite3.connect(path)).connect() as connection:
-        assert compare_metadata(MigrationContext.configure(connection), schema.metadata) == []
+        changes = compare_metadata(MigrationContext.configure(connection), schema.metadata)
+    assert {change[0] for change in changes} == {"remove_index"}  # the schema names no index
     assert set(schema.to_columns(to_row(record()))) == set(schema.calls.c.keys())
 
 

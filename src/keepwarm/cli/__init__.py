@@ -1,14 +1,16 @@
-"""The `keepwarm` command. Each subcommand has a file, and imports what it needs when it runs."""
+"""The `keepwarm` command. Each subcommand has a file, which is loaded only when it is needed."""
 
 import atexit
 import gc
 import io
 import sys
+from collections import UserDict
 from importlib import import_module
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
+from typer.main import get_group
 
 from keepwarm.cli.common import ConfigOption, printable
 from keepwarm.errors import KeepwarmError
@@ -24,22 +26,46 @@ _PANELS = {
 }
 
 
+class _Loaded(UserDict[str, Any]):
+    """By name: a command's panel until it is looked up, and from then on the command."""
+
+    def __getitem__(self, name: str) -> Any:
+        """Its file has a function of the file's name, or else an `app` with subcommands."""
+        if isinstance(panel := self.data[name], str):
+            stem = "import_logs" if name == "import" else name
+            file, holder = vars(import_module(f"{__name__}.{stem}")), typer.Typer()
+            if "app" in file:
+                holder.add_typer(file["app"], name=name, rich_help_panel=panel)
+            else:
+                settings = file.get("CONTEXT")
+                holder.command(name, rich_help_panel=panel, context_settings=settings)(file[stem])
+            self.data[name] = get_group(holder).commands[name]
+        return self.data[name]
+
+
 class _Commands(TyperGroup):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.commands = _Loaded({name: panel for panel in _PANELS for name in _PANELS[panel]})
+
     def list_commands(self, ctx: Any) -> list[str]:
-        return [name for names in _PANELS.values() for name in names]
+        return list(self.commands)
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        _hide_flag_types(self, ctx)
+        _hide_flag_types(ctx, self)
         return super().parse_args(ctx, args)
 
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        if command := self.commands.get(cmd_name):
+            _hide_flag_types(ctx, command, *getattr(command, "commands", {}).values())
+        return command
 
-def _hide_flag_types(command: Any, context: Any) -> None:
+
+def _hide_flag_types(context: Any, *commands: Any) -> None:
     """Typer shows a flag as if it took a <bool>."""
-    for option in command.get_params(context):
+    for option in (option for each in commands for option in each.get_params(context)):
         if getattr(option, "is_flag", False):
             option.metavar = ""
-    for each in getattr(command, "commands", {}).values():
-        _hide_flag_types(each, context)
 
 
 app = typer.Typer(
@@ -49,21 +75,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # they can print local variables, and so prompts and keys
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-
-def _add_command(name: str, panel: str) -> None:
-    """Its file has a function of the file's name, or else an `app` with subcommands."""
-    stem = "import_logs" if name == "import" else name
-    file = vars(import_module(f"{__name__}.{stem}"))
-    if "app" in file:
-        app.add_typer(file["app"], name=name, rich_help_panel=panel)
-    else:
-        app.command(name, rich_help_panel=panel, context_settings=file.get("CONTEXT"))(file[stem])
-
-
-for _panel, _names in _PANELS.items():
-    for _name in _names:
-        _add_command(_name, _panel)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,21 +1,10 @@
-"""The ledger's tables, in types that SQLite and PostgreSQL share."""
+"""The ledger's tables, in types that SQLite and PostgreSQL share. Indexes are in migrations/."""
 
 from decimal import Decimal
 from enum import IntFlag, auto
 from typing import Any
 
-from sqlalchemy import (
-    BigInteger,
-    Boolean,
-    Column,
-    Double,
-    Index,
-    Integer,
-    MetaData,
-    Table,
-    Text,
-    text,
-)
+from sqlalchemy import BigInteger, Boolean, Column, Double, Integer, MetaData, Table, Text
 
 from keepwarm.accounting.budgets import DAY
 from keepwarm.accounting.record import Flag
@@ -37,8 +26,6 @@ _JSON = (
 )
 PROBLEM = ("miss_cause", "miss_place", "miss_kind", "model", "simulated")
 _LOST = ("miss_tokens", "miss_cost_micro", "miss_cost_femto")
-_PING = ("hour", "day", "model", "tenant", "traits", "cost_micro", "cost_femto")
-_FILTERS = ("at", "model", "simulated", "tenant")
 
 
 class Trait(IntFlag):
@@ -77,12 +64,6 @@ class Trait(IntFlag):
 _FLAGGED = {flag: Trait[flag.name].value for flag in Flag if flag.name in Trait.__members__}
 
 
-def _partial_index(name: str, *columns: str, where: str) -> Index:
-    """Other rows cost such an index nothing."""
-    only = text(where)
-    return Index(f"keepwarm_calls_{name}", *columns, sqlite_where=only, postgresql_where=only)
-
-
 metadata = MetaData()
 # A release refuses a ledger whose version is above its own. So a step that only adds, and leaves
 # the ledger fit for the release before, raises the revision instead.
@@ -109,13 +90,6 @@ calls = Table(
     *(Column(name, Text) for name in MISS_TEXT),
     *(Column(name, BigInteger) for name in ("miss_offset", *_LOST, *NOTED)),
     Column("miss_gap", Double),
-    Index("keepwarm_calls_by_time", "at"),
-    Index("keepwarm_calls_by_session", "session", "at"),
-    _partial_index("by_turn", "conversation", "at", where="kind = 'call'"),
-    _partial_index("by_ping", "at", "conversation", *_PING, where="kind = 'ping'"),
-    _partial_index("by_step", "at", where="step_savings IS NOT NULL"),
-    _partial_index("by_miss", *PROBLEM, "at", "tenant", *_LOST, where="miss_cause IS NOT NULL"),
-    *(_partial_index(f"by_{name}", *_FILTERS, name, where=f"{name} IS NOT NULL") for name in NOTED),
 )
 # The calls, added up by SUM_KEYS, with 0 for NULL. Triggers keep it: see migrations/triggers.py.
 # A key can have several rows, so readers always add them up.
@@ -127,7 +101,6 @@ sums = Table(
     *(Column(name, Text) for name in ("model", "tenant", "label", "site")),
     Column("traits", Integer, nullable=False),
     *(Column(name, BigInteger, nullable=False) for name in ("size", *SUMMED)),
-    Index("keepwarm_sums_by_session", "session", "hour", "traits"),
 )
 # Both are in the order of the entries' names, so that one pass finds the writes with no read.
 writes = Table(

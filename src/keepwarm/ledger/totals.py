@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta
 from decimal import Decimal
+from functools import cache
+from operator import itemgetter
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -25,19 +27,52 @@ _STEPS = {"hour": (HOUR, "%Y-%m-%dT%H:00Z"), "day": (DAY, "%Y-%m-%d")}
 # and the model.
 _Part = Sequence[Any]
 _MODEL = 2 + len(SUMMED)
-_COST, _UNCACHED_COST, _BASELINE_COST, _OUTPUT_COST, _PROJECTED_COST, _ERROR, _CHECKED_CACHING = (
-    2 + SUMMED.index(f"{name}_micro") for name in MONEY
+_COST = 2 + SUMMED.index("cost_micro")
+_PLACES = [(name, 2 + SUMMED.index(f"{name}_micro")) for name in MONEY]
+_JUDGED = itemgetter(
+    "uncached_cost", "baseline_cost", "projected_cost", "checked_caching", "model_error"
 )
 # Plain integers, since arithmetic on flags is slow and a report can have 100,000 groups.
-_SIMULATED, _UPKEEP, _FAILED = Trait.SIMULATED.value, Trait.UPKEEP.value, Trait.FAILED.value
-_NO_USAGE, _NO_COST = Trait.NO_USAGE.value, Trait.NO_COST.value
-_NO_UNCACHED, _NO_BASELINE = Trait.NO_UNCACHED_COST.value, Trait.NO_BASELINE_COST.value
-_NO_OUTPUT, _CACHE_UNREPORTED = Trait.NO_OUTPUT_COST.value, Trait.CACHE_UNREPORTED.value
-_PARTIAL, _CLAMPED = Trait.PARTIAL.value, Trait.CLAMPED.value
-_SHADOW, _PROJECTED, _CHECKED = Trait.SHADOW.value, Trait.PROJECTED.value, Trait.CHECKED.value
-_UNMETERED, _PENDING = Trait.UNMETERED.value, Trait.PENDING.value
+_SIMULATED, _UPKEEP = Trait.SIMULATED.value, Trait.UPKEEP.value
 _WASTED = 1 << len(Trait)  # never stored: it marks a part that repeats some of the pings
 _FEW = 500  # sessions that one query can name
+
+# Each figure of `Totals` covers the rows that have all of some traits, and none of some others.
+_COUNTS: dict[str, tuple[int, int]] = {
+    "calls": (0, Trait.UPKEEP),
+    "simulated": (Trait.SIMULATED, 0),
+    "priced_calls": (0, Trait.UPKEEP | Trait.NO_COST),
+    "shadowed": (Trait.SHADOW, Trait.UPKEEP),
+    "pings": (Trait.UPKEEP, 0),
+    "wasted_pings": (_WASTED, 0),
+    "unpriced": (Trait.NO_COST, Trait.NO_USAGE),
+    "uncompared": (Trait.NO_UNCACHED_COST, Trait.NO_COST),
+    "unreported": (Trait.NO_USAGE | Trait.NO_COST, Trait.FAILED | Trait.UNMETERED | Trait.PENDING),
+    "unmetered": (Trait.UNMETERED, Trait.FAILED),
+    **{
+        name: (Trait[name.upper()], 0)
+        for name in (
+            *("pending", "cache_unreported", "partial", "clamped", "floor", "failed", "imported"),
+            *("stood_down_unread", "stood_down_losses", "stood_down_risk"),
+        )
+    },
+}
+# Likewise, and then one amount of the rows, less another.
+_AMOUNTS: dict[str, tuple[int, int, str, str]] = {
+    "cost": (0, Trait.NO_COST, "cost", ""),
+    "input_cost": (0, Trait.NO_COST | Trait.NO_OUTPUT_COST, "cost", "output_cost"),
+    "output_cost": (0, Trait.NO_COST | Trait.NO_OUTPUT_COST, "output_cost", ""),
+    "uncached_cost": (0, Trait.NO_COST | Trait.NO_UNCACHED_COST, "uncached_cost", ""),
+    "uncached_input_cost": (
+        *(0, Trait.UPKEEP | Trait.NO_UNCACHED_COST | Trait.NO_OUTPUT_COST),
+        *("uncached_cost", "output_cost"),
+    ),
+    "saved": (0, Trait.NO_COST | Trait.NO_UNCACHED_COST, "uncached_cost", "cost"),
+    "added_by_keepwarm": (0, Trait.NO_COST | Trait.NO_BASELINE_COST, "baseline_cost", "cost"),
+    "projected_cost": (Trait.PROJECTED, Trait.NO_BASELINE_COST, "projected_cost", ""),
+    "ping_cost": (Trait.UPKEEP, Trait.NO_COST, "cost", ""),
+    "wasted_ping_cost": (_WASTED, Trait.NO_COST, "cost", ""),
+}
 
 
 class Totals(Struct, frozen=True, kw_only=True):
@@ -58,7 +93,7 @@ class Totals(Struct, frozen=True, kw_only=True):
     uncached_input_cost: Decimal | None
     saved: Decimal | None  # by caching, whoever asked for it
     added_by_keepwarm: Decimal | None  # an estimate, and a part of `saved`
-    baseline_cost: Decimal | None  # without keepwarm: `cost` and `added_by_keepwarm` together
+    baseline_cost: Decimal | None = None  # without keepwarm: `cost` plus `added_by_keepwarm`
     # These cover the rows that have a projection, and are None when none has.
     projected_cost: Decimal | None = None  # with keepwarm fully on
     projected_saving: Decimal | None = None  # of fully on, against off
@@ -191,7 +226,8 @@ def _wasted(selection: Selection, by: By | None) -> Executable:
     name = [row[by]] if by else []
     cost = whole_sum(row.cost_micro), whole_sum(row.cost_femto)
     query = select(row.traits, func.count(), *cost, *name)
-    return query.where(*within(calls, selection), *_after_last_turn()).group_by(*name, row.traits)
+    # Traits lead, or SQLite would walk every call in the order of the index of sessions.
+    return query.where(*within(calls, selection), *_after_last_turn()).group_by(row.traits, *name)
 
 
 def _shown(
@@ -221,115 +257,74 @@ def _dearest_first(group: tuple[str | None, list[_Part]]) -> tuple[int, str]:
     return -sum(part[_COST] for part in group[1] if not part[0] & _WASTED), group[0] or ""
 
 
-def _femto(parts: Iterable[_Part], at: int) -> int:
-    amount = 0
-    for part in parts:
-        amount += part[at] * FEMTO_PER_MICRO + part[at + 1]
-    return amount
+class _Covering(Struct, frozen=True):
+    """The figures that cover the rows of one combination of traits."""
+
+    counts: list[str]
+    amounts: dict[str, tuple[str, str]]
+    is_rated: bool  # the hit rate does
+    is_checked: bool
 
 
-def _projection(parts: Sequence[_Part]) -> dict[str, Any]:
-    """The fields of `Totals` that come from the rows with both a baseline and a projection."""
-    if not parts:
-        return {}
-    by_model = defaultdict(list)
-    for part in parts:
-        by_model[part[_MODEL]].append(part)
-    found = judge([_evidence(each) for each in by_model.values()])
-    return {
-        "projected_cost": to_dollars(0, _femto(parts, _PROJECTED_COST)),
-        "projected_saving": to_dollars(0, found.saving),
-        "untested_saving": to_dollars(0, found.untested_saving),
-        "model_error": to_dollars(0, found.error),
-        "verdict": found.verdict,
-        "checked_calls": found.checked_calls,
-    }
+@cache
+def _covering(traits: int) -> _Covering:
+    def covers(held: int, lacked: int) -> bool:
+        return traits & (int(held) | int(lacked) | _WASTED) == held
 
-
-def _evidence(parts: Sequence[_Part]) -> Evidence:
-    uncached, baseline, projected = (
-        _femto(parts, at) for at in (_UNCACHED_COST, _BASELINE_COST, _PROJECTED_COST)
-    )
-    return Evidence(
-        calls=sum(part[1] for part in parts if not part[0] & _UPKEEP),
-        saving=baseline - projected,
-        claimed_caching=max(abs(uncached - baseline), abs(uncached - projected)),
-        checked_calls=sum(part[1] for part in parts if part[0] & _CHECKED),
-        checked_caching=_femto(parts, _CHECKED_CACHING),
-        error=_femto(parts, _ERROR),
+    return _Covering(
+        [name for name, rows in _COUNTS.items() if covers(*rows)],
+        {name: amount[2:] for name, amount in _AMOUNTS.items() if covers(*amount[:2])},
+        is_rated=covers(0, Trait.UPKEEP | Trait.CACHE_UNREPORTED),
+        is_checked=covers(Trait.CHECKED, 0),
     )
 
 
 def _totals(parts: Sequence[_Part]) -> Totals:
-    wasted = [part for part in parts if part[0] & _WASTED]
-    parts = [part for part in parts if not part[0] & _WASTED]
-
-    def having(traits: int = 0, but: int = 0) -> list[_Part]:
-        return [part for part in parts if part[0] & (traits | but) == traits]
-
-    def count(traits: int = 0, but: int = 0) -> int:
-        rows = 0
-        for part in parts:  # quicker than `sum` where there are two or three
-            if part[0] & (traits | but) == traits:
-                rows += part[1]
-        return rows
-
-    def dollars(among: list[_Part], at: int, less: int | None = None) -> Decimal | None:
-        if not among:
-            return None
-        return to_dollars(0, _femto(among, at) - (_femto(among, less) if less else 0))
-
-    def tokens(among: Sequence[_Part]) -> list[int]:
-        return [sum(part[at] for part in among) for at in range(2, 6)]
-
-    uncached, read, written, output = tokens(parts)
-    rated = tokens(having(but=_UPKEEP | _CACHE_UNREPORTED))[:3]
-    compared, split = having(but=_NO_COST | _NO_UNCACHED), having(but=_NO_COST | _NO_OUTPUT)
-    priced, estimated = having(but=_NO_COST), having(but=_NO_COST | _NO_BASELINE)
+    fields: dict[str, Any] = dict.fromkeys(_COUNTS, 0) | dict.fromkeys(_AMOUNTS)
+    amounts, projected = defaultdict[str, int](int), defaultdict(list)
+    uncached = read = written = output = rated = hits = 0
+    for part in parts:
+        covering, size = _covering(part[0]), part[1]
+        uncached, read = uncached + part[2], read + part[3]
+        written, output = written + part[4], output + part[5]
+        if covering.is_rated:
+            rated, hits = rated + part[2] + part[3] + part[4], hits + part[3]
+        for name in covering.counts:
+            fields[name] += size
+        femto = {name: part[at] * FEMTO_PER_MICRO + part[at + 1] for name, at in _PLACES}
+        for name, (amount, less) in covering.amounts.items():
+            amounts[name] += femto[amount] - femto.get(less, 0)
+        if "projected_cost" in covering.amounts:
+            calls = 0 if part[0] & _UPKEEP else size
+            projected[part[_MODEL]].append((calls, size * covering.is_checked, *_JUDGED(femto)))
     # A call whose baseline is unknown counts as one that keepwarm did not change.
-    baseline = _femto(estimated, _BASELINE_COST) + _femto(having(_NO_BASELINE), _COST)
+    if "added_by_keepwarm" in amounts:
+        amounts["baseline_cost"] = amounts["cost"] + amounts["added_by_keepwarm"]
+    models = [_evidence(*map(sum, zip(*each, strict=True))) for each in projected.values()]
+    if models:
+        found = judge(models)
+        fields["verdict"], fields["checked_calls"] = found.verdict, found.checked_calls
+        amounts["projected_saving"], amounts["model_error"] = found.saving, found.error
+        amounts["untested_saving"] = found.untested_saving
+    for name, femtodollars in amounts.items():
+        fields[name] = to_dollars(0, femtodollars)
+    fields["simulated"] = bool(fields["simulated"])
     return Totals(
-        calls=count(but=_UPKEEP),
-        simulated=bool(having(_SIMULATED)),
+        **fields,
         uncached=uncached,
         cache_read=read,
         cache_write=written,
         output=output,
         total_input=uncached + read + written,
-        hit_rate=rated[1] / sum(rated) if any(rated) else None,
-        cost=dollars(priced, _COST),
-        input_cost=dollars(split, _COST, less=_OUTPUT_COST),
-        output_cost=dollars(split, _OUTPUT_COST),
-        uncached_cost=dollars(compared, _UNCACHED_COST),
-        uncached_input_cost=dollars(
-            having(but=_UPKEEP | _NO_UNCACHED | _NO_OUTPUT), _UNCACHED_COST, less=_OUTPUT_COST
-        ),
-        saved=dollars(compared, _UNCACHED_COST, less=_COST),
-        added_by_keepwarm=dollars(estimated, _BASELINE_COST, less=_COST),
-        baseline_cost=to_dollars(0, baseline) if estimated else None,
-        **_projection(having(_PROJECTED, but=_NO_BASELINE)),
-        priced_calls=count(but=_UPKEEP | _NO_COST),
-        shadowed=count(_SHADOW, but=_UPKEEP),
-        unprojected=count(but=_UPKEEP | _NO_COST) - count(_PROJECTED, but=_UPKEEP | _NO_BASELINE),
-        pings=count(_UPKEEP),
-        ping_cost=dollars(having(_UPKEEP, but=_NO_COST), _COST),
-        wasted_pings=sum(part[1] for part in wasted),
-        wasted_ping_cost=dollars([part for part in wasted if not part[0] & _NO_COST], _COST),
-        unpriced=count(_NO_COST, but=_NO_USAGE),
-        uncompared=count(_NO_UNCACHED, but=_NO_COST),
-        unreported=count(_NO_USAGE | _NO_COST, but=_FAILED | _UNMETERED | _PENDING),
-        unmetered=count(_UNMETERED, but=_FAILED),
-        pending=count(_PENDING),
-        cache_unreported=count(_CACHE_UNREPORTED),
-        partial=count(_PARTIAL),
-        clamped=count(_CLAMPED),
-        floor=count(Trait.FLOOR.value),
-        failed=count(_FAILED),
-        imported=count(Trait.IMPORTED.value),
-        stood_down_unread=count(Trait.STOOD_DOWN_UNREAD.value),
-        stood_down_losses=count(Trait.STOOD_DOWN_LOSSES.value),
-        stood_down_risk=count(Trait.STOOD_DOWN_RISK.value),
+        hit_rate=hits / rated if rated else None,
+        unprojected=fields["priced_calls"] - sum(model.calls for model in models),
     )
+
+
+def _evidence(calls: int, checked_calls: int, *amounts: int) -> Evidence:
+    uncached, baseline, projected, checked, error = amounts
+    claimed = max(abs(uncached - baseline), abs(uncached - projected))
+    return Evidence(calls, baseline - projected, claimed, checked_calls, checked, error)
 
 
 def _after_last_turn() -> list[ColumnElement[bool]]:
