@@ -1,13 +1,16 @@
 """Which files are read, which calls are one, and what a second import changes."""
 
 import json
+import re
 import sqlite3
+from collections import Counter
 from contextlib import closing
 
 import pytest
+from msgspec import msgpack
 
 from keepwarm.ledger import imports
-from keepwarm.tools.importing import loading, readings
+from keepwarm.tools.importing import files, kept, loading, readings
 from tests.cli.test_import import OPENING, SECRET, counted, ledger, load, logs, stored, turn
 from tests.support.data import need
 
@@ -118,14 +121,72 @@ def test_only_a_log_that_has_changed_is_read_again(load, opened):
     assert opened[2:] == ["log.jsonl"]
 
 
-def test_what_is_kept_of_a_log_has_no_text_and_may_be_damaged_or_pruned(load, command):
+@pytest.fixture
+def work(monkeypatch):
+    """How many lines were parsed, and how many calls priced, since it was last cleared."""
+    counts = Counter()
+
+    def count(module, name):
+        real = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *args: counts.update([name]) or real(*args))
+
+    count(files, "_read_line")
+    count(loading, "to_row")
+    return counts
+
+
+def test_only_new_lines_are_parsed_and_only_new_calls_are_priced(load, work):
+    rows = ["no object", *turn("a", 0, 0, 9000), *turn("b", 900, 0, 9100)]
+    first = load(rows)
+    work.clear()
+    assert load() == first | {"added": 0, "known": 2}
+    assert not work
+    result = load(rows + turn("c", 910, 9100, 50))
+    assert work == {"_read_line": 2, "to_row": 1}
+    assert (result["misses"], result["problems"]) == (first["misses"], first["problems"])
+
+
+def test_a_log_whose_start_has_changed_is_read_from_there(load):
+    load(turn("a", 0, 0, 9000, 1))
+    assert load(turn("a", 0, 0, 9000, 2) + turn("b", 9, 9000, 50))["updated"] == 1
+
+
+def test_new_prices_reach_calls_that_were_imported(load, command):
     load(turn("a", 0, 0, 9000))
-    [kept] = (ledger().parent / "imported").iterdir()
-    assert SECRET.encode() not in kept.read_bytes()
-    kept.write_bytes(kept.read_bytes()[:-9])
+    assert command("config", "set", "models.claude-sonnet-4-6.prices.multiplier", 2)[0] == 0
+    [(cost,)] = stored("cost_micro")
+    assert (load()["updated"], stored("cost_micro")) == (1, [(2 * cost,)])
+
+
+def test_a_log_that_cannot_be_kept_is_read_each_time(load):
+    load(turn("half \ud83d", 0, 0, 9000))
+    assert load(turn("half \ud83d", 0, 0, 9000, 60))["updated"] == 1
+    assert load()["known"] == 1
+
+
+@pytest.mark.parametrize("name", ["claude-code-agent-progress.jsonl", "rollout-codex-tui.jsonl"])
+def test_a_real_log_reads_the_same_however_it_grew(tmp_path, name):
+    whole, log, reading = need("transcripts") / name, tmp_path / name, files.Reading()
+    content = whole.read_bytes()
+    for end in (line.end() for line in re.finditer(b"\n", content)):
+        log.write_bytes(content[: end - 5 * (end % 17 == 0)])  # at times within a line
+        reading = msgpack.decode(kept.packed(files.read_log(log, reading)), type=files.Reading)
+    log.write_bytes(content)
+    assert files.read_log(log, reading) == files.read_log(whole, files.Reading())
+
+
+def test_what_is_kept_of_a_log_has_no_text_and_may_be_damaged_or_pruned(load, command):
+    rows = turn("a", 0, 0, 9000)
+    rows[1]["message"]["content"] = [{"type": "thinking", "signature": SECRET}]
+    load(rows)
+    folder = ledger().parent / "imported"
+    for file in folder.iterdir():
+        content = file.read_bytes()
+        assert SECRET.encode() not in content
+        file.write_bytes(content.replace(b"claude-code:a", b"claude-code:b"))
     assert load()["known"] == 1
     assert command("prune", "--before", "9000-01-01", "--yes")[0] == 0
-    assert not kept.exists()
+    assert not folder.exists()
     assert load()["added"] == 1
 
 
@@ -138,7 +199,7 @@ def test_workers_and_kept_readings_give_the_rows_of_a_plain_reading(load, opened
     plain = load(path=need("transcripts")), stored("*")
     opened.clear()
     assert rows() == plain
-    readings.forget(ledger().parent)
+    kept.forget(ledger().parent)
     monkeypatch.setattr(readings, "_WORTH_WORKERS", 0)
     monkeypatch.setattr(readings.os, "cpu_count", lambda: 2)
     assert rows() == plain

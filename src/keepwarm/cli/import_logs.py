@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import time
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -27,6 +28,9 @@ def import_logs(
     # All that is built here is kept to the end, so frequent collections would only take time.
     gc.set_threshold(1_000_000)
 
+    from hashlib import sha256
+    from importlib.metadata import version
+
     from msgspec.structs import asdict
 
     from keepwarm import __version__
@@ -38,6 +42,7 @@ def import_logs(
     from keepwarm.runtime.recording import ledger_to_read
     from keepwarm.tools.importing.files import find_logs
     from keepwarm.tools.importing.history import History
+    from keepwarm.tools.importing.kept import kept_for
     from keepwarm.tools.importing.loading import load, losses
     from keepwarm.tools.importing.readings import read_logs
     from keepwarm.tools.request_files import BadFile
@@ -46,20 +51,24 @@ def import_logs(
     ledger = ledger_to_read(settings, "there is no ledger to import into.")
     problems: list[BadFile] = []
     files = find_logs(path, problems.append)
+    logs_kept, calls_kept = kept_for(path, data_dir())
+    # A table that is fetched can differ each time.
+    table = time.time() if settings.update_prices else version("genai-prices")
+    pricing = sha256(repr((__version__, table, settings.models)).encode()).digest()
     if settings.update_prices:
         from keepwarm.runtime.price_updates import fetch_prices
 
         fetch_prices()
     with progress_bars() as progress:
         reading = partial(progress.advance, progress.add_task("Reading", total=len(files)))
-        logs = read_logs(path, files, data_dir(), __version__, problems.append, reading)
+        logs = read_logs(files, logs_kept, __version__, problems.append, reading)
         history = History(logs)
         records = list(history.records(PriceBook(settings)))
         if not records:
             _warn(problems)
             raise BadFile(path, None, "holds no calls of Claude Code or Codex, as JSON Lines")
-        storing = progress.add_task("Storing", total=len(records))
-        loaded = load(records, history, ledger, partial(progress.advance, storing))
+        storing = partial(progress.advance, progress.add_task("Storing", total=len(records)))
+        loaded = load(records, history, ledger, calls_kept, pricing, storing)
     result = {
         "files": len(files),
         "sessions": len({record.session for record in records}),

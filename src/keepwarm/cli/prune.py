@@ -36,7 +36,7 @@ def prune(
     from keepwarm.runtime.config import load_settings
     from keepwarm.runtime.folders import data_dir
     from keepwarm.sharing.counters import SharedCounters
-    from keepwarm.tools.importing import readings
+    from keepwarm.tools.importing import kept
 
     settings = load_settings(config)
     if not is_database(ledger := locate(settings.ledger, data_dir())):
@@ -58,7 +58,7 @@ def prune(
         pruning.scrub()
         SharedCounters(data_dir()).upgrade()
         Archive(settings, data_dir()).forget_names(tenant, end)
-        readings.forget(data_dir())
+        kept.forget(data_dir())
     if as_json:
         print_json(done)
     else:

@@ -106,6 +106,8 @@ class _Sqlite:
         sqlite_files.use_wal(driver, self._patience)
         self._beginning = False  # that wrote the file's header
         driver.execute("PRAGMA synchronous = FULL")  # the journal's copy is deleted next
+        if not migrating:  # or the triggers have each row's undo pages written to a file
+            driver.execute("PRAGMA temp_store = MEMORY")
         connection.exec_driver_sql("BEGIN IMMEDIATE")
 
     def blames_row(self, error: BaseException | None) -> bool:
@@ -260,8 +262,9 @@ def _join_halves(connection: Connection, rows: Sequence[dict[str, Any]]) -> None
 
     After an insert, this gives each row that was refused as a repeat to the half that lacks it.
     """
+    background = Trait.BACKGROUND.value
     for row in rows:
-        if row["traits"] & Trait.BACKGROUND:
+        if row["traits"] & background:
             is_first = bool(row["traits"] & Trait.PENDING)
             half = {name: row[name] for name in row if (name in _FIRST_HALF) == is_first}
             other = ~_IS_PENDING if is_first else _IS_PENDING

@@ -1,6 +1,5 @@
 """Stores imported calls, and revises them when their log has grown or is read in a new way."""
 
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from msgspec import Struct
@@ -22,26 +21,34 @@ _MOST_IDS = 999  # in a query, for SQLite before 3.32
 Inputs = tuple[int, int, int]  # uncached, read, written
 
 
-class Stored(Struct, frozen=True):
+class Stored(Struct, frozen=True, array_like=True):
+    """Enough of a row to tell whose call it is, and whether it has changed."""
+
     id: str
     at: float
-    account: str
-    conversation: str
+    account: str | None
+    conversation: str | None
+    uncached: int
+    cache_read: int
+    cache_write: int
     output: int
+    cost_micro: int | None
+    miss_cause: str | None
+    miss_tokens: int | None
+
+    @property
+    def inputs(self) -> Inputs:
+        return self.uncached, self.cache_read, self.cache_write
 
 
 class RevisableLedger(Ledger):
-    def between(self, start: float, end: float) -> dict[Inputs, list[Stored]]:
-        """The real calls of a period, by their input counts."""
+    def between(self, start: float, end: float) -> dict[str, Stored]:
+        """The real calls of a period, by id."""
         row = schema.calls.c
-        query = select(
-            *(row.uncached, row.cache_read, row.cache_write),
-            *(row.id, row.at, row.account, row.conversation, row.output),
-        ).where(row.at.between(start, end), row.uncached.is_not(None), row.simulated.is_(False))
-        found = defaultdict(list)
-        for uncached, read, written, *rest in self.fetch(query):
-            found[uncached, read, written].append(Stored(*rest))
-        return found
+        query = select(*row[Stored.__struct_fields__]).where(
+            row.at.between(start, end), row.uncached.is_not(None), row.simulated.is_(False)
+        )
+        return {each[0]: Stored(*each) for each in self.fetch(query)}
 
     def columns(self, ids: Collection[str]) -> dict[str, Row]:
         """What may be revised of those calls that are stored, by id."""

@@ -18,6 +18,7 @@ HOUR = 3600
 FEMTO_PER_MICRO = 10**9
 MONEY_PARTS = ("micro", "femto")
 SUMMED = (*TOKENS, *(f"{name}_{part}" for name in MONEY for part in MONEY_PARTS))
+_AMOUNTS = [(name, f"{name}_micro", f"{name}_femto") for name in (*MONEY, "miss_cost")]
 SUM_KEYS = ("session", "hour", "day", "model", "tenant", "label", "site", "traits")
 _MAX_SECONDS = 6e10
 _JSON = (
@@ -60,8 +61,9 @@ class Trait(IntFlag):
     BATCH = auto()  # rows from before schema 3 lack it
 
 
+_BITS = {name: trait.value for name, trait in Trait.__members__.items()}
 # A trait that has the name of a flag is held by the rows with that flag.
-_FLAGGED = {flag: Trait[flag.name].value for flag in Flag if flag.name in Trait.__members__}
+_FLAGGED = {flag: _BITS[flag.name] for flag in Flag if flag.name in _BITS}
 
 
 metadata = MetaData()
@@ -128,15 +130,16 @@ reads = Table(
 def to_columns(row: Row) -> dict[str, Any]:
     if not abs(row["at"]) < _MAX_SECONDS:
         raise ValueError("the time has no date")
-    times = {"day": int(row["at"] // DAY), "hour": int(row["at"] // HOUR)}
-    columns = row | times | {"traits": _traits(row)}
+    columns = row.copy()
+    columns.update(day=int(row["at"] // DAY), hour=int(row["at"] // HOUR), traits=_traits(row))
     for name in _JSON:
-        columns[name] = None if row[name] is None else to_json(row[name])
+        if row[name] is not None:
+            columns[name] = to_json(row[name])
     del columns["wrote"], columns["reused"], columns["write_premium"]  # see `Touched`
-    for name in (*MONEY, "miss_cost"):
+    for name, micro, femto in _AMOUNTS:
         amount = columns.pop(name)
         parts = (None, None) if amount is None else divmod(round(amount * 10**15), FEMTO_PER_MICRO)
-        columns[f"{name}_micro"], columns[f"{name}_femto"] = parts
+        columns[micro], columns[femto] = parts
     return columns
 
 
@@ -148,18 +151,21 @@ def to_dollars(micro: int, femto: int) -> Decimal:
 
 
 def _traits(row: Row) -> int:
-    held = (
-        (Trait.SIMULATED, row["simulated"]),
-        (Trait.UPKEEP, row["kind"] != "call"),
-        (Trait.FAILED, row["status"] is None or row["status"] >= 400),
-        (Trait.PARTIAL, row["partial"]),
-        (Trait.NO_USAGE, row["uncached"] is None),
-        (Trait.NO_COST, row["cost"] is None),
-        (Trait.NO_UNCACHED_COST, row["uncached_cost"] is None),
-        (Trait.NO_BASELINE_COST, row["baseline_cost"] is None),
-        (Trait.NO_OUTPUT_COST, row["output_cost"] is None),
-        (Trait.PROJECTED, row["projected_cost"] is not None),
-        (Trait.CHECKED, row["checked_caching"]),
-    )
-    flagged = sum(trait for flag, trait in _FLAGGED.items() if flag in row["flags"])
-    return flagged + sum(int(trait) for trait, holds in held if holds)
+    """In plain integers, since arithmetic on flags is slow."""
+    held = {
+        "SIMULATED": row["simulated"],
+        "UPKEEP": row["kind"] != "call",
+        "FAILED": row["status"] is None or row["status"] >= 400,
+        "PARTIAL": row["partial"],
+        "NO_USAGE": row["uncached"] is None,
+        "NO_COST": row["cost"] is None,
+        "NO_UNCACHED_COST": row["uncached_cost"] is None,
+        "NO_BASELINE_COST": row["baseline_cost"] is None,
+        "NO_OUTPUT_COST": row["output_cost"] is None,
+        "PROJECTED": row["projected_cost"] is not None,
+        "CHECKED": row["checked_caching"],
+    }
+    traits = 0
+    for flag in row["flags"]:
+        traits |= _FLAGGED.get(flag, 0)
+    return traits + sum([_BITS[name] for name, holds in held.items() if holds])

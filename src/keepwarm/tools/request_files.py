@@ -225,7 +225,7 @@ def seconds(value: object) -> float | None:
     """A number of seconds, or an ISO time (UTC unless it has an offset). Raises ValueError."""
     if value is None:
         return None
-    if isinstance(value, str) and re.fullmatch(r"[0-9]+(\.[0-9]*)?", value):
+    if isinstance(value, str) and "-" not in value and re.fullmatch(r"[0-9]+(\.[0-9]*)?", value):
         value = float(value)
     if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < LATEST:
         return float(value)
@@ -234,4 +234,4 @@ def seconds(value: object) -> float | None:
     except ValueError:
         problem = f"the time {shown(value)} is neither a number of seconds nor an ISO time"
         raise ValueError(problem) from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()

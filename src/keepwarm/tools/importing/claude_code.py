@@ -1,6 +1,5 @@
 """Reads Claude Code's logs. Each block of a reply has a line, and each line repeats the usage."""
 
-from collections import defaultdict
 from functools import cache, partial
 from typing import Any
 
@@ -32,17 +31,18 @@ class _Thread(Struct):
     signs: set[Sign] = set()
     settings: dict[Sign, object] = {}
     has_image: bool = False
-    last: Logged | None = None
+    last: int | None = None  # the place of that reply in `calls`
     reply: Reply | None = None  # what the lines of that reply have shown so far
 
 
-class ClaudeCodeLog:
-    def __init__(self) -> None:
-        self.calls: list[Logged] = []
-        self._threads: dict[str | None, _Thread] = defaultdict(_Thread)
-        self._replies: dict[str, Logged | None] = {}  # by line, the last reply before it
-        self._lines: set[tuple[object, ...]] = set()
-        self._sidechains: dict[str, str] = {}  # by line, where lines name no agent
+class ClaudeCodeLog(Struct):
+    """It is stored between imports, so it must hold no text of the log."""
+
+    calls: list[Logged] = []
+    _threads: dict[Any, _Thread] = {}  # by sub-agent
+    _replies: dict[Any, int | None] = {}  # by line, the place of the last reply before it
+    _lines: set[tuple[Any, Any, Any]] = set()
+    _sidechains: dict[Any, str] = {}  # by line, where lines name no agent
 
     def read(self, row: Json) -> None:
         if "sessionId" not in row:
@@ -57,7 +57,7 @@ class ClaudeCodeLog:
             self._take(data["message"], session, name_in(data, "agentId"))
 
     def _take(self, row: Json, session: str, agent: str | None) -> None:
-        thread, kind = self._threads[agent], row.get("type")
+        thread, kind = self._thread(agent), row.get("type")
         if self._is_repeat(row):
             return
         parent = row.get("parentUuid", "")
@@ -79,6 +79,9 @@ class ClaudeCodeLog:
         if "uuid" in row:
             self._replies[row["uuid"]] = follows
 
+    def _thread(self, agent: str | None) -> _Thread:
+        return self._threads.get(agent) or self._threads.setdefault(agent, _Thread())
+
     def _is_repeat(self, row: Json) -> bool:
         """Earlier lines are written again after a resume or a compaction, and are no news."""
         line = row.get("uuid"), row.get("timestamp"), dig(row, "message", "usage", "output_tokens")
@@ -86,14 +89,15 @@ class ClaudeCodeLog:
         self._lines.add(line)
         return seen and "uuid" in row
 
-    def _reply(self, row: Json, session: str, agent: str | None, follows: Logged | None) -> None:
+    def _reply(self, row: Json, session: str, agent: str | None, follows: int | None) -> None:
         thread, message = self._threads[agent], row["message"]
         name, model, at = name_in(message, "id"), name_in(message, "model"), time_of(row)
-        last = thread.last if thread.last and thread.last.id == f"{AGENT}:{name}" else None
-        if last and thread.asked_at and _is_another_prompt(last, thread, message):
+        last = None if thread.last is None else self.calls[thread.last]
+        if last and (last.id != f"{AGENT}:{name}" or _is_another_prompt(last, thread, message)):
             last = None
         reply = _observed(message, thread.reply if last else None)
-        if last and thread.reply and _adds_nothing(message, reply, thread.reply):
+        final = message.get("stop_reason") is not None
+        if last and reply == thread.reply and final <= last.final:  # only its text is new
             last.reasoned |= "thinking" in kinds_in(message)
             return
         reason = reply.miss_reason
@@ -110,15 +114,15 @@ class ClaudeCodeLog:
             settings=settings_in(row, thread.settings),
             providers_reason=(Cause(reason[0]), reason[1]) if reason else None,
             reasoned="thinking" in kinds_in(message),
-            final=message.get("stop_reason") is not None,
+            final=final,
         )
         if last:
             last.update(call)
             thread.reply = reply
             return
-        if follows is not thread.last:
+        if follows != thread.last:
             thread.signs.add(Sign.REWIND)
-            call.branch = follows.name if follows else None
+            call.branch = None if follows is None else self.calls[follows].name
         if agent and agent.startswith(_SUMMARIZER):
             thread.signs.add(Sign.COMPACTION)
         idle = {Sign.IMAGE: thread.has_image, Sign.REASONING: not _rules_for(model).drops_thinking}
@@ -128,7 +132,7 @@ class ClaudeCodeLog:
         )
         self.calls.append(call)
         self._threads[agent] = _Thread(
-            settings=call.settings, has_image=has_image, last=call, reply=reply
+            settings=call.settings, has_image=has_image, last=len(self.calls) - 1, reply=reply
         )
 
     def _summary(self, row: Json, session: str) -> None:
@@ -141,7 +145,7 @@ class ClaudeCodeLog:
                 _logged(
                     id=f"{AGENT}:{thread}:{billed['usage'].total_input}{SUMMARY}",
                     model="",
-                    at=self._threads[result["agentId"]].asked_at or time_of(row),
+                    at=self._thread(result["agentId"]).asked_at or time_of(row),
                     session=session,
                     thread=thread,
                     **billed,
@@ -152,14 +156,9 @@ class ClaudeCodeLog:
 
 def _is_another_prompt(last: Logged, thread: _Thread, message: Json) -> bool:
     """Tools run while a reply streams, so their results alone do not show that it ended."""
-    if thread.reply and message.get("usage") == thread.reply.usage:
+    if not thread.asked_at or (thread.reply and message.get("usage") == thread.reply.usage):
         return False
     return last.differs_from(replace(last, **_billed(_observed(message, None))))
-
-
-def _adds_nothing(message: Json, reply: Reply, earlier: Reply) -> bool:
-    """As with most of a reply's later lines, which differ from its first only in their text."""
-    return reply == earlier and message.get("stop_reason") is None
 
 
 def _observed(message: Json, earlier: Reply | None) -> Reply:
@@ -170,6 +169,7 @@ def _observed(message: Json, earlier: Reply | None) -> Reply:
         else replace(earlier, usage={}, fees=dict(earlier.fees), declined=dict(earlier.declined))
     )
     _MESSAGES.observe(reply, message | {"type": "message"})
+    reply.signature, reply.tokens = None, ()  # they bear on no bill, and are not to be stored
     return reply
 
 

@@ -32,24 +32,29 @@ class _Counts(Struct, frozen=True):
         return self if min(steps) < 0 else _Counts(*steps)  # a resumed session may count anew
 
 
-class CodexLog:
-    def __init__(self) -> None:
-        self.calls: list[Logged] = []
-        self._thread = self._session = self._turn = self._origin = self._model = ""
-        self._profile = "openai"
-        self._tier: str | None = None
-        self._total = _Counts(0)
-        self._fees = Counter[str]()  # of the reply that is yet to be counted
-        self._asked_at: float | None = None
-        self._began: float | None = None
-        self._counts_first = False  # older versions log a reply's items after its count
-        self._signs: set[Sign] = set()  # since the last call
-        self._settings: dict[Sign, object] = {}
-        self._turn_ends: list[Logged] = []  # the last call of each turn that still stands
-        self._uses_tools = False  # the reply that is yet to be counted
-        self._may_be_summary = False  # the last call used no tool, and its turn goes on
-        self._uncounted: Json | None = None  # the last usage record, until a total takes it in
-        self._summary: _Counts | None = None  # of the last compaction that had such a record
+class CodexLog(Struct):
+    """It is stored between imports, so it must hold no text of the log."""
+
+    calls: list[Logged] = []
+    _thread: str = ""
+    _session: str = ""
+    _turn: str = ""
+    _origin: str = ""
+    _model: str = ""
+    _profile: str = "openai"
+    _tier: str | None = None
+    _total: _Counts = _Counts(0)
+    _fees: dict[str, int] = {}  # of the reply that is yet to be counted
+    _asked_at: float | None = None
+    _began: float | None = None
+    _counts_first: bool = False  # older versions log a reply's items after its count
+    _signs: set[Sign] = set()  # since the last call
+    _settings: dict[Sign, object] = {}
+    _turn_ends: list[str] = []  # the last call of each turn that still stands
+    _uses_tools: bool = False  # the reply that is yet to be counted
+    _may_be_summary: bool = False  # the last call used no tool, and its turn goes on
+    _uncounted: Json | None = None  # the last usage record, until a total takes it in
+    _summary: _Counts | None = None  # of the last compaction that had such a record
 
     def read(self, row: Json) -> None:
         kind, payload = row.get("type"), row.get("payload")
@@ -65,7 +70,7 @@ class CodexLog:
         elif payload.get("type") == "thread_settings_applied":
             self._tier = convert(payload["thread_settings"].get("service_tier"), str | None)
         elif kind == "token_usage_record":
-            self._uncounted = payload
+            self._uncounted = {key: payload.get(key) for key in ("response_id", "usage")}
         elif kind == "compacted" or payload.get("type") == "context_compacted":
             self._count_summary(payload.get("compaction_response_id"), row)
             self._signs.add(Sign.COMPACTION)
@@ -83,7 +88,7 @@ class CodexLog:
             else:  # the count comes only after the reply's tools have run
                 self._began = self._began or self._asked_at
                 self._uses_tools |= str(payload.get("type")).endswith("_call")
-                self._fees.update(fees_in({"output": [payload]}))
+                self._fees = Counter(self._fees) + Counter(fees_in({"output": [payload]}))
         elif payload.get("type") == "token_count" and payload.get("info"):
             self._count(payload["info"], time_of(row))
 
@@ -150,11 +155,11 @@ class CodexLog:
                     output=last.output_tokens,
                 ),
                 service_tier=self._tier,
-                fees=dict(+self._fees),
+                fees=dict(self._fees),
                 sub_agent=self._thread != self._session,
                 signs=frozenset(self._signs),
                 settings=self._settings,
-                branch=self._turn_ends[-1].name
+                branch=self._turn_ends[-1]
                 if self._turn_ends and Sign.REWIND in self._signs
                 else None,
                 reasoned=last.reasoning_output_tokens > 0,
@@ -162,7 +167,7 @@ class CodexLog:
         )
         if Sign.REASONING not in self._signs:  # no person spoke, so the turn went on
             del self._turn_ends[-1:]
-        self._turn_ends.append(self.calls[-1])
+        self._turn_ends.append(self.calls[-1].name)
         self._began, self._may_be_summary, self._uses_tools = None, not self._uses_tools, False
         self._uncounted = None
         self._signs.clear()

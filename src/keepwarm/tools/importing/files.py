@@ -6,17 +6,21 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from codecs import BOM_UTF8
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from functools import partial
 from io import TextIOWrapper
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec import Struct, field
+from xxhash import xxh3_64
 
 from keepwarm.tools.importing.claude_code import ClaudeCodeLog
 from keepwarm.tools.importing.codex import CodexLog
-from keepwarm.tools.importing.logged import Logged
 from keepwarm.tools.request_files import LONGEST_VALUE, BadFile
 
 if sys.version_info >= (3, 14):
@@ -63,47 +67,73 @@ def _walk(path: Path, complain: Complain) -> Iterator[Path]:
         yield from (Path(folder, name) for folder, inner, files in walk for name in inner + files)
 
 
-def read_log(path: Path, complain: Complain) -> list[Logged]:
-    """Its calls, in the file's order. No complaint quotes the file."""
-    claude, codex, problems, opening = ClaudeCodeLog(), CodexLog(), list[BadFile](), ""
+class Reading(Struct):
+    """What the first lines of a log have shown, and all that it takes to go on from there."""
+
+    claude: ClaudeCodeLog = field(default_factory=ClaudeCodeLog)
+    codex: CodexLog = field(default_factory=CodexLog)
+    problems: list[tuple[int | None, str]] = []  # each with its line; the file is never quoted
+    lines: int = 0
+    digest: int = xxh3_64().intdigest()  # of those lines
+
+
+def read_log(path: Path, reading: Reading) -> Reading:
+    """Go on with an earlier `reading`, or start again if the log no longer begins as it did."""
+    faults, digest, opening = list[str](), xxh3_64(), b""
+    with closing(_lines(path, faults.append)) as lines:
+        for line in islice(lines, reading.lines):
+            digest.update(line)
+        if digest.intdigest() != reading.digest:
+            return read_log(path, Reading())
+        problems = [each for each in reading.problems if each[0]]
+        for line in lines:
+            digest.update(line)
+            reading.lines += 1
+            opening = opening or line.removeprefix(BOM_UTF8).lstrip()[:1]
+            if problem := _read_line(line, reading):
+                problems.append((reading.lines, problem))
+    if not (reading.claude.calls or reading.codex.calls or faults):
+        faults.append(_ARRAY if opening == b"[" else "has no call with a token count")
+    reading.problems = problems * (_ARRAY not in faults) + [(None, fault) for fault in faults]
+    reading.digest = digest.intdigest()
+    return reading
+
+
+def _lines(path: Path, fault: Callable[[str], None]) -> Generator[bytes, None, None]:
+    """In UTF-8, which is far quicker to split and parse as bytes than as text."""
     try:
         with _OPENERS.get(path.suffix, _PLAIN)(path, "rb") as raw:
-            text = TextIOWrapper(raw, json.detect_encoding(raw.peek(4)[:4]), errors="replace")
-            for number, line in enumerate(iter(partial(text.readline, LONGEST_VALUE), ""), 1):
-                opening = opening or line.lstrip()[:1]
-                if len(line) == LONGEST_VALUE:
+            lines = iter(partial(raw.readline, LONGEST_VALUE), b"")
+            if not (encoding := json.detect_encoding(raw.peek(4)[:4])).startswith("utf-8"):
+                text = TextIOWrapper(raw, encoding, errors="replace")
+                lines = map(str.encode, iter(partial(text.readline, LONGEST_VALUE), ""))
+            for number, line in enumerate(lines, 1):
+                if len(line) >= LONGEST_VALUE:
                     too_long = f"is over {LONGEST_VALUE >> 20} MB, so the file was read no further"
-                    problems.append(BadFile(path, None, f"line {number} {too_long}"))
-                    break
-                if problem := _read_line(line, claude, codex):
-                    problems.append(BadFile(path, number, problem))
-        if not (claude.calls or codex.calls):
-            empty = BadFile(path, None, "has no call with a token count")
-            problems = [BadFile(path, None, _ARRAY)] if opening == "[" else [*problems, empty]
+                    fault(f"line {number} {too_long}")
+                    return
+                yield from line.splitlines(keepends=True) if b"\r" in line else (line,)
     except (EOFError, gzip.BadGzipFile, zlib.error, zstd.ZstdError):
-        problems.append(BadFile(path, None, "is damaged or cut short, so it was read no further"))
+        fault("is damaged or cut short, so it was read no further")
     except OSError as error:
-        problems.append(_unreadable(path, error))
-    for each in problems:
-        complain(each)
-    return claude.calls + codex.calls
+        fault(_unreadable(path, error).problem)
 
 
-def _read_line(line: str, claude: ClaudeCodeLog, codex: CodexLog) -> str | None:
+def _read_line(line: bytes, reading: Reading) -> str | None:
     try:
         row = msgspec.json.decode(line)
     except (msgspec.DecodeError, ValueError, RecursionError):
         # The slower parser also takes half a character, which a log has where a text was cut.
-        if not (content := line.lstrip("\ufeff").strip()):
+        if not (content := line.decode(errors="replace").lstrip("\ufeff").strip()):
             return None
         try:
             row = json.loads(content)
         except (ValueError, RecursionError):
-            return "is not valid JSON" if line.endswith("\n") else "is cut short"
+            return "is not valid JSON" if line.endswith((b"\n", b"\r")) else "is cut short"
     if not isinstance(row, dict):
         return "is not a JSON object"
     try:
-        (codex if "payload" in row else claude).read(row)
+        (reading.codex if "payload" in row else reading.claude).read(row)
     except (AttributeError, LookupError, TypeError, msgspec.ValidationError, ValueError):
         return "lacks a usable id, model, time or token count"
     return None

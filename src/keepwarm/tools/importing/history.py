@@ -73,8 +73,9 @@ class History:
             conversation = call.thread if call.sub_agent else conversations.get(follows)
             conversations[call.id] = conversation or call.session
             record = _record(call, conversations[call.id], prices)
-            if before is not None and not call.unbilled:
-                branch = left.get(self._ids.get(call.branch)) if call.branch else None
+            branch = left.get(self._ids.get(call.branch)) if call.branch else None
+            read = call.first_turn.cache_read
+            if before and not call.unbilled and (branch or before.tokens > read):
                 _explain(record, call, Shortfall(call, before, branch, rules[key]))
             left[call.id] = left_by(call, before, rules[key], caches=key in caching)
             yield record

@@ -1,18 +1,21 @@
 """Puts imported calls into the ledger, once each."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
+from pathlib import Path
 
 from msgspec import Struct
+from xxhash import xxh3_128_digest
 
 from keepwarm.accounting.record import Record
 from keepwarm.errors import KeepwarmError
-from keepwarm.ledger.imports import RevisableLedger, Stored, revised
+from keepwarm.ledger.imports import Inputs, RevisableLedger, Stored, revised
 from keepwarm.ledger.location import Database
 from keepwarm.ledger.rows import Row, storable, to_row
 from keepwarm.misses.loss import total
 from keepwarm.tools.importing import claude_code, codex
 from keepwarm.tools.importing.history import History
+from keepwarm.tools.importing.kept import keep, packed, recall
 from keepwarm.tools.importing.logged import SUMMARY, Logged
 
 _BATCH = 3000  # calls to a transaction, during which other writers wait
@@ -32,48 +35,91 @@ class Loaded(Struct):
     metered: int = 0  # keepwarm recorded them as they were made
 
 
+class _Settled(Struct, array_like=True):
+    """A call's row as an import left it, and the call's exact prices."""
+
+    row: Stored
+    cost: Decimal | None
+    lost_usd: Decimal | None
+
+
 def load(
     records: Sequence[Record],
     history: History,
     location: Database,
+    file: Path,
+    pricing: bytes,
     advance: Callable[[int], object],
 ) -> Loaded:
-    loader = _Loader(RevisableLedger(location), history, records)
-    for start in range(0, len(records), _BATCH):
-        loader.store(batch := records[start : start + _BATCH])
+    """A call is priced and checked unless it, its row and the `pricing` are all as they last were.
+
+    `file` keeps how they were.
+    """
+    ledger, times = RevisableLedger(location), [record.at for record in records]
+    period = min(times) - _SAME_MOMENT, max(times) + _SAME_MOMENT
+    earlier, rows = recall(file, dict[bytes, _Settled]), ledger.between(*period)
+    loader, kept, left = _Loader(ledger, history, rows.values()), dict[bytes, _Settled](), []
+    for record in records:
+        call = history.calls[record.id]
+        facts = packed((pricing, record, call, history.follows[call.id], loader.ids(call)))
+        key = facts and xxh3_128_digest(facts)
+        if (settled := earlier.get(key)) and rows.get(settled.row.id) == settled.row:
+            loader.pass_over(record, call, kept.setdefault(key, settled))
+        else:
+            left.append((key, record))
+    advance(len(kept))
+    for start in range(0, len(left), _BATCH):
+        loader.store(batch := [record for _, record in left[start : start + _BATCH]])
         advance(len(batch))
+    if left:
+        rows = ledger.between(*period)
+        for key, record in left:
+            if key and (row := rows.get(loader.row_ids[record.id])):
+                lost = record.miss.lost_usd if record.miss else None
+                kept[key] = _Settled(row, record.cost, lost)
+        keep(file, kept)
     return loader.result
 
 
 class _Loader:
-    def __init__(
-        self, ledger: RevisableLedger, history: History, records: Sequence[Record]
-    ) -> None:
+    def __init__(self, ledger: RevisableLedger, history: History, rows: Iterable[Stored]) -> None:
         self.result = Loaded()
+        self.row_ids: dict[str | None, str] = {}  # by a call's id
         self._ledger, self._history = ledger, history
-        times = [record.at for record in records]
-        self._alike = ledger.between(min(times) - _SAME_MOMENT, max(times) + _SAME_MOMENT)
-        self._rows: dict[str | None, str] = {}  # by a call's id, that of its row
         self._taken: set[str] = set()  # rows that are known to be some call's
+        self._alike: dict[Inputs, dict[str, Stored]] = {}  # rows that may yet be a twin, by id
+        for row in rows:
+            self._alike.setdefault(row.inputs, {})[row.id] = row
+
+    def pass_over(self, record: Record, call: Logged, settled: _Settled) -> None:
+        record.cost, row = settled.cost, settled.row
+        if record.miss:
+            record.miss.lost_usd = settled.lost_usd
+        self.row_ids[call.id] = row.id
+        self._taken.add(row.id)
+        if row.id not in self.ids(call):
+            self._alike[row.inputs].pop(row.id, None)
+        self.result.metered += _was_metered(row)
+        self.result.known += not _was_metered(row)
 
     def store(self, batch: Sequence[Record]) -> None:
         calls = [self._history.calls[record.id] for record in batch]
-        stored = self._ledger.columns({name for call in calls for name in self._ids(call)})
+        stored = self._ledger.columns({name for call in calls for name in self.ids(call)})
         new, changed = [], []
         for record, call in zip(batch, calls, strict=True):
             name = self._row_id(call, stored)
             if name not in stored and (twin := self._twin(record, call)):
                 name = twin.id
                 if _was_metered(twin):
-                    self._rows[call.id] = name
+                    self.row_ids[call.id] = name
                     self.result.metered += 1
                     continue
                 stored |= self._ledger.columns({name})
-            self._rows[call.id] = name
+            self.row_ids[call.id] = name
             self._taken.add(name)
             row = to_row(record) | {"id": name}
             if record.miss is not None:
-                row["miss_against"] = self._rows.get(record.miss.against)
+                row["miss_against"] = self.row_ids.get(record.miss.against)
             if name not in stored:
                 new.append(row)
             elif revision := self._revision(call, row, stored[name]):
@@ -85,14 +131,14 @@ class _Loader:
         self.result.added += len(new)
         self.result.updated += len(changed)
 
-    def _ids(self, call: Logged) -> tuple[str, str]:
+    def ids(self, call: Logged) -> tuple[str, str]:
         """The one that the log gives it, and the one for when another call has that too."""
         given = self._history.shared_ids.get(call.id, call.id)
         return storable(given), storable(call.own_id or given)
 
     def _row_id(self, call: Logged, stored: dict[str, Row]) -> str:
         """An earlier import may have seen fewer, or other, calls with the same id."""
-        given, own = self._ids(call)
+        given, own = self.ids(call)
         if own in stored or given not in stored:
             return own if own in stored else storable(call.id)
         row = stored[given]
@@ -101,11 +147,9 @@ class _Loader:
         return given if same and given not in self._taken else own
 
     def _twin(self, record: Record, call: Logged) -> Stored | None:
-        alike = self._alike.get(call.inputs, [])
-        twin = next((other for other in alike if _is_twin(record, other)), None)
-        if twin is not None:
-            alike.remove(twin)
-        return twin
+        alike = self._alike.get(call.inputs, {})
+        twins = (name for name, other in alike.items() if _is_twin(record, other))
+        return alike.pop(next(twins, ""), None)
 
     def _revision(self, call: Logged, row: Row, stored: Row) -> Row | None:
         """None unless this account of the call differs, and is as full as the stored one."""

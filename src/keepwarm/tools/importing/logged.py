@@ -14,7 +14,7 @@ SUMMARY = ":summary"  # ends the id of a sub-agent's last call, when only its pa
 _LATEST = 6e10  # seconds
 
 
-class Logged(Struct):  # not `kw_only`, which is slow to pickle for a worker
+class Logged(Struct, array_like=True):
     id: str
     agent: str  # the program
     profile: str

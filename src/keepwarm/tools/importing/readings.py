@@ -1,111 +1,91 @@
-"""Reads logs in parallel, and caches each one's calls, so that an unchanged log is read once.
-
-A cached log is not skipped. The logs of one folder explain one another, and the ledger or the
-prices may have changed, so every import still goes through every call.
-"""
+"""Reads logs in parallel, each from the line at which the last import left it."""
 
 import os
-import shutil
 import signal
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
 
-from msgspec import DecodeError, Struct, msgpack
+from msgspec import Struct, msgpack
 
-from keepwarm.files import replace_file
-from keepwarm.tools.importing.files import Complain, read_log
+from keepwarm.tools.importing.files import Complain, Reading, read_log
+from keepwarm.tools.importing.kept import keep, packed, recall, unpacked
 from keepwarm.tools.importing.logged import Logged
 from keepwarm.tools.request_files import BadFile
 
-_FOLDER = "imported"
 _WORTH_WORKERS = 8 << 20  # bytes; fewer are read before a process has started
 _MOST_WORKERS = 8
 
 
-class _Reading(Struct):
+class _Calls(Struct):
     calls: list[Logged]
-    problems: list[tuple[int | None, str]]  # with the line of each
+
+
+class _Findings(Struct):
+    """A `Reading`, less the much larger part that is needed only to go on with it."""
+
+    claude: _Calls
+    codex: _Calls
+    problems: list[tuple[int | None, str]]
 
 
 def read_logs(
-    root: Path,
-    logs: Sequence[Path],
-    home: Path,
-    version: str,
-    complain: Complain,
-    advance: Callable[[], object],
+    logs: list[Path], file: Path, version: str, complain: Complain, advance: Callable[[], object]
 ) -> list[list[Logged]]:
-    """The calls of each log under `root`. `home` is the data folder, and `version` is ours."""
-    found = root.stat()
-    file = home / _FOLDER / f"{found.st_dev}-{found.st_ino}"
-    kept = _recall(file)
+    """The calls of each log. `file` keeps the readings, for this `version` of keepwarm alone."""
+    earlier = recall(file, dict[str, tuple[str, bytes]])
     stamps = {log: _stamp(log, version) for log in logs}  # first, since a log may be growing
-    unread = [log for log in logs if stamps[log] not in kept]
-    readings = {}
+    unread = {}
+    for log, (name, state) in stamps.items():
+        was, content = earlier.get(name, (None, b""))
+        if was != state:
+            unread[log] = content
+    calls, kept = [], {}
     with closing(_read_all(unread)) as new:
-        for log in logs:
-            readings[log] = reading = kept.get(stamps[log]) or next(new)
-            for line, problem in reading.problems:
+        for log, (name, state) in stamps.items():
+            read = next(new) if log in unread else earlier[name][1]
+            found = msgpack.decode(read, type=_Findings) if isinstance(read, bytes) else read
+            calls.append(found.claude.calls + found.codex.calls)
+            # A log that gave no call may only have been out of reach.
+            if name and calls[-1] and isinstance(read, bytes):
+                kept[name] = state, read
+            for line, problem in found.problems:
                 complain(BadFile(log, line, problem))
             advance()
-    if unread:
-        # A log that gave no call may only have been out of reach.
-        _keep(file, {stamps[log]: x for log, x in readings.items() if stamps[log] and x.calls})
-    return [reading.calls for reading in readings.values()]
+    if kept != earlier:
+        keep(file, kept)
+    return calls
 
 
-def forget(home: Path) -> None:
-    """What is kept has the names of sessions."""
-    with suppress(FileNotFoundError):
-        shutil.rmtree(home / _FOLDER)
-
-
-def _stamp(log: Path, version: str) -> str:
-    """It changes with the file, or with the code that reads it. A pipe has none."""
+def _stamp(log: Path, version: str) -> tuple[str, str]:
+    """Which file it is, and what changes when it does. A pipe has neither."""
     with suppress(OSError):
         if log.is_file():
-            found = log.stat()
-            times = found.st_mtime_ns, found.st_ctime_ns
-            return repr((version, found.st_dev, found.st_ino, found.st_size, *times))
-    return ""
+            it = log.stat()
+            state = it.st_size, it.st_mtime_ns, it.st_ctime_ns
+            return repr((version, it.st_dev, it.st_ino)), repr(state)
+    return "", ""
 
 
-def _read_all(logs: Sequence[Path]) -> Generator[_Reading, None, None]:
+def _read_all(logs: dict[Path, bytes]) -> Generator[bytes | Reading, None, None]:
     workers = min(os.cpu_count() or 1, len(logs), _MOST_WORKERS)
     pool = None
     with suppress(OSError, NotImplementedError):  # some hosts cannot start workers
         if workers > 1 and sum(log.stat().st_size for log in logs) > _WORTH_WORKERS:
             pool = ProcessPoolExecutor(workers, initializer=_leave_interrupts_to_the_parent)
     if pool is None:
-        yield from map(_read, logs)
+        yield from map(_read, logs, logs.values())
         return
     with pool:
-        yield from pool.map(_read, logs, chunksize=1 + len(logs) // (16 * workers))
+        yield from pool.map(_read, logs, logs.values(), chunksize=1 + len(logs) // (16 * workers))
 
 
 def _leave_interrupts_to_the_parent() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
-def _read(log: Path) -> _Reading:
-    problems: list[BadFile] = []
-    calls = read_log(log, problems.append)
-    return _Reading(calls, [(each.line, each.problem) for each in problems])
-
-
-def _recall(file: Path) -> dict[str, _Reading]:
-    try:
-        return msgpack.decode(file.read_bytes(), type=dict[str, _Reading])
-    except (OSError, DecodeError, UnicodeError):
-        return {}
-
-
-def _keep(file: Path, readings: dict[str, _Reading]) -> None:
-    """If this fails, the next import reads every log again."""
-    with suppress(OSError, OverflowError, UnicodeError):
-        content = msgpack.encode(readings)
-        for folder in file.parent.parent, file.parent:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        replace_file(file, content)
+def _read(log: Path, earlier: bytes) -> bytes | Reading:
+    """Packed if it can be, which is also far quicker than pickling it."""
+    reading = read_log(log, unpacked(earlier, Reading))
+    return packed(reading) or reading
