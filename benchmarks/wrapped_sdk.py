@@ -52,7 +52,7 @@ print(json.dumps([theirs, ours]))
 
 
 def serve(pipe):
-    """Gives each path the simulator's first reply to it, again and again."""
+    """Asks the simulator once for a reply from a warm cache, and gives it again and again."""
     from keepwarm.simulator import Simulator
 
     replies = {}
@@ -63,9 +63,12 @@ def serve(pipe):
 
         def do_POST(self):
             body = self.rfile.read(int(self.headers["content-length"]))
-            if self.path not in replies:
-                replies[self.path] = Simulator().respond(self.path, dict(self.headers), body)
-            reply = replies[self.path]
+            kind = self.path, b'"cache' in body[-10_000:]  # whether it has a marker
+            if kind not in replies:
+                simulator = Simulator()
+                for _ in "cold", "warm":
+                    replies[kind] = simulator.respond(self.path, dict(self.headers), body)
+            reply = replies[kind]
             self.send_response(reply.status)
             for name, value in {**reply.headers, "content-length": len(reply.body)}.items():
                 self.send_header(name, value)

@@ -99,8 +99,8 @@ class Conversations:
             self._count_fingerprint(conversation)
 
     def save(self) -> SavedConversations:
-        tables = dict(self._by_id), dict(self._tails), dict(self._clues)
-        return SavedConversations(*tables, dict(self.prints.sections))
+        tables = self._by_id.copy(), self._tails.copy(), self._clues.copy()
+        return SavedConversations(*tables, self.prints.sections.copy())
 
     # Finding
 

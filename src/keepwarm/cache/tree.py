@@ -4,19 +4,22 @@ A prefix's name is a hash of all its blocks. So a request finds its known prefix
 their names, and nodes need no links to each other.
 """
 
-from collections import Counter, OrderedDict
+from collections import Counter
 from collections.abc import Mapping
 from enum import IntEnum
-from itertools import compress
+from itertools import compress, count, islice
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from keepwarm.bounded import excess
 from keepwarm.cache.bill import Entry
 from keepwarm.cache.layout import Layout
 
 CAPACITY = 40_000  # nodes
 _QUIET = CAPACITY // 100  # an application with no more nodes than this is quiet
 _MOST_SPARED = 16  # for one eviction, as a flood of tiny applications all look quiet
+_DEEPEST = 32  # known prefixes, which span the last few turns
 
 
 class Lesson(Struct, frozen=True, tag=True, omit_defaults=True):
@@ -49,51 +52,63 @@ class Node(Struct, array_like=True, gc=False):
     age: int = 0  # how far that wait has come: see `LifeTable`
     entries: dict[World, Entry] | None = None
     shadowed_at: float = 0  # when it last went in a request that was planned in another form
+    used_at: float = 0  # when a request last visited it, or read or wrote an entry there
 
 
 Branch = dict[int, Node]  # the known prefixes of one request, by block and in order
 
 
 class Tree:
+    """A node is copied before it is changed, so a copy of `nodes` can be saved at leisure."""
+
     def __init__(self, nodes: Mapping[int, Node] = {}) -> None:
-        self.nodes = OrderedDict(nodes)  # by name, the longest unvisited first
+        self.nodes = dict(nodes)  # by name, the longest unused first
         self._sizes = Counter(node.application for node in self.nodes.values())
-        self._latest: tuple[list[int], Branch] | None = None  # one call asks several times
+        self._latest: tuple[list[int], list[int]] | None = None  # one call asks several times
 
     def branch(self, layout: Layout) -> Branch:
+        """The request's deepest known prefixes, and any shorter ones that were used as lately.
+
+        The rest are turns that its conversation has left behind. Without them, the work of
+        planning a call does not grow with the conversation.
+        """
         ids, nodes = layout.ids, self.nodes
         if self._latest is None or self._latest[0] is not ids:
-            found = compress(range(len(ids)), map(nodes.__contains__, ids))
-            self._latest = ids, {index: nodes[ids[index]] for index in found}
-        return self._latest[1]
+            found = list(map(nodes.get, ids))
+            places, times = list(compress(count(), found)), [n.used_at for n in found if n]
+            since = min(times[-_DEEPEST:], default=0)
+            self._latest = ids, list(compress(places, [at >= since for at in times]))
+        return {index: nodes[ids[index]] for index in self._latest[1]}
 
     def holds(self, prefix: int, world: World, now: float) -> bool:
         node = self.nodes.get(prefix)
         return node is not None and bool(live(entries_of({0: node}, world), now))
 
     def touch(self, prefix: int, application: int, at: float) -> Node:
-        """The prefix's node, which is now the last to be evicted."""
-        if (node := self.nodes.get(prefix)) is None:
-            node = self.nodes[prefix] = Node(application, at)
-            self._latest = None
+        """The prefix's node, to be changed. It is now the last to be evicted."""
+        if (node := self.nodes.pop(prefix, None)) is None:
+            node = Node(application, at)
             self._sizes[application] += 1
-        else:
-            self.nodes.move_to_end(prefix)
+        self.nodes[prefix] = node = replace(node, used_at=max(at, node.used_at))
+        self._latest = None
         return node
 
     def evict(self) -> list[Node]:
-        """Drop the longest unvisited past the capacity, but spare a quiet application's waits."""
-        evicted, spared = [], 0
-        while len(self.nodes) > CAPACITY:
-            prefix, node = self.nodes.popitem(last=False)
-            if node.contexts and self._sizes[node.application] <= _QUIET and spared < _MOST_SPARED:
-                self.nodes[prefix], spared = node, spared + 1
-                continue
-            self._sizes[node.application] -= 1
-            if not self._sizes[node.application]:
-                del self._sizes[node.application]
-            evicted.append(node)
-            spared = 0
+        """Drop the longest unused past the capacity, but spare a quiet application's waits."""
+        evicted, spared = list[Node](), 0
+        wanted = excess(len(self.nodes), CAPACITY)
+        while left := wanted - len(evicted):
+            for prefix in list(islice(self.nodes, left)):
+                node, self._latest = self.nodes.pop(prefix), None
+                is_quiet = self._sizes[node.application] <= _QUIET
+                if node.contexts and is_quiet and spared < _MOST_SPARED:
+                    self.nodes[prefix], spared = node, spared + 1
+                    continue
+                self._sizes[node.application] -= 1
+                if not self._sizes[node.application]:
+                    del self._sizes[node.application]
+                evicted.append(node)
+                spared = 0
         return evicted
 
 

@@ -135,8 +135,7 @@ class Engine:
 
     def snapshot(self) -> bytes:
         """All that has been learned, in keyed hashes and counts."""
-        with self.memory.lock:
-            return self.memory.snapshot()
+        return self.memory.snapshot()
 
     def restore(self, data: bytes) -> None:
         """Load what `snapshot` returned. Raises `KeepwarmError` for any other data."""

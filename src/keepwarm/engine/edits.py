@@ -1,15 +1,14 @@
 """Every edit that keepwarm can make to a request, and `Planned`, which holds a list of them.
 
 `deciding` chooses the list, and `editing.apply` makes the edits in order. After a rejection the
-request is sent with a shorter list. Lists are also stored, because a retry that redeems a token and
-a turn with signed thinking must both repeat the edits of an earlier request.
+request is sent with a shorter list. `past_edits` keeps the lists that a later request must repeat.
 
 To add an edit, subclass `Edit` and choose it in `deciding`. Add it to `Stored` if it holds no text.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import ClassVar, NamedTuple
 
@@ -17,9 +16,7 @@ from msgspec import Raw, Struct
 from msgspec.structs import replace
 
 from keepwarm.accounting.record import Flag
-from keepwarm.bounded import Bounded, Weighed
 from keepwarm.cache.layout import Layout, Marking
-from keepwarm.cache.tree import Lesson
 from keepwarm.engine.stabilize.drift import Watched
 from keepwarm.engine.stabilize.outlines import Outlined
 from keepwarm.engine.trust import EditKinds
@@ -29,7 +26,7 @@ from keepwarm.formats.base import MARKED, REQUEST_MARKER_PATH, NotePlace
 from keepwarm.formats.blocks import Block, Kind, Request, Section, format_path
 from keepwarm.formats.document import Document
 from keepwarm.formats.reader import Reader
-from keepwarm.formats.trimming import Message, messages_of
+from keepwarm.formats.trimming import messages_of
 from keepwarm.planning.decisions import Decision
 from keepwarm.providers.rules import Control, Routing, Rules
 
@@ -58,8 +55,6 @@ DROPPED = (
 
 _ROLES = ("system", "user", "assistant", "tool")
 _QUOTED = 60  # characters before a cut, in a preview
-_MOST_FORMS = 3  # of one prompt, that conversations may be signed over
-_HISTORY_BYTES = 64 * 2**20  # that `defer_trims` may hold
 
 Cuts = dict[int, list[int]]  # by block, the characters before which its text is cut, in order
 Spans = dict[int, list[tuple[int, int]]]  # by block, where each line starts and stops
@@ -519,73 +514,6 @@ class Form(Struct, frozen=True, array_like=True):
     source: int = 0  # names the caller's system text, which the edits are places in
     turns: int = 0  # how many of the caller's messages its note follows, if it has one
     more_notes: bool = False  # it had later notes too, which only its worker holds
-
-
-class HeldNotes(NamedTuple):
-    """The notes of a request whose reply holds thinking, kept so the next turn can repeat them."""
-
-    notes: tuple[Note, ...]
-    form: Form
-    turns: int  # how many messages the caller sent
-    system: tuple[int, ...]  # names the system text, less the lines that were moved
-
-
-class HeldHistory(NamedTuple):
-    """A conversation's last request, for `defer_trims`."""
-
-    name: int  # for all of its text
-    conversation: str
-    session: tuple[int, str | None]  # with its account and tenant
-    messages: list[Message]  # as the program sent them
-    deferral: Deferral | None  # as they went, if that differs
-
-
-class Edited(Lesson, frozen=True):
-    """How a request was edited, under the names by which a later one will ask."""
-
-    tries: list[tuple[int, tuple[Stored, ...]]] = []  # by its prompt, or by that and a token
-    forms: list[tuple[int, Form]] = []  # see `signed.forms_of`
-    first_forms: list[tuple[int, Form]] = []  # see `signed.learn_signature`
-    endings: list[tuple[int, int]] = []  # how a history ends, and its name: see `trims`
-
-
-class SavedEdits(Struct):
-    tries: dict[int, tuple[Stored, ...]] = {}
-    forms: dict[int, tuple[Form, ...]] = {}
-    first_forms: dict[int, Form] = {}
-    endings: dict[int, int | None] = {}
-
-
-class PastEdits:
-    def __init__(self) -> None:
-        self.tries: Bounded[int, tuple[Stored, ...]] = Bounded(4096)
-        self.forms: Bounded[int, tuple[Form, ...]] = Bounded(15_000)
-        self.first_forms: Bounded[int, Form] = Bounded(20_000)
-        self.notes: Bounded[int, HeldNotes] = Bounded(10_000)  # has text: never saved
-        self.histories: Weighed[int, HeldHistory] = Weighed(_HISTORY_BYTES)  # has text too
-        self.endings: Bounded[int, int | None] = Bounded(30_000)  # None: several have had it
-
-    def learn(self, lesson: Edited) -> None:
-        self.tries.put_all(lesson.tries)
-        self.first_forms.put_all(lesson.first_forms)
-        self._learn_endings(lesson.endings)
-        for name, form in lesson.forms:
-            twins = (other for other in self.forms.get(name, ()) if other != form)
-            self.forms.put(name, (form, *twins)[:_MOST_FORMS])
-
-    def _learn_endings(self, endings: Iterable[tuple[int, int | None]]) -> None:
-        for ending, name in endings:
-            self.endings.put(ending, name if self.endings.get(ending, name) == name else None)
-
-    def save(self) -> SavedEdits:
-        tables = dict(self.tries), dict(self.forms), dict(self.first_forms)
-        return SavedEdits(*tables, dict(self.endings))
-
-    def restore(self, saved: SavedEdits) -> None:
-        self.tries.put_all(saved.tries.items())
-        self.forms.put_all(saved.forms.items())
-        self.first_forms.put_all(saved.first_forms.items())
-        self._learn_endings(saved.endings.items())
 
 
 class Planned(Struct, frozen=True, kw_only=True):

@@ -7,8 +7,9 @@ from keepwarm.cache.tree import World
 from keepwarm.engine import rollout, signed, trims
 from keepwarm.engine.answering import Answered
 from keepwarm.engine.diagnosing import Compared, with_reply
-from keepwarm.engine.edits import Edited, Planned
+from keepwarm.engine.edits import Planned
 from keepwarm.engine.memory import Memory
+from keepwarm.engine.past_edits import Edited
 from keepwarm.engine.services import Services
 from keepwarm.engine.stabilize.drift import Drifted
 from keepwarm.engine.values import Parsed

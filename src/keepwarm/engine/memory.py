@@ -10,14 +10,15 @@ from typing import Protocol, assert_never
 from weakref import WeakSet, WeakValueDictionary
 
 from msgspec import DecodeError, Struct, field, msgpack
+from msgspec.structs import asdict
 
 from keepwarm.accounting.record import Record
 from keepwarm.bounded import Bounded
 from keepwarm.cache.conversations import Conversations, Followed, SavedConversations
 from keepwarm.cache.layout import Layout, Marking
 from keepwarm.engine.batch_starts import BatchNamed, BatchStart, BatchStarts, Pruned
-from keepwarm.engine.edits import Edited, PastEdits, SavedEdits
 from keepwarm.engine.faults import Notices
+from keepwarm.engine.past_edits import Edited, PastEdits, SavedEdits
 from keepwarm.engine.stabilize.drift import Drift, Drifted
 from keepwarm.engine.stabilize.outlines import Outlined, Outlines, SavedOutlines
 from keepwarm.engine.trust import Rejected, Rejection, Trust
@@ -60,6 +61,11 @@ class State(Struct):
     per_model: set[int] = set()  # see `PerModel`
 
 
+_HOLDS_TABLES = State, Saved, SavedConversations, SavedEdits
+_MAP = b"\xdf"  # in msgpack, this and a length begin a map
+_encode_into = msgpack.Encoder().encode_into
+
+
 class _Call(Protocol):
     @property
     def is_answered(self) -> bool: ...
@@ -70,7 +76,7 @@ class _Pinging(Protocol):
 
 
 class Memory:
-    """Use it under `lock`."""
+    """Use it under `lock`, except for `snapshot`."""
 
     def __init__(self, secret: bytes) -> None:
         self.lock = RLock()
@@ -165,24 +171,44 @@ class Memory:
             self._absorb(lesson, is_mine=False)
 
     def snapshot(self) -> bytes:
-        state = State(
-            self.planner.save(),
-            self.conversations.save(),
-            self.trust.save(),
-            self.past_edits.save(),
-            list(self.drift.found),
-            self.outlines.save(),
-            dict(self.batches.by_name),
-            set(map(self.keyed.of_bytes, self._outbox)),
-            self._per_model,
-        )
-        return bytes([FORMAT]) + msgpack.encode(state)
+        """Call this without the lock, so that calls go on meanwhile.
+
+        Their conversations, edits and cache entries may get into the result, and be heard again
+        from the log, which changes nothing. What is counted must not, and is copied under the lock.
+        """
+        with self.lock:
+            untold = list(self._outbox)
+            state = State(
+                planner=self.planner.save(),
+                rejections=self.trust.save(),
+                drift=list(self.drift.found),
+                outlines=self.outlines.save(),
+                batches=self.batches.by_name.copy(),
+                per_model=self._per_model.copy(),
+            )
+        state.conversations, state.past_edits = self.conversations.save(), self.past_edits.save()
+        state.untold = set(map(self.keyed.of_bytes, untold))
+        _write(state, data := bytearray([FORMAT]))
+        return bytes(data)
 
     def restore(self, data: bytes) -> None:
         try:
             self._start_from(msgpack.decode(_state_in(data), type=State))
         except _DAMAGE:
             raise KeepwarmError("The learned state is damaged.") from None
+
+
+def _write(value: object, data: bytearray) -> None:
+    """Add its msgpack, an item at a time: one long call to the encoder would stop every thread."""
+    if isinstance(value, _HOLDS_TABLES):
+        value = asdict(value)
+    if type(value) is not dict:
+        _encode_into(value, data, -1)
+        return
+    data += _MAP + len(value).to_bytes(4)
+    for key, item in value.items():
+        _encode_into(key, data, -1)
+        _write(item, data)
 
 
 def _lessons_in(data: bytes) -> list[bytes]:

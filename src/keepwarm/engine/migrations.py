@@ -19,7 +19,8 @@ from keepwarm.cache.fingerprints import Fingerprint
 from keepwarm.cache.tree import Lesson, Node, World, keep
 from keepwarm.engine import edits
 from keepwarm.engine.batch_starts import BatchNamed, Pruned
-from keepwarm.engine.edits import Edited, Form, SavedEdits, Stored
+from keepwarm.engine.edits import Form, Stored
+from keepwarm.engine.past_edits import Edited, SavedEdits
 from keepwarm.engine.stabilize.drift import Drifted
 from keepwarm.engine.stabilize.outlines import Outlined
 from keepwarm.engine.trust import Rejected

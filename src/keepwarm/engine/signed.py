@@ -27,9 +27,7 @@ from keepwarm.engine.edits import (
     Cut,
     Decline,
     DropThinking,
-    Edited,
     Form,
-    HeldNotes,
     KeepNotes,
     MoveLines,
     Note,
@@ -37,6 +35,7 @@ from keepwarm.engine.edits import (
     Stored,
 )
 from keepwarm.engine.memory import Memory
+from keepwarm.engine.past_edits import Edited, HeldNotes
 from keepwarm.engine.services import Services
 from keepwarm.engine.stabilize import rearranging, splitting
 from keepwarm.engine.values import Parsed

@@ -17,8 +17,9 @@ from keepwarm.cache.layout import Layout
 from keepwarm.cache.tree import World
 from keepwarm.engine import signed
 from keepwarm.engine.editing import apply, held
-from keepwarm.engine.edits import TRIMS, Deferral, DeferTrims, Edited, HeldHistory, Planned
+from keepwarm.engine.edits import TRIMS, Deferral, DeferTrims, Planned
 from keepwarm.engine.memory import Memory
+from keepwarm.engine.past_edits import Edited, HeldHistory
 from keepwarm.engine.values import Parsed
 from keepwarm.formats.blocks import Kind
 from keepwarm.formats.document import closed

@@ -82,7 +82,8 @@ class Option(Struct, dict=True):
     def entries(self, at: float) -> list[tuple[int, Entry]]:
         """What it leaves in the cache, by prefix."""
         ids, kept = self.layout.ids, self.bill.kept
-        return [(ids[index], Entry(at, kept[index], self.bill.is_free)) for index in kept]
+        shared = {seconds: Entry(at, seconds, self.bill.is_free) for seconds in {*kept.values()}}
+        return [(ids[index], shared[kept[index]]) for index in kept]
 
 
 class Decision(Struct, eq=False, weakref=True):

@@ -14,6 +14,7 @@ from itertools import accumulate, pairwise, zip_longest
 from operator import mul
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from keepwarm.bounded import Bounded
 from keepwarm.cache.tree import Node
@@ -59,10 +60,11 @@ class Cell(Struct, array_like=True, gc=False):
 
 
 class LifeTable:
-    def __init__(self, nodes: Mapping[int, Node], rows: Mapping[int, list[Cell]] = {}) -> None:
+    """As in the tree, a row or a node is copied before it is changed."""
+
+    def __init__(self, nodes: dict[int, Node], rows: Mapping[int, list[Cell]] = {}) -> None:
         self._nodes = nodes
-        self.rows: Bounded[int, list[Cell]] = Bounded(MAX_CONTEXTS)  # by context, then by age
-        self.rows.update(rows)
+        self.rows = Bounded(MAX_CONTEXTS, rows)  # by context, then by age
         self._due = [(_due(node), prefix) for prefix, node in nodes.items() if node.contexts]
         heapify(self._due)
 
@@ -94,7 +96,7 @@ class LifeTable:
             node = self._nodes.get(prefix)
             if node is not None and node.contexts and _due(node) == due:
                 self._count(node, due, -1)
-                node.age += 1
+                node = self._nodes[prefix] = replace(node, age=node.age + 1)
                 if node.age == len(AGES):
                     node.age, node.contexts = 0, ()
                 self._begin(prefix, node, due)
@@ -111,17 +113,13 @@ class LifeTable:
         # A wait that ends in a return counts in full, as in an actuary's table.
         unspent = returns and min(max(_due(node) - at, 0) / _WIDTHS[age], 1)
         for context in node.contexts:
-            if row := rows.get(context):
-                rows.move_to_end(context)
-            else:
-                row = rows.put(context, [])
+            row = rows.put(context, [*rows.get(context, ())])
             while len(row) <= age:
                 row.append(Cell())
             cell = row[age]
-            cell.returns = cell.returns * kept + returns
-            cell.waited += cell.waiting * (at - cell.since) / _WIDTHS[age]
-            cell.waited = cell.waited * kept + unspent
-            cell.waiting, cell.since = max(0, cell.waiting + change), at
+            waited = cell.waited + cell.waiting * (at - cell.since) / _WIDTHS[age]
+            waiting = max(0, cell.waiting + change)
+            row[age] = Cell(cell.returns * kept + returns, waited * kept + unspent, waiting, at)
 
 
 _PRIOR = Odds(list(AGES.values()))

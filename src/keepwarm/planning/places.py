@@ -139,6 +139,7 @@ class PrefixKind(NamedTuple):
 PREFIX_KINDS = list(starmap(PrefixKind, product((False, True), repeat=3)))
 
 
+@lru_cache(maxsize=4096)  # which also lets many nodes share one tuple
 def contexts_of(caller: Caller, kind: PrefixKind, detail: tuple[int, int]) -> Contexts:
     """Applications with the same tools share all but the last."""
     broad, narrow = _name(*kind), _name(*kind, *detail)
@@ -154,7 +155,6 @@ def usual_contexts(caller: Caller, kind: PrefixKind) -> Contexts:
     )
 
 
-@lru_cache(maxsize=1024)
 def _name(*features: int) -> int:
     """Learned state holds these names, so they must not depend on a name in the code."""
     return xxh3_64_intdigest(repr([*map(int, features)]).encode()) >> 1

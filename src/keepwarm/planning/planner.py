@@ -7,6 +7,7 @@ lately been clearly cheaper. The leader's request is sent only if the balance ca
 
 from collections import defaultdict
 from functools import partial
+from typing import TypeVar
 from weakref import WeakSet
 
 from msgspec import Struct
@@ -43,6 +44,8 @@ RARELY = 0.1  # below this, `Application.resumes` means one conversation at a ti
 SHORT_BILLED_FOR = 3600  # seconds before a longer lifetime that was ignored is asked for again
 MAX_APPLICATIONS = 4096
 
+S = TypeVar("S", bound=Struct)
+
 
 class Application(Struct, array_like=True):
     scores: dict[World, float] = {}  # what each rival has lately cost
@@ -63,6 +66,12 @@ class Application(Struct, array_like=True):
     @property
     def reliability(self) -> float:
         return (self.reads_found + READS_ASSUMED) / (self.reads_expected + READS_ASSUMED)
+
+    def score(self, costs: dict[World, float], kept: float = 1) -> None:
+        scores = self.scores
+        self.scores = scores | {
+            world: scores.get(world, 0) * kept + costs[world] for world in costs
+        }
 
 
 class Lifetimes(Struct, array_like=True):
@@ -100,9 +109,10 @@ class Planner:
         self.projected_pings = 0
 
     def save(self) -> Saved:
-        balances = {world: dict(each.by_name) for world, each in self.balances.items()}
-        tables = dict(self.tree.nodes), dict(self._table.rows), dict(self._applications)
-        return Saved(*tables, balances, dict(self._lifetimes))
+        """Later lessons add no visit, wait or cost to the result."""
+        balances = {world: _copies(each.by_name) for world, each in self.balances.items()}
+        tables = self.tree.nodes.copy(), self._table.rows.copy(), _copies(self._applications)
+        return Saved(*tables, balances, _copies(self._lifetimes))
 
     def rename(self, old: Caller, new: Caller) -> None:
         """Give one caller's stored evidence to another."""
@@ -318,8 +328,7 @@ class Planner:
         application.began = application.began or lesson.at
         application.at, usual = lesson.at, application.length or lesson.tokens
         application.length = usual + (lesson.tokens - usual) * MEAN_STEP
-        for world, cost in lesson.costs.items():
-            application.scores[world] = application.scores.get(world, 0) * SCORES_KEPT + cost
+        application.score(lesson.costs, SCORES_KEPT)
 
     def learn_billed(self, lesson: Billed) -> None:
         caller, nodes = lesson.caller, self.tree.nodes
@@ -356,8 +365,7 @@ class Planner:
         """False if the daily cap or the balance would have stopped it."""
         caller, at, day = series.caller, series.due, int(series.due // 86_400)
         if world is World.LEARNED:
-            scores = self.application(caller).scores
-            scores[world] = scores.get(world, 0) + series.cost
+            self.application(caller).score({world: series.cost})
         else:
             used = self._cap_used.get(day, 0) + series.share_of_cap
             if used > 1 or series.cost > self.room(caller, 0, at, world):
@@ -372,3 +380,7 @@ class Planner:
             if node.entries and world in node.entries:
                 keep(node, world, replace(node.entries[world], used_at=at))
         return True
+
+
+def _copies(table: dict[int, S]) -> dict[int, S]:
+    return {name: replace(each) for name, each in table.items()}
