@@ -35,6 +35,17 @@ def test_starting_loads_no_commands_machinery():
     assert run_python(f"import sys, keepwarm.cli; print({heavy} & set(sys.modules))") == "set()\n"
 
 
+def test_a_command_loads_no_other():
+    program = """
+import sys
+from typer.main import get_command
+from keepwarm.cli import app
+get_command(app).commands["report"]
+print(sorted(name for name in sys.modules if name.startswith("keepwarm.cli.")))
+"""
+    assert run_python(program) == "['keepwarm.cli.common', 'keepwarm.cli.report']\n"
+
+
 @pytest.mark.parametrize("setting", ["PROMPT_CACHE=off", "PROMPT_CACHE=shadow", "ROLLOUT=0.01"])
 def test_the_demo_saves_on_the_same_prompts_and_ignores_the_users_settings(
     command, monkeypatch, setting

@@ -99,6 +99,7 @@ def _root(
 
 
 def main() -> None:
+    gc.set_threshold(20_000)  # modules and calls make many objects, and next to no cycles
     atexit.register(gc.freeze)  # or Python takes a tenth of a second to free what is left
     if isinstance(sys.stdout, io.TextIOWrapper):  # prompts hold what a locale may not encode
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -74,7 +74,6 @@ async def _until_signalled(proxy: "Proxy") -> None:
     await proxy.start()
     proxy.runtime.resume()
     gc.freeze()  # a full collection stalls every stream, and need not walk the modules
-    gc.set_threshold(20_000)  # calls make many objects, and next to no cycles
     out = sys.stderr if proxy.runtime.ledger == "stdout" else sys.stdout
     print(f"keepwarm is listening on {proxy.url}", file=out, flush=True)
     await signals.acquire()

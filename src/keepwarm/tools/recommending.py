@@ -7,6 +7,7 @@ top of those below it, so the savings add up.
 import shlex
 from collections import defaultdict
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from typing import TYPE_CHECKING
 
@@ -76,6 +77,10 @@ class _Prices(Struct, frozen=True):
     off: float = 0
     error: float = 0  # how far the model of the cache is from the bill
 
+    def times(self, scale: float) -> "_Prices":
+        steps = {name: saving * scale for name, saving in self.steps.items()}
+        return _Prices(steps, self.switches, self.on * scale, self.off * scale, self.error * scale)
+
 
 def recommend(
     location: Database,
@@ -99,14 +104,17 @@ def recommend(
         held |= Trait.PROJECTED
     else:
         lacked |= Trait.PROJECTED
-    totals, only = totals_having(ledger, selection, held, lacked, summary), _having(held, lacked)
-    if not (totals.input_cost and totals.uncached_input_cost):
+    only, notes = _having(held, lacked), list[str]()
+    with ThreadPoolExecutor(1) as pool:  # the database adds up on one core, as Python replays
+        summed = pool.submit(totals_having, ledger, selection, held, lacked, summary)
+        live = _priced_live(ledger, selection, only)
+        prices = live or _replayed(ledger, selection, only, settings)
+    totals = summed.result()
+    if not (prices and totals.input_cost and totals.uncached_input_cost):
         return Recommendation()
-    paid, notes = float(totals.input_cost), list[str]()
-    prices = _priced_live(ledger, selection, only, float(totals.uncached_input_cost))
-    if prices is None:
-        if (prices := _replayed(ledger, selection, only, paid, settings)) is None:
-            return Recommendation()
+    paid = float(totals.input_cost)
+    prices = prices.times(float(totals.uncached_input_cost) if live else paid)
+    if not live:
         if projected and not projected[0] & Trait.SHADOW:
             prices = replace(prices, switches=switches(settings))
         notes = [_ROUGH] * (totals.calls > REPLAYED_CALLS) + [_NO_TEXT]
@@ -129,7 +137,7 @@ def recommend_for(trials: "Trials", settings: Settings) -> Recommendation:
     if not (sent := trials.cost("Without keepwarm", None).input_usd):
         return Recommendation()
     on = float(sent) - _usd_of(trials.fully_on(settings))
-    prices = _Prices(_steps_played(trials, settings, 1), ["prompt_cache"], on)
+    prices = _Prices(_steps_played(trials, settings), ["prompt_cache"], on)
     return _advise(float(sent), prices, settings, [])
 
 
@@ -171,10 +179,11 @@ def _having(held: Trait, lacked: Trait) -> ColumnElement[bool]:
     return calls.c.traits.bitwise_and(int(held | lacked)) == int(held)
 
 
-def _priced_live(
-    ledger: Ledger, selection: Selection, only: ColumnElement[bool], uncached: float
-) -> _Prices | None:
-    """The latest call shows the program's settings, which may not be those of this command."""
+def _priced_live(ledger: Ledger, selection: Selection, only: ColumnElement[bool]) -> _Prices | None:
+    """For each dollar that the input would cost with no caching.
+
+    The latest call shows the program's settings, which may not be those of this command.
+    """
     c = calls.c
     query = select(c.step_savings, c.uncached_cost_micro - c.output_cost_micro)
     query = query.where(c.step_savings.is_not(None), only, *within(calls, selection))
@@ -186,14 +195,14 @@ def _priced_live(
             saved[name] += saving
             weighed[name] += (micro or 0) / 10**6
     untaken, steps = json.decode(rows[0][0]), {step.name for step in STEPS}
-    savings = {name: saved[name] * uncached / weighed[name] for name in untaken if weighed[name]}
+    savings = {name: saved[name] / weighed[name] for name in untaken if weighed[name]}
     return _Prices(savings, [name for name in untaken if name not in steps])
 
 
 def _replayed(
-    ledger: Ledger, selection: Selection, only: ColumnElement[bool], paid: float, settings: Settings
+    ledger: Ledger, selection: Selection, only: ColumnElement[bool], settings: Settings
 ) -> _Prices | None:
-    """The latest conversations' savings, in proportion to all that was `paid`."""
+    """The latest conversations' savings, for each dollar that their input cost."""
     from keepwarm.tools.replay.rows import read_latest
     from keepwarm.tools.replay.sources import Trials, from_rows
 
@@ -205,21 +214,21 @@ def _replayed(
     if source.billed is None or not (billed := _usd_of(source.billed)):
         return None
     # Savings are measured from the replay, since its distance from the bill is none.
-    scale, replayed = paid / billed, _usd_of(trials.as_billed())
+    replayed = _usd_of(trials.as_billed())
     return _Prices(
-        steps=_steps_played(trials, settings, scale),
+        steps=_steps_played(trials, settings),
         switches=switches(settings) or ["prompt_cache"] * (not source.was_on),
-        on=(replayed - _usd_of(trials.fully_on(settings))) * scale,
-        off=(replayed - _usd_of(trials.cost("Without keepwarm", None))) * scale,
-        error=abs(replayed - billed) * scale,
-    )
+        on=replayed - _usd_of(trials.fully_on(settings)),
+        off=replayed - _usd_of(trials.cost("Without keepwarm", None)),
+        error=abs(replayed - billed),
+    ).times(1 / billed)
 
 
-def _steps_played(trials: "Trials", settings: Settings, scale: float) -> dict[str, float]:
+def _steps_played(trials: "Trials", settings: Settings) -> dict[str, float]:
     below, savings = _usd_of(trials.fully_on(settings)), {}
     for step, rung in rungs(settings, trials.source.can_try):
         cost = _usd_of(trials.fully_on(rung))
-        savings[step.name], below = (below - cost) * scale, cost
+        savings[step.name], below = below - cost, cost
     return savings
 
 
