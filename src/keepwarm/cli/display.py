@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from decimal import Decimal
+from functools import partial
 
 from rich import box
 from rich.console import Console
@@ -11,22 +12,19 @@ from rich.progress import Progress
 from rich.table import Table
 
 
-def progress_bars() -> Progress:
-    """On standard error, if that is a terminal, and gone when the work is done."""
-    console = Console(stderr=True)
-    return Progress(console=console, transient=True, disable=not console.is_terminal)
-
-
 @contextmanager
-def stages() -> Iterator[Callable[[str, int | None], Callable[[], None]]]:
-    """Start each stage with its name and size, and call the result after each step of it."""
-    with progress_bars() as progress:
+def stages() -> Iterator[Callable[[str, int | None], Callable[..., None]]]:
+    """Start each stage with its name and size, and call the result after each step of it.
 
-        def stage(name: str, total: int | None) -> Callable[[], None]:
+    The bar is on standard error, if that is a terminal, and is gone when the work is done.
+    """
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+
+        def stage(name: str, total: int | None) -> Callable[..., None]:
             for finished in progress.task_ids:
                 progress.remove_task(finished)
-            task = progress.add_task(name, total=total)
-            return lambda: progress.advance(task)
+            return partial(progress.advance, progress.add_task(name, total=total))
 
         yield stage
 

@@ -2,8 +2,6 @@
 
 import gc
 import sys
-import time
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -28,14 +26,10 @@ def import_logs(
     # All that is built here is kept to the end, so frequent collections would only take time.
     gc.set_threshold(1_000_000)
 
-    from hashlib import sha256
-    from importlib.metadata import version
-
     from msgspec.structs import asdict
 
-    from keepwarm import __version__
     from keepwarm.accounting.prices import PriceBook
-    from keepwarm.cli.display import progress_bars
+    from keepwarm.cli.display import stages
     from keepwarm.misses.loss import total
     from keepwarm.runtime.config import load_settings
     from keepwarm.runtime.folders import data_dir
@@ -52,23 +46,19 @@ def import_logs(
     problems: list[BadFile] = []
     files = find_logs(path, problems.append)
     logs_kept, calls_kept = kept_for(path, data_dir())
-    # A table that is fetched can differ each time.
-    table = time.time() if settings.update_prices else version("genai-prices")
-    pricing = sha256(repr((__version__, table, settings.models)).encode()).digest()
     if settings.update_prices:
         from keepwarm.runtime.price_updates import fetch_prices
 
         fetch_prices()
-    with progress_bars() as progress:
-        reading = partial(progress.advance, progress.add_task("Reading", total=len(files)))
-        logs = read_logs(files, logs_kept, __version__, problems.append, reading)
+    with stages() as stage:
+        logs = read_logs(files, logs_kept, problems.append, stage("Reading", len(files)))
         history = History(logs)
         records = list(history.records(PriceBook(settings)))
         if not records:
             _warn(problems)
             raise BadFile(path, None, "holds no calls of Claude Code or Codex, as JSON Lines")
-        storing = partial(progress.advance, progress.add_task("Storing", total=len(records)))
-        loaded = load(records, history, ledger, calls_kept, pricing, storing)
+        storing = stage("Storing", len(records))
+        loaded = load(records, history, ledger, calls_kept, settings, storing)
     result = {
         "files": len(files),
         "sessions": len({record.session for record in records}),

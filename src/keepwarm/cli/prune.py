@@ -3,7 +3,6 @@
 import sys
 import time
 from datetime import UTC, datetime
-from functools import partial
 from typing import Annotated
 
 import typer
@@ -28,7 +27,7 @@ def prune(
         raise KeepwarmError("Say which calls to delete: --before 90d, --tenant NAME, or both.")
     end = None if before is None else parse_since(before, time.time(), option="--before")
 
-    from keepwarm.cli.display import progress_bars
+    from keepwarm.cli.display import stages
     from keepwarm.ledger.location import is_database, locate
     from keepwarm.ledger.pruning import Pruned, Pruning
     from keepwarm.ledger.writer import writer_for
@@ -52,9 +51,8 @@ def prune(
         if end is not None:
             which += f" made before {datetime.fromtimestamp(end, UTC):%Y-%m-%d %H:%M} UTC"
         _confirm(printable(f"{which} from {ledger}"))
-    with progress_bars() as progress:
-        advance = partial(progress.advance, progress.add_task("Deleting", total=total))
-        done = pruning.run(advance) if total else Pruned()
+    with stages() as stage:
+        done = pruning.run(stage("Deleting", total)) if total else Pruned()
         pruning.scrub()
         SharedCounters(data_dir()).upgrade()
         Archive(settings, data_dir()).forget_names(tenant, end)

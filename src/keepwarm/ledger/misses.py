@@ -1,7 +1,9 @@
 """Queries for the ledger's misses, and for other waste, such as writes that were never read."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from decimal import Decimal
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from msgspec import Struct, json
 from msgspec.structs import replace
@@ -59,35 +61,53 @@ class Finding(Struct, frozen=True, kw_only=True):
     usd: Decimal | None = None  # the premium paid for unread writes; misses may count it too
 
 
+class Lost(NamedTuple):
+    """What some misses lost together."""
+
+    key: Sequence[Any]  # the values that they share
+    last_at: float
+    calls: int
+    priced: int
+    lost_tokens: int
+    micro: int
+    femto: int
+
+    @property
+    def lost_usd(self) -> Decimal | None:
+        return to_dollars(self.micro, self.femto) if self.priced else None
+
+    def figures(self) -> dict[str, Any]:
+        return {"calls": self.calls, "lost_tokens": self.lost_tokens, "lost_usd": self.lost_usd}
+
+
+def lost_by(ledger: Ledger, keys: Sequence[Any], selection: Selection, *only: Any) -> list[Lost]:
+    c = calls.c
+    sums = map(whole_sum, (c.miss_tokens, c.miss_cost_micro, c.miss_cost_femto))
+    query = select(*keys, func.max(c.at), func.count(), func.count(c.miss_cost_micro), *sums)
+    rows = ledger.fetch(query.where(*only, *within(calls, selection)).group_by(*keys))
+    return [Lost(row[: len(keys)], *row[len(keys) :]) for row in rows]
+
+
 def ranked_causes(ledger: Ledger, selection: Selection) -> list[Loss]:
     """Dearest first, compaction too. Real and simulated calls are never added together."""
-    c = calls.c
-    keys = [c[name] for name in PROBLEM]
-    sums = [whole_sum(c[name]) for name in ("miss_tokens", "miss_cost_micro", "miss_cost_femto")]
-    query = (
-        select(*keys, func.max(c.at), func.count(), func.count(c.miss_cost_micro), *sums)
-        .where(c.miss_cause.is_not(None), *within(calls, selection))
-        .group_by(*keys)
-    )
-    problems: dict[tuple[Any, ...], list[Any]] = {}
-    for cause, place, kind, model, simulated, *figures in ledger.fetch(query):
-        problems.setdefault((cause, place, kind, simulated), []).append((model, *figures))
+    problems: dict[tuple[Any, ...], dict[str, Lost]] = defaultdict(dict)
+    for lost in lost_by(ledger, list(calls.c[PROBLEM]), selection, calls.c.miss_cause.is_not(None)):
+        cause, place, kind, model, simulated = lost.key
+        problems[cause, place, kind, simulated][model] = lost
     losses = []
     for (cause, place, kind, simulated), by_model in problems.items():
-        models, times, *columns = zip(*by_model, strict=True)
-        count, priced, tokens, micro, femto = map(sum, columns)
-        last_at, last_model = max(zip(times, models, strict=True))
+        _, times, *figures = zip(*by_model.values(), strict=True)
+        last_at, last_model = max(zip(times, by_model, strict=True))
+        lost = Lost((), last_at, *map(sum, figures))
         losses.append(
             Loss(
                 cause=Cause(cause),
                 place=place,
                 kind=kind and Change(kind),
                 simulated=bool(simulated),
-                models=tuple(sorted(models)),
-                calls=count,
-                lost_tokens=tokens,
-                lost_usd=to_dollars(micro, femto) if priced else None,
-                unpriced=count - priced,
+                models=tuple(sorted(by_model)),
+                **lost.figures(),
+                unpriced=lost.calls - lost.priced,
                 last_at=last_at,
                 last_model=last_model,
             )
@@ -136,58 +156,28 @@ def rows_of(loss: Loss) -> list[ColumnElement[bool]]:
 
 def parts_of(ledger: Ledger, selection: Selection, loss: Loss) -> list[Part]:
     c = calls.c
-    money = ("miss_tokens", "miss_cost_micro", "miss_cost_femto")
-    rows = (
-        select(
-            c.model,
-            c.miss_fix,
-            case((c.traits.op("&")(int(Trait.IMPORTED)) != 0, c.account)).label("agent"),
-            *(c[name] for name in ("at", *money)),
-        )
-        .where(*rows_of(loss), *within(calls, selection))
-        .subquery()
-        .c
-    )
-    keys, sums = list(rows)[:3], (whole_sum(rows[name]) for name in money)
-    counts = func.count(), func.count(rows.miss_cost_micro)
-    query = select(*keys, func.max(rows.at), *counts, *sums)
+    agent = case((c.traits.bitwise_and(int(Trait.IMPORTED)) != 0, c.account)).label("agent")
     return [
         Part(
-            model=model,
-            fix=fix or "",
-            calls=count,
-            lost_tokens=tokens,
-            lost_usd=to_dollars(micro, femto) if priced else None,
-            unpriced=count - priced,
-            agent=agent,
-            last_at=at,
+            model=lost.key[0],
+            fix=lost.key[1] or "",
+            agent=lost.key[2],
+            **lost.figures(),
+            unpriced=lost.calls - lost.priced,
+            last_at=lost.last_at,
         )
-        for model, fix, agent, at, count, priced, tokens, micro, femto in ledger.fetch(
-            query.group_by(*keys)
-        )
+        for lost in lost_by(ledger, [c.model, c.miss_fix, agent], selection, *rows_of(loss))
     ]
 
 
 def sites_of(ledger: Ledger, selection: Selection, loss: Loss) -> list[SiteLoss]:
     """Dearest first. Calls with no site are left out."""
-    c = calls.c
-    sums = [whole_sum(c[name]) for name in ("miss_tokens", "miss_cost_micro", "miss_cost_femto")]
-    query = (
-        select(c.site, c.framework, func.count(), func.count(c.miss_cost_micro), *sums)
-        .where(*rows_of(loss), *within(calls, selection), c.site.is_not(None))
-        .group_by(c.site, c.framework)
-    )
-    found = (
-        SiteLoss(
-            site=site,
-            framework=framework,
-            calls=count,
-            lost_tokens=tokens,
-            lost_usd=to_dollars(micro, femto) if priced else None,
-            remedy=remedy_for(framework, loss.cause, loss.kind),
-        )
-        for site, framework, count, priced, tokens, micro, femto in ledger.fetch(query)
-    )
+    c, found = calls.c, []
+    only = *rows_of(loss), c.site.is_not(None)
+    for lost in lost_by(ledger, [c.site, c.framework], selection, *only):
+        site, framework = lost.key
+        remedy = remedy_for(framework, loss.cause, loss.kind)
+        found.append(SiteLoss(site=site, framework=framework, remedy=remedy, **lost.figures()))
     return sorted(found, key=dearest_first)
 
 

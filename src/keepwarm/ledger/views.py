@@ -11,6 +11,7 @@ from sqlalchemy import ColumnElement, and_, func, or_, select, true
 from keepwarm.accounting.miss import Cause
 from keepwarm.ledger.database import Ledger
 from keepwarm.ledger.location import Database
+from keepwarm.ledger.misses import Lost, dearest_first, lost_by
 from keepwarm.ledger.rows import MONEY
 from keepwarm.ledger.schema import HOUR, MONEY_PARTS, Trait, calls, sums, to_dollars
 from keepwarm.ledger.selection import Selection, hourly, within
@@ -135,14 +136,6 @@ class ProblemKey(NamedTuple):
     kind: str | None
 
 
-class SessionLoss(Struct, frozen=True):
-    session: str | None
-    calls: int
-    lost_tokens: int
-    lost_usd: Decimal | None  # over the calls that have a price
-    last_at: float
-
-
 class Request(NamedTuple):
     number: int  # among the selected requests of its session, from 1
     call: Call
@@ -213,20 +206,11 @@ class Timeline:
 
 def sessions_struck(
     ledger: Ledger, selection: Selection, problem: ProblemKey, *, simulated: bool
-) -> list[SessionLoss]:
-    """Dearest first."""
+) -> list[Lost]:
+    """Dearest first. The key of each is its session alone."""
     c = calls.c
-    sums = [whole_sum(c[name]) for name in ("miss_tokens", "miss_cost_micro", "miss_cost_femto")]
-    query = (
-        select(c.session, func.count(), func.count(c.miss_cost_micro), *sums, func.max(c.at))
-        .where(_of(problem), c.simulated == simulated, *within(calls, selection))
-        .group_by(c.session)
-    )
-    found = [
-        SessionLoss(session, count, tokens, to_dollars(micro, femto) if priced else None, last)
-        for session, count, priced, tokens, micro, femto, last in ledger.fetch(query)
-    ]
-    return sorted(found, key=lambda x: (-(x.lost_usd or 0), -x.lost_tokens, x.session or ""))
+    found = lost_by(ledger, [c.session], selection, _of(problem), c.simulated == simulated)
+    return sorted(found, key=lambda lost: (*dearest_first(lost), lost.key[0] or ""))
 
 
 def _up_to(call: Call) -> ColumnElement[bool]:

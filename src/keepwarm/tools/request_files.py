@@ -25,6 +25,7 @@ from keepwarm.formats import (
     model_named,
 )
 from keepwarm.formats.document import Json as Json
+from keepwarm.formats.reply import dig
 from keepwarm.providers.rules import DialectName
 from keepwarm.tools.numbers import require_finite, shown, whole_number
 
@@ -214,9 +215,7 @@ def _name(value: object) -> str | None:
 
 def _check_limits(request: Json, dialect: DialectName) -> None:
     for field in DIALECTS[dialect].limit_fields:
-        value: object = request
-        for key in field.split("."):
-            value = value.get(key) if isinstance(value, dict) else None
+        value = dig(request, *field.split("."))
         if value not in (None, -1):  # both stand for no limit, on some servers
             whole_number(field, value, 0, _MOST_OUTPUT)
 

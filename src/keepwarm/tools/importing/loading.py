@@ -1,18 +1,22 @@
 """Puts imported calls into the ledger, once each."""
 
+import time
 from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
+from importlib.metadata import version
 from pathlib import Path
 
 from msgspec import Struct
 from xxhash import xxh3_128_digest
 
+from keepwarm import __version__
 from keepwarm.accounting.record import Record
 from keepwarm.errors import KeepwarmError
 from keepwarm.ledger.imports import Inputs, RevisableLedger, Stored, revised
 from keepwarm.ledger.location import Database
 from keepwarm.ledger.rows import Row, storable, to_row
 from keepwarm.misses.loss import total
+from keepwarm.settings import Settings
 from keepwarm.tools.importing import claude_code, codex
 from keepwarm.tools.importing.history import History
 from keepwarm.tools.importing.kept import keep, packed, recall
@@ -48,13 +52,12 @@ def load(
     history: History,
     location: Database,
     file: Path,
-    pricing: bytes,
+    settings: Settings,
     advance: Callable[[int], object],
 ) -> Loaded:
-    """A call is priced and checked unless it, its row and the `pricing` are all as they last were.
-
-    `file` keeps how they were.
-    """
+    """A call is passed over while it, its row and the prices are as `file` says that they were."""
+    table = time.time() if settings.update_prices else version("genai-prices")
+    pricing = xxh3_128_digest(repr((__version__, table, settings.models)).encode())
     ledger, times = RevisableLedger(location), [record.at for record in records]
     period = min(times) - _SAME_MOMENT, max(times) + _SAME_MOMENT
     earlier, rows = recall(file, dict[bytes, _Settled]), ledger.between(*period)
