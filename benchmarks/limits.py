@@ -1,14 +1,16 @@
 """keepwarm at its limits: many large conversations, a full snapshot, and many tenants.
 
-Run with `python -m benchmarks.limits cliff|snapshot|tenants [COUNT]`. Times are processor time.
+Run with `python -m benchmarks.limits cliff|snapshot|tenants [COUNT]`.
 """
 
 import argparse
 import asyncio
+import gc
 import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 
@@ -55,14 +57,30 @@ def cliff(count=200):
     print(f"{count} live conversations: a turn {turn:.1f} ms, a never-seen one {stranger:.1f} ms")
 
 
-def snapshot(count=3000):
-    """How long calls wait while the learned state is saved, after that many of 100 KB."""
-    caller = Caller()
-    for body, _ in islice(caller.traffic.bodies(100 * KB, False, True), count):
+def snapshot(count=25_000):
+    """The slowest call while the learned state of that many conversations is being saved."""
+    caller, slowest = Caller(), {False: [], True: []}
+    bodies = (body for body, _ in caller.traffic.bodies(16 * KB, False, False))
+    for body in islice(bodies, count):
         caller.call(body)
-    start = time.thread_time()
-    size = len(caller.engine.snapshot()) / MB
-    print(f"After {count:,} calls: {size:.1f} MB in {(time.thread_time() - start) * 1000:.0f} ms")
+    gc.freeze()  # these two are as in the proxy
+    sys.setswitchinterval(0.0005)
+
+    def wait_for(body):
+        start = time.perf_counter()
+        caller.call(body)
+        return (time.perf_counter() - start) * 1000
+
+    with ThreadPoolExecutor() as threads:
+        for _ in range(9):
+            waits, saving = [], threads.submit(caller.engine.snapshot)
+            while not (waits and saving.done()):
+                waits.append(wait_for(next(bodies)))
+            slowest[True].append(max(waits))
+            slowest[False].append(max(map(wait_for, islice(bodies, len(waits)))))
+    during, otherwise = (statistics.median(slowest[each]) for each in (True, False))
+    size = len(saving.result()) / MB
+    print(f"The slowest call: {during:.0f} ms as {size:.1f} MB are saved, else {otherwise:.0f} ms")
 
 
 def tenants(count=100_000):

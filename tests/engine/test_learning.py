@@ -2,10 +2,13 @@
 
 import json
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from msgspec import msgpack
 
 from keepwarm import Engine, KeepwarmError, Settings
+from keepwarm.engine import memory
 from keepwarm.simulator import Simulator, VirtualClock
 from tests.support.calls import (
     ANTHROPIC,
@@ -271,3 +274,27 @@ def test_it_stays_near_the_best_fixed_policy_in_hindsight(seed):
         world.call(request, start + at - world.clock())
     best = min(1.0, fixed_share(calls, "5m"), fixed_share(calls, "1h"))
     assert world.simulator.total().share <= best + 0.1
+
+
+@pytest.mark.parametrize("moment", [0, 40, 400])
+def test_calls_made_while_a_snapshot_is_written_are_learned_once(monkeypatch, moment):
+    world, written, encode = World(), iter(range(10**6)), memory._encode_into
+    world.chat("first", 3)
+    world.one_shots(30)
+
+    def encode_and_call(*arguments):
+        encode(*arguments)
+        if next(written) == moment:
+            with (
+                ThreadPoolExecutor() as threads
+            ):  # which would wait for ever, if the lock were held
+                threads.submit(world.chat, "first", 5, after=200).result()
+
+    monkeypatch.setattr(memory, "_encode_into", encode_and_call)
+    other = Engine(world.settings, world.clock)
+    other.restore(world.engine.snapshot())
+    assert world.clock() >= VirtualClock()() + 1000
+    other.learn(world.engine.take_lessons())
+    monkeypatch.undo()
+    ours, theirs = (msgpack.decode(each.snapshot()[1:]) for each in (world.engine, other))
+    assert ours == theirs

@@ -109,7 +109,7 @@ class _Reading(Struct, frozen=True):
 
 
 class Reader:
-    def __init__(self, keyed: Keyed, capacity: int = 15_000) -> None:
+    def __init__(self, keyed: Keyed, capacity: int = 8000) -> None:
         self._keyed = keyed
         self._capacity = capacity
         # Two generations make an LRU with no bookkeeping on a hit. They turn over only between

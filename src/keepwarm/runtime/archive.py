@@ -129,9 +129,8 @@ class Archive:
     def replace_snapshot(self, engine: Engine, accounts: list[str], cursor: str) -> None:
         """Compact the store from a working engine, which spares replaying the log."""
         assert self.store is not None
-        if (stored := self.store.read(None).snapshot) is not None:
-            with suppress(Damaged):
-                _refuse_newer([unpack(stored, Snapshot).state])
+        with suppress(Damaged):  # as is no snapshot at all
+            _refuse_newer([unpack(self.store.read(None).snapshot or b"", Snapshot).state])
         self.store.compact(pack(self._snapshot_of(engine, accounts)), cursor)
 
     def _snapshot_of(self, engine: Engine, accounts: list[str]) -> Snapshot:
