@@ -2,16 +2,21 @@ import gc
 import os
 import re
 import signal
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from keepwarm.ledger import writer
+from keepwarm.runtime import process, sharing
+from tests.support.ledgers import upgrade_quickly
 from tests.support.postgres import postgres, postgres_cluster  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 FOREIGN = ("ANTHROPIC_", "OPENAI_", "AZURE_", "AWS_", "GOOGLE_", "GEMINI_", "CLOUD", "KEEPWARM_")
+AUTHORITY = Path(__file__).parent / "support" / "authority.pem"
 
 
 def pytest_configure():
@@ -19,6 +24,19 @@ def pytest_configure():
     for name in "SIGINT", "SIGQUIT", "SIGHUP":
         if (number := getattr(signal, name, None)) and signal.getsignal(number) is signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+    # Every client and proxy loads the trusted certificates, and a machine's take up to 0.1 s.
+    for name in "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "NODE_EXTRA_CA_CERTS":
+        os.environ.pop(name, None)
+    os.environ["SSL_CERT_FILE"] = str(AUTHORITY)
+    # With this set, each program that a test starts would compile keepwarm again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """One more than the cores, since a worker often waits for a server or a timeout."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return cores + 1
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -29,8 +47,23 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("llama"))
 
 
-def pytest_collection_finish():
-    gc.freeze()  # many tests collect garbage, and need not walk every SDK to do so
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()  # importing the SDKs makes many objects, and next to no garbage
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    """Keep what earlier tests left out of this one's flushes, forks and garbage collections."""
+    for left_over in process._recent, sharing._exchanges, writer._writers:
+        left_over.clear()
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)  # the same for every test, though keepwarm's commands change it
 
 
 @pytest.fixture(autouse=True)
@@ -45,6 +78,13 @@ def isolated(monkeypatch, tmp_path):
     monkeypatch.setenv("NO_GCE_CHECK", "true")
     monkeypatch.setenv("KEEPWARM_HOME", str(tmp_path / "keepwarm-home"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config-home"))
+
+
+@pytest.fixture(autouse=True)
+def new_ledgers(monkeypatch, request):
+    """The ledger's own tests, and those of releases, run the real migrations every time."""
+    if request.path.parent.name not in ("ledger", "released"):
+        monkeypatch.setattr("keepwarm.ledger.migrations.upgrade", upgrade_quickly)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -18,16 +18,17 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def bare_environment(home, **variables):
+    """For a program that must see nothing of the machine, and look up no cloud credentials."""
+    kept = {name: os.environ[name] for name in ("PATH", "SSL_CERT_FILE") if name in os.environ}
+    offline = {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
+    return kept | offline | {"HOME": str(home)} | variables
+
+
 @contextmanager
 def serving(command, port, folder, **variables):
     """The process, once it listens. What it prints is kept in `folder`."""
-    environment = {
-        "PATH": os.environ["PATH"],
-        "HOME": str(folder),
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "NO_GCE_CHECK": "true",
-        **variables,
-    }
+    environment = bare_environment(folder, **variables)
     log = folder / f"{port}.log"
     with log.open("wb") as out:
         process = subprocess.Popen(
