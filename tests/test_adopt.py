@@ -11,6 +11,8 @@ import pytest
 
 from keepwarm.ledger.totals import Selection, summarize
 from keepwarm.simulator import Simulator
+from tests.support import preloaded
+from tests.support.servers import bare_environment
 
 ROOT = Path(__file__).parents[1]
 BREAK = "--- the next step ---"
@@ -26,10 +28,10 @@ def figures_in(text, like):
     return [float(number) for number in found.groups()]
 
 
-def follow(page, folder):
+def follow(page, folder, programs):
     """Save the page's files, run its commands, and check each output that it shows."""
     (folder / "examples").symlink_to(ROOT / "examples")
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.defpath])
+    path = os.pathsep.join([str(programs), os.defpath])
     simulator, script, shown = Simulator(), "", []
     with simulator.serve() as url:
         guide = re.sub(r"http://127\.0\.0\.1:\d+", url, (ROOT / "docs" / page).read_text("utf-8"))
@@ -43,7 +45,7 @@ def follow(page, folder):
                 script += text
         finished = subprocess.run(
             ["sh", "-ec", script],
-            env={"PATH": path, "HOME": str(folder), "TMPDIR": str(folder), "COLUMNS": "80"},
+            env=bare_environment(folder, PATH=path, TMPDIR=str(folder), COLUMNS="80"),
             cwd=folder,
             capture_output=True,
             text=True,
@@ -61,11 +63,12 @@ def follow(page, folder):
 
 
 def test_the_quickstart_gets_a_saving(tmp_path):
-    assert follow("quickstart.md", tmp_path).share < 0.2
+    installed = Path(sys.executable).parent  # not preloaded, so that it starts as a reader's does
+    assert follow("quickstart.md", tmp_path, installed).share < 0.2
 
 
 def test_switching_on_pays_what_shadow_and_the_rollout_projected(tmp_path):
-    billed = follow("adopt.md", tmp_path)
+    billed = follow("adopt.md", tmp_path, preloaded.install(tmp_path / "bin"))
 
     [ledger] = tmp_path.glob("*/ledger.db")
     steps = dict(summarize([ledger], Selection(), by="label").groups)

@@ -20,7 +20,6 @@ import runpy
 import shlex
 import shutil
 import subprocess
-import sys
 import textwrap
 import tomllib
 from pathlib import Path
@@ -33,6 +32,8 @@ from keepwarm import cli
 from keepwarm.runtime.config import load_settings
 from keepwarm.settings import Budgets, ProviderSettings, ProxySettings, Settings
 from keepwarm.simulator import Simulator
+from tests.support import preloaded
+from tests.support.servers import bare_environment
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -92,18 +93,16 @@ def run(folder, url, *command):
     """Run a command in a scratch folder, with no variable of this machine's."""
     finished = subprocess.run(
         command,
-        env={
-            "PATH": str(folder / "bin"),
-            "HOME": str(folder),
-            "TMPDIR": str(folder),
-            "KEEPWARM_HOME": str(folder / "data"),
-            "ANTHROPIC_BASE_URL": url,
-            "ANTHROPIC_API_KEY": "dummy",
-            "OPENAI_BASE_URL": f"{url}/v1",
-            "OPENAI_API_KEY": "dummy",
-            "AWS_EC2_METADATA_DISABLED": "true",
-            "NO_GCE_CHECK": "true",
-        },
+        env=bare_environment(
+            folder,
+            PATH=str(folder / "bin"),
+            TMPDIR=str(folder),
+            KEEPWARM_HOME=str(folder / "data"),
+            ANTHROPIC_BASE_URL=url,
+            ANTHROPIC_API_KEY="dummy",
+            OPENAI_BASE_URL=f"{url}/v1",
+            OPENAI_API_KEY="dummy",
+        ),
         cwd=folder,
         stdin=subprocess.DEVNULL,
         capture_output=True,
@@ -119,13 +118,10 @@ def furnished(tmp_path_factory):
     """The folder that each page gets a copy of."""
     folder = tmp_path_factory.mktemp("manual")
     shutil.copytree(ROOT / "examples", folder / "examples")
-    (folder / "bin").mkdir()
-    programs = {name: shutil.which(name, path=os.defpath) for name in PROGRAMS.split()}
-    programs |= dict.fromkeys(["python", "python3"], sys.executable)
-    programs |= {name: Path(sys.executable).with_name(name) for name in ("keepwarm", "pytest")}
-    for name, program in programs.items():
-        (folder / "bin" / name).write_text(f'#!/bin/sh\nexec "{program}" "$@"\n')
-        (folder / "bin" / name).chmod(0o755)
+    preloaded.install(folder / "bin")
+    for name in PROGRAMS.split():
+        if program := shutil.which(name, path=os.defpath):
+            (folder / "bin" / name).symlink_to(program)
 
     request = {"model": "claude-sonnet-4-6", "max_tokens": 99, "system": "Be brief. " * 900}
     turns = [{"role": role, "content": "Hello"} for role in ("user", "assistant") * 10]
@@ -144,7 +140,7 @@ def furnished(tmp_path_factory):
     ids=lambda page: page.name,
 )
 def test_examples_run(page, furnished, tmp_path):
-    folder = shutil.copytree(furnished, tmp_path / "page")
+    folder = shutil.copytree(furnished, tmp_path / "page", symlinks=True)
     for block in blocks(page, r"\w+"):
         if name := FILE_NAME.match(block):
             (folder / name[1]).write_text(block, encoding="utf-8")
@@ -169,8 +165,9 @@ def test_commands_and_their_options_exist(page):
     lines = re.findall(r"`(keepwarm [^`]+)`", text)
     script = re.sub("#.*", "", "".join(blocks(page, "sh", also_not_run=True))).replace("\\\n", "")
     lines += re.findall(r"(?m)(?:^ *|[|&] |bin/|[A-Z]=\S* )(keepwarm [^|&;)\n]+)", script)
+    root = get_command(cli.app)
     for line in lines:
-        command, words = get_command(cli.app), shlex.split(line.split(" -- ")[0])[1:]
+        command, words = root, shlex.split(line.split(" -- ")[0])[1:]
         while words and not words[0].startswith("-") and hasattr(command, "commands"):
             assert words[0] in command.commands, line
             command = command.commands[words.pop(0)]

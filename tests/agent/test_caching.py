@@ -2,7 +2,6 @@
 
 import secrets
 import subprocess
-import sys
 from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
@@ -13,6 +12,7 @@ import pytest
 import keepwarm
 from keepwarm.simulator import Simulator, ToolCall
 from tests.agent.rig import MODELS, connect, converse_with, extends, make_prompt, split, tool
+from tests.support import preloaded
 from tests.support.llama import MODEL, need_llama, system_prompt
 
 RESUME = """
@@ -122,7 +122,7 @@ def test_another_process_carries_on_from_the_cache(simulator, script, url, stack
         chat.save(tmp_path / name)
         left[name] = last, simulator.bills[-1]
 
-    command = [sys.executable, "-c", RESUME, url, str(tmp_path), *MODELS]
+    command = [preloaded.python(), "-c", RESUME, url, str(tmp_path), *MODELS]
     subprocess.run(command, check=True, timeout=120, cwd=Path(__file__).parents[2])
     for name, bill in zip(MODELS, simulator.bills[2 * len(MODELS) :], strict=True):
         chat, (last, before) = (

@@ -1,11 +1,11 @@
 import subprocess
-import sys
 from decimal import Decimal
 
 import openai
 import pytest
 
 import keepwarm
+from tests.support import preloaded
 
 CREATE, POLL = "POST /responses", "GET /responses/resp_1"
 QUEUED = {"id": "resp_1", "model": "gpt-5.4", "background": True, "status": "queued", "output": []}
@@ -99,7 +99,7 @@ def test_another_process_may_be_the_one_to_read_it(scripted, records):
         begin(client)
         totals = scripted.summary().totals
         assert (totals.calls, totals.cost) == (1, None)
-        command = [sys.executable, "-c", POLLER, scripted.url, str(scripted.ledger)]
+        command = [preloaded.python(), "-c", POLLER, scripted.url, str(scripted.ledger)]
         assert subprocess.check_output(command, text=True) == "acme\n"
         client.responses.retrieve("resp_1")
         with pytest.raises(keepwarm.BudgetExceeded, match=r"\$0.25 of"):

@@ -4,7 +4,6 @@ import asyncio
 import gzip
 import json
 import subprocess
-import sys
 from contextlib import asynccontextmanager
 from decimal import Decimal
 from threading import current_thread
@@ -28,6 +27,7 @@ from keepwarm.settings import Budgets, ProxySettings
 from keepwarm.sharing.learned import Batch, pack
 from keepwarm.simulator import Simulator
 from keepwarm.tools.replay.sources import from_ledger
+from tests.support import preloaded
 from tests.support.batches import (
     CREATE,
     KEY,
@@ -228,7 +228,7 @@ def test_other_processes_count_results_once_and_for_their_creator(provider, ledg
     with client_for(provider.url, ledger) as client, keepwarm.hints(tenant="acme"):
         batch = client.messages.batches.create(requests=requests(questions(5)))
     keepwarm.flush()
-    command = [sys.executable, "-c", READER, provider.url, ledger, batch.id]
+    command = [preloaded.python(), "-c", READER, provider.url, ledger, batch.id]
     assert [int(subprocess.check_output(command, timeout=90)) for _ in range(2)] == [5, 0]
     assert_billed(provider, ledger, 5)
     with pytest.raises(keepwarm.KeepwarmError):

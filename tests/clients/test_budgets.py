@@ -3,7 +3,6 @@
 import asyncio
 import sqlite3
 import subprocess
-import sys
 import threading
 from contextlib import closing, nullcontext
 from decimal import Decimal
@@ -16,6 +15,7 @@ import keepwarm
 from keepwarm.engine.faults import never_left
 from keepwarm.runtime.folders import data_dir
 from tests.clients.sdks import KINDS, PATHS, each, either_way, for_kinds, settled
+from tests.support import preloaded
 from tests.support.redis import redis_running
 from tests.support.servers import free_port
 
@@ -49,7 +49,7 @@ def test_200_calls_at_once_pass_a_budget_by_one_at_the_most(
                 monkeypatch.setenv("KEEPWARM_HOME", str(tmp_path / f"machine-{n}"))
                 monkeypatch.setenv("KEEPWARM_SHARED_STATE", redis.url)
                 monkeypatch.setenv("KEEPWARM_SECRET", "s" * 32)
-            command = [sys.executable, "-c", BURST, upstream.url, str(200 // processes), str(n)]
+            command = [preloaded.python(), "-c", BURST, upstream.url, str(200 // processes), str(n)]
             workers.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
         for worker in workers:
             worker.stdout.readline()

@@ -1,12 +1,12 @@
 """Hint headers are for keepwarm, also on the ways out that it does not meter."""
 
 import subprocess
-import sys
 
 import pytest
 import requests
 
 from tests.clients.sdks import KINDS, either_way, for_kinds
+from tests.support import preloaded
 
 HEADERS = {"X-Keepwarm-Tenant": "acme", "x-mine": "1"}
 
@@ -43,7 +43,7 @@ def own_headers(upstream):
 @pytest.mark.parametrize("how", ["wrap", "instrument"])
 def test_websockets_send_no_hints(how, upstream):
     upstream.refuse = lambda seen: 403
-    subprocess.run([sys.executable, "-c", CONNECT, how, upstream.url], check=True, timeout=120)
+    subprocess.run([preloaded.python(), "-c", CONNECT, how, upstream.url], check=True, timeout=120)
     assert own_headers(upstream) == [["x-mine"]] * 2
 
 

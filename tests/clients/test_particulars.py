@@ -6,7 +6,6 @@ import io
 import json
 import os
 import subprocess
-import sys
 import threading
 import weakref
 
@@ -19,6 +18,7 @@ import keepwarm
 from keepwarm.clients import private, stainless
 from keepwarm.clients.attempt import settled
 from tests.clients.sdks import BEDROCK_CLAUDE, KINDS, for_kinds
+from tests.support import preloaded
 
 ANTHROPIC, OPENAI, GENAI = KINDS["Anthropic"], KINDS["OpenAI"], KINDS["genai"]
 CONVERSE, INVOKE = KINDS["boto3-converse"], KINDS["boto3-invoke"]
@@ -273,7 +273,8 @@ def test_the_collector_never_finishes_a_call_on_its_own_thread(connect, upstream
 
 
 PROGRAM = """
-import anthropic, keepwarm, os, sys
+import anthropic, keepwarm, os, sys, warnings
+warnings.simplefilter("ignore")
 client = anthropic.Anthropic(base_url=sys.argv[1], api_key="dummy")
 client = keepwarm.wrap(client, settings=keepwarm.Settings(ledger="stdout"))
 question = [{"role": "user", "content": "Hello"}]
@@ -287,7 +288,7 @@ if hasattr(os, "fork") and os.fork():
 
 def test_a_stream_open_at_exit_is_recorded_once_despite_a_fork(upstream):
     upstream.hold_at = 1
-    command = [sys.executable, "-W", "ignore", "-c", PROGRAM, upstream.url]
+    command = [preloaded.python(), "-c", PROGRAM, upstream.url]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ, timeout=60)
     assert (done.returncode, done.stderr) == (0, "")
     assert [json.loads(line)["partial"] for line in done.stdout.splitlines()] == [True]

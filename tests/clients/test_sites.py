@@ -21,6 +21,7 @@ from keepwarm.cli import main
 from keepwarm.runtime.folders import data_dir
 from tests.clients.sdks import CLAUDE
 from tests.ledger.records import record, store
+from tests.support import preloaded
 
 REQUEST = {"model": CLAUDE, "max_tokens": 9, "messages": [{"role": "user", "content": "Hello"}]}
 instrumented = pytest.mark.parametrize("way", ["instrument"], indirect=True)
@@ -106,7 +107,7 @@ def test_the_report_has_a_path_within_the_program(upstream, tmp_path, kept_in, s
     environ = os.environ | {"HOME": str(tmp_path / "alice"), "PYTHONPATH": str(libraries)}
 
     def run(*words):
-        command = [sys.executable, "-m", *words]
+        command = [preloaded.python(), "-m", *words]
         return subprocess.check_output(command, cwd=package.parent, env=environ, text=True)
 
     run(f"{package.name}.search")

@@ -25,6 +25,7 @@ from keepwarm.runtime import runtime_for
 from keepwarm.simulator import Simulator
 from keepwarm.simulator.clock import VirtualClock
 from tests.clients.sdks import BEDROCK_CLAUDE, KINDS, RULES, for_kinds
+from tests.support import preloaded
 from tests.support.upkeep import insist
 
 ROOT = Path(__file__).parents[2]
@@ -185,7 +186,9 @@ def environment(upstream, seconds):
 def test_planned_pings_do_not_keep_a_program_alive(upstream):
     check = "import threading, tests.clients.pinged_app; print(threading.enumerate())"
     options = {"env": environment(upstream, 300), "cwd": ROOT, "text": True, "timeout": 60}
-    assert "keepwarm-pinger" in subprocess.check_output([sys.executable, "-c", check], **options)
+    assert "keepwarm-pinger" in subprocess.check_output(
+        [preloaded.python(), "-c", check], **options
+    )
 
 
 def test_one_stream_a_conversation_under_gunicorn_preload(upstream):

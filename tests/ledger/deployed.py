@@ -7,13 +7,14 @@ import time
 from pathlib import Path
 from uuid import uuid4
 
-import anthropic
+import openai
 
 import keepwarm
 
 FOLDER = Path(os.environ["FOLDER"])
 MASTER = os.getpid()  # workers are forked after this import
-client = keepwarm.wrap(anthropic.Anthropic(base_url=os.environ["UPSTREAM"], api_key="dummy"))
+client = keepwarm.wrap(openai.OpenAI(base_url=os.environ["UPSTREAM"] + "/v1", api_key="dummy"))
+completions = client.chat.completions  # which imports its modules, once for all workers
 
 
 def call(fate):
@@ -21,9 +22,7 @@ def call(fate):
     if fate == "stop":
         os.kill(MASTER, signal.SIGTERM)
     with keepwarm.hints(session=(name := uuid4().hex)):
-        client.messages.create(
-            model="claude-sonnet-4-6", max_tokens=9, messages=[{"role": "user", "content": name}]
-        )
+        completions.create(model="gpt-4o", messages=[{"role": "user", "content": name}])
     with (FOLDER / "received").open("a") as received:
         received.write(name + "\n")
     if fate == "kill":

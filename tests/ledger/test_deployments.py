@@ -15,7 +15,8 @@ from keepwarm.ledger.location import locate
 from keepwarm.ledger.schema import calls
 from keepwarm.runtime.folders import data_dir
 from keepwarm.simulator import Simulator
-from tests.support.servers import ROOT, free_port, serving
+from tests.support import preloaded
+from tests.support.servers import ROOT, bare_environment, free_port, serving
 
 PROGRAM = "tests.ledger.deployed"
 FATES = ["end", "end", "end", "kill", "end", "stop"]
@@ -31,7 +32,7 @@ def serve(command, port, fates, folder, variables):
 
 def run(code, folder, variables):
     command = [sys.executable, "-c", f"from {PROGRAM} import *; {code}"]
-    environment = {"PATH": os.defpath, "HOME": str(folder), "C_FORCE_ROOT": "1", **variables}
+    environment = bare_environment(folder, C_FORCE_ROOT="1", **variables)
     subprocess.run(command, cwd=ROOT, env=environment, check=True, timeout=120)
 
 
@@ -69,7 +70,7 @@ def test_each_received_reply_has_one_row(host, database, request, tmp_path):
     with Simulator().serve() as upstream:
         made = host(tmp_path, variables | {"UPSTREAM": upstream, "FOLDER": str(tmp_path)})
     report = subprocess.check_output(
-        [sys.executable, "-m", "keepwarm", "report", "--json"], env=os.environ | variables
+        [preloaded.python(), "-m", "keepwarm", "report", "--json"], env=os.environ | variables
     )
     received = (tmp_path / "received").read_text().split()
     stored = Ledger.at(locate(setting, data_dir())).fetch(select(calls.c.session))

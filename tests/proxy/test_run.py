@@ -12,6 +12,7 @@ import pytest
 from keepwarm.ledger.totals import Selection, summarize
 from keepwarm.runtime.folders import data_dir
 from keepwarm.simulator import Simulator
+from tests.support import preloaded
 from tests.support.running import RUN, environment, run, totals
 
 CALLS = """
@@ -58,6 +59,10 @@ def env(simulator, monkeypatch, tmp_path):
 
 def python(code, model=MODEL):
     return ["--", sys.executable, "-c", code, model]
+
+
+def wrapped():
+    return ["--", preloaded.python(), "-c", WRAPPED, MODEL]
 
 
 class Terminal:
@@ -135,13 +140,13 @@ def test_the_base_url_is_not_blamed_for_calls_that_a_budget_refused(env, simulat
     assert (refused.returncode, len(simulator.bills)) == (1, 1)
     assert "budgets.day_tokens" in refused.stderr.splitlines()[-1]
     assert "base URL" not in refused.stderr
-    unheard = run(*python(WRAPPED), env=env)
+    unheard = run(*wrapped(), env=env)
     assert "BudgetExceeded" in unheard.stderr
     assert "Did a budget refuse them" in unheard.stderr
 
 
 def test_a_wrapped_client_leaves_its_calls_to_the_proxy(env, tmp_path):
-    assert run(*python(WRAPPED), env=env).returncode == 0
+    assert run(*wrapped(), env=env).returncode == 0
     ledger = tmp_path / "keepwarm-home" / "ledger.db"
     assert summarize([ledger], Selection(), by="day").totals.calls == 1
     assert summarize([ledger], Selection(tenant="acme é"), by="day").totals.calls == 1
@@ -151,7 +156,8 @@ def test_arguments_input_and_exit_code_pass_and_no_credential_is_shown(env):
     env["OPENAI_BASE_URL"] += "/s3cret"
     env["ANTHROPIC_BASE_URL"] = env["ANTHROPIC_BASE_URL"].replace("//", "//me:s3cret@")
     script = 'cat; echo "$@"; yes | head -1; exit 42'
-    finished = run("sh", "-c", script, "sh", "--json", "--", "-h", env=env, input="typed\n")
+    command = "sh", "-c", script, "sh", "--json", "--", "-h"
+    finished = run(*command, env=env, python=sys.executable, input="typed\n")
     assert (finished.returncode, finished.stdout) == (42, "typed\n--json -- -h\ny\n")
     assert "ANTHROPIC_BASE_URL is left alone" in finished.stderr
     assert "a base URL of its own?" in finished.stderr
@@ -161,7 +167,8 @@ def test_arguments_input_and_exit_code_pass_and_no_credential_is_shown(env):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_death_by_signal_is_passed_on(env, number):
-    assert run("--", "sh", "-c", f"kill -{number:d} $$", env=env).returncode == -number
+    finished = run("--", "sh", "-c", f"kill -{number:d} $$", env=env, python=sys.executable)
+    assert finished.returncode == -number
 
 
 def test_the_child_reaches_the_proxy_past_an_outbound_proxy(env):

@@ -2,10 +2,10 @@
 
 import json
 import subprocess
-import sys
 from itertools import pairwise
 
 import keepwarm
+from tests.support import preloaded
 
 BUCKETS = ("uncached", "cache_read", "cache_write", "output")
 
@@ -13,7 +13,7 @@ BUCKETS = ("uncached", "cache_read", "cache_write", "output")
 def report(*options):
     """`keepwarm report --json`, from another process, once this one has flushed."""
     assert keepwarm.flush()
-    command = [sys.executable, "-m", "keepwarm", "report", "--json", *options]
+    command = [preloaded.python(), "-m", "keepwarm", "report", "--json", *options]
     return json.loads(subprocess.check_output(command, timeout=60))
 
 

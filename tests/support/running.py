@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 
+from tests.support import preloaded
+
 RUN = [sys.executable, "-m", "keepwarm", "run"]
 
 
@@ -21,10 +23,9 @@ def environment(upstream, **more):
     }
 
 
-def run(*arguments, env, **options):
-    return subprocess.run(
-        [*RUN, *map(str, arguments)], env=env, capture_output=True, text=True, timeout=90, **options
-    )
+def run(*arguments, env, python=None, **options):
+    command = [python or preloaded.python(), *RUN[1:], *map(str, arguments)]
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=90, **options)
 
 
 def totals(finished):
