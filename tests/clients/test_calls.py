@@ -18,6 +18,14 @@ pytestmark = either_way
 streamed_or_not = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 
+@pytest.fixture(autouse=True)
+def retries_at_once(monkeypatch):
+    for sdk in "anthropic", "openai":
+        monkeypatch.setattr(f"{sdk}._base_client.INITIAL_RETRY_DELAY", 0)
+    monkeypatch.setattr("botocore.retryhandler.delay_exponential", lambda **_: 0)
+    monkeypatch.setattr("random.randint", lambda *_: -1)  # google-genai waits 1 s more than this
+
+
 def assert_billed(records, upstream):
     def counts(usage):
         return usage.uncached, usage.cache_read, usage.cache_write, usage.output

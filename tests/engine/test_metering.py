@@ -47,8 +47,8 @@ CODINGS = {
 }
 
 
-def streamed(request, chunks, headers=None, url=CHAT):
-    call = prepare(Engine(), request, url)
+def streamed(request, chunks, headers=None, url=CHAT, engine=None):
+    call = prepare(engine or Engine(), request, url)
     call.start(200, headers or {})
     passed = b"".join(map(call.feed, chunks)) + call.drain()
     return call, passed, call.finish()
@@ -58,9 +58,10 @@ def streamed(request, chunks, headers=None, url=CHAT):
 @pytest.mark.parametrize("newline", [b"\n", b"\r\n", b"\r"])
 def test_a_chat_stream_is_metered_without_showing_the_usage_chunk(coding, newline):
     data = CODINGS[coding](STREAM.replace(b"\n", newline))
+    engine, request = Engine(), gpt(system="Be brief.", stream=True)
     for cut in range(len(data)):
-        chunks = [data[:cut], data[cut:]]
-        call, passed, record = streamed(gpt(stream=True), chunks, {"content-encoding": coding})
+        chunks, headers = [data[:cut], data[cut:]], {"content-encoding": coding}
+        call, passed, record = streamed(request, chunks, headers, engine=engine)
         assert passed == FILTERED.replace(b"\n", newline)
         assert (record.usage.cache_read, record.usage.uncached) == (1920, 80)
     assert json.loads(call.body)["stream_options"] == {"include_usage": True}

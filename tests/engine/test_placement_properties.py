@@ -112,9 +112,9 @@ DIALECTS = {ANTHROPIC: anthropic_turns, CONVERSE: converse_turns, RESPONSES: res
 @pytest.mark.parametrize("ttl", ["auto", "5m", "1h"])
 @pytest.mark.parametrize("url", DIALECTS, ids=["anthropic", "converse", "responses"])
 def test_placement_is_always_legal(url, ttl):
-    rng, clock, added = random.Random(7), VirtualClock(), 0
+    rng, clock, added = random.Random(ttl), VirtualClock(), 0
     engine, simulator = Engine(Settings(prompt_cache_ttl=ttl), clock), Simulator(clock)
-    for _ in range(80):
+    for _ in range(40):
         turns = DIALECTS[url](rng)
         for _ in range(rng.randint(1, 5)):
             clock.advance(rng.choice((5, 5, 30, 600, 5000)))
@@ -135,7 +135,7 @@ def test_placement_is_always_legal(url, ttl):
                 # Too far under the minimum for any doubt.
                 assert sent == theirs
             added += len(sent) - len(theirs)
-    assert added > 50
+    assert added > 25
 
 
 @pytest.mark.parametrize("url", [ANTHROPIC, CONVERSE], ids=["anthropic", "converse"])

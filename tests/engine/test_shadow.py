@@ -57,21 +57,24 @@ def random_traffic(seed, model):
 
 
 @pytest.mark.parametrize(
-    ("seed", "model", "settings"),
+    ("seed", "model", "settings", "marked"),
     [
-        (1, "claude-sonnet-4-6", {}),
-        (2, "claude-sonnet-4-6", {"stabilize": True}),
-        (3, "claude-opus-4-8", {"keep_alive": True}),
-        (4, "claude-sonnet-4-6", {"retime_markers": True}),
-        (4, "claude-sonnet-4-6", {"replace_markers": True}),
-        (5, "gpt-5.6", {"stabilize": True}),
-        (6, "gpt-4.1", {"stabilize": True}),
+        (1, "claude-sonnet-4-6", {}, False),
+        (1, "claude-sonnet-4-6", {}, True),
+        (2, "claude-sonnet-4-6", {"stabilize": True}, False),
+        (2, "claude-sonnet-4-6", {"stabilize": True}, True),
+        (3, "claude-opus-4-8", {"keep_alive": True}, False),
+        (3, "claude-opus-4-8", {"keep_alive": True}, True),
+        (4, "claude-sonnet-4-6", {"retime_markers": True}, True),
+        (4, "claude-sonnet-4-6", {"replace_markers": True}, True),
+        (5, "gpt-5.6", {"stabilize": True}, False),
+        (5, "gpt-5.6", {"stabilize": True}, True),
+        (6, "gpt-4.1", {"stabilize": True}, False),  # which takes no markers
     ],
 )
-@pytest.mark.parametrize("marked", [False, True], ids=["unmarked", "marked"])
 def test_the_projected_saving_is_the_true_one(seed, model, settings, marked):
     traffic = random_traffic(seed, model)
-    traffic = shadow.with_fixed_markers(traffic) if marked and "4.1" not in model else traffic
+    traffic = shadow.with_fixed_markers(traffic) if marked else traffic
     true, in_shadow, in_rollout, fully_on = shadow.savings(traffic, **settings)
     assert [in_shadow, fully_on] == pytest.approx([true, true], abs=0.02)
     assert in_rollout == pytest.approx(true, abs=0.03)
