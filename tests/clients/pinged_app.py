@@ -11,6 +11,8 @@ from tests.support.upkeep import insist
 
 insist(pytest.MonkeyPatch(), pings=2)
 client = keepwarm.wrap(anthropic.Anthropic(base_url=os.environ["UPSTREAM"], api_key="dummy"))
+# So that the fork finds no connection of the SDK's to share.
+client = client.with_options(default_headers={"connection": "close"})
 
 
 def ask(topic, turns):
