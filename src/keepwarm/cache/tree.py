@@ -64,7 +64,7 @@ class Tree:
     def __init__(self, nodes: Mapping[int, Node] = {}) -> None:
         self.nodes = dict(nodes)  # by name, the longest unused first
         self._sizes = Counter(node.application for node in self.nodes.values())
-        self._latest: tuple[list[int], list[int]] | None = None  # one call asks several times
+        self._latest: tuple[list[int], Branch] | None = None  # one call asks several times
 
     def branch(self, layout: Layout) -> Branch:
         """The request's deepest known prefixes, and any shorter ones that were used as lately.
@@ -72,13 +72,12 @@ class Tree:
         The rest are turns that its conversation has left behind. Without them, the work of
         planning a call does not grow with the conversation.
         """
-        ids, nodes = layout.ids, self.nodes
-        if self._latest is None or self._latest[0] is not ids:
-            found = list(map(nodes.get, ids))
-            places, times = list(compress(count(), found)), [n.used_at for n in found if n]
-            since = min(times[-_DEEPEST:], default=0)
-            self._latest = ids, list(compress(places, [at >= since for at in times]))
-        return {index: nodes[ids[index]] for index in self._latest[1]}
+        if self._latest is None or self._latest[0] is not layout.ids:
+            found = list(map(self.nodes.get, layout.ids))
+            known = list(zip(compress(count(), found), filter(None, found), strict=True))
+            since = min([node.used_at for _, node in known[-_DEEPEST:]], default=0)
+            self._latest = layout.ids, {at: node for at, node in known if node.used_at >= since}
+        return self._latest[1]
 
     def holds(self, prefix: int, world: World, now: float) -> bool:
         node = self.nodes.get(prefix)

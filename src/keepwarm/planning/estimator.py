@@ -113,7 +113,10 @@ class LifeTable:
         # A wait that ends in a return counts in full, as in an actuary's table.
         unspent = returns and min(max(_due(node) - at, 0) / _WIDTHS[age], 1)
         for context in node.contexts:
-            row = rows.put(context, [*rows.get(context, ())])
+            if row := rows.pop(context, None):
+                row = rows[context] = row.copy()
+            else:
+                row = rows.put(context, [])
             while len(row) <= age:
                 row.append(Cell())
             cell = row[age]

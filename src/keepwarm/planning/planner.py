@@ -195,7 +195,13 @@ class Planner:
                 marking, pings = search.cheapest(layout, held, limits, prospects)
             else:
                 marking, pings = search.fixed(layout, held, limits), None
-            options[world] = self._option(question, world, layout, marking, pings)
+            # Rivals often agree, as they all do on an automatic cache.
+            plan = layout, marking, pings
+            same = (it for it in options.values() if (it.layout, it.marking, it.pings) == plan)
+            if (option := next(same, None)) is None:
+                options[world] = self._option(question, world, *plan)
+            else:
+                options[world] = self._again(question, world, option)
         decision.wanted = self._again(question, ours, options[leader])
         if (refusal := self._refusal(decision, ours, decision.wanted)) and leader is World.LEARNED:
             # This puts less at risk: the shortest lifetime, and the provider's own breakpoint.
@@ -296,16 +302,21 @@ class Planner:
         name = lesson.caller.application
         if lesson.visits:
             self._follow(self._applications.put(name, self.application(lesson.caller)), lesson)
+        prefixes = [visit.prefix for visit in lesson.visits]
+        prefixes += [prefix for entries in lesson.entries.values() for prefix, _ in entries]
+        # Each is touched once, in the order of its last mention.
+        once = reversed(dict.fromkeys(reversed([*prefixes, *lesson.shadowed])))
+        nodes = {prefix: self.tree.touch(prefix, name, at) for prefix in once}
         for visit in lesson.visits:
-            node = self.tree.touch(visit.prefix, name, at)
+            node = nodes[visit.prefix]
             node.visits = 1 if visit.is_afresh else node.visits + 1
             node.is_end, node.is_fork = visit.is_end, node.is_fork or visit.is_fork
             self._table.visit(visit.prefix, node, at, visit.contexts)
         for world, entries in lesson.entries.items():
             for prefix, entry in entries:
-                keep(self.tree.touch(prefix, name, at), world, entry)
+                keep(nodes[prefix], world, entry)
         for prefix in lesson.shadowed:
-            self.tree.touch(prefix, name, at).shadowed_at = at
+            nodes[prefix].shadowed_at = at
         for node in self.tree.evict():
             self._table.forget(node, at)
         for world, losses in lesson.forgone.items():
