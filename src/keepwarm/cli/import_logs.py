@@ -28,6 +28,7 @@ def import_logs(
 
     from msgspec.structs import asdict
 
+    from keepwarm import __version__
     from keepwarm.accounting.prices import PriceBook
     from keepwarm.cli.display import stages
     from keepwarm.misses.loss import total
@@ -51,14 +52,14 @@ def import_logs(
 
         fetch_prices()
     with stages() as stage:
-        logs = read_logs(files, logs_kept, problems.append, stage("Reading", len(files)))
-        history = History(logs)
+        reading = stage("Reading", len(files))
+        history = History(read_logs(files, logs_kept, __version__, problems.append, reading))
         records = list(history.records(PriceBook(settings)))
         if not records:
             _warn(problems)
             raise BadFile(path, None, "holds no calls of Claude Code or Codex, as JSON Lines")
         storing = stage("Storing", len(records))
-        loaded = load(records, history, ledger, calls_kept, settings, storing)
+        loaded = load(records, history, ledger, calls_kept, __version__, settings, storing)
     result = {
         "files": len(files),
         "sessions": len({record.session for record in records}),

@@ -3,13 +3,12 @@
 import time
 from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
-from importlib.metadata import version
+from importlib import metadata
 from pathlib import Path
 
 from msgspec import Struct
 from xxhash import xxh3_128_digest
 
-from keepwarm import __version__
 from keepwarm.accounting.record import Record
 from keepwarm.errors import KeepwarmError
 from keepwarm.ledger.imports import Inputs, RevisableLedger, Stored, revised
@@ -52,12 +51,13 @@ def load(
     history: History,
     location: Database,
     file: Path,
+    version: str,
     settings: Settings,
     advance: Callable[[int], object],
 ) -> Loaded:
     """A call is passed over while it, its row and the prices are as `file` says that they were."""
-    table = time.time() if settings.update_prices else version("genai-prices")
-    pricing = xxh3_128_digest(repr((__version__, table, settings.models)).encode())
+    table = time.time() if settings.update_prices else metadata.version("genai-prices")
+    pricing = xxh3_128_digest(repr((version, table, settings.models)).encode())
     ledger, times = RevisableLedger(location), [record.at for record in records]
     period = min(times) - _SAME_MOMENT, max(times) + _SAME_MOMENT
     earlier, rows = recall(file, dict[bytes, _Settled]), ledger.between(*period)

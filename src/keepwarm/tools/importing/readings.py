@@ -9,7 +9,6 @@ from pathlib import Path
 
 from msgspec import Struct, msgpack
 
-from keepwarm import __version__
 from keepwarm.tools.importing.files import Complain, Reading, read_log
 from keepwarm.tools.importing.kept import keep, packed, recall, unpacked
 from keepwarm.tools.importing.logged import Logged
@@ -32,11 +31,11 @@ class _Findings(Struct):
 
 
 def read_logs(
-    logs: list[Path], file: Path, complain: Complain, advance: Callable[[], object]
+    logs: list[Path], file: Path, version: str, complain: Complain, advance: Callable[[], object]
 ) -> list[list[Logged]]:
-    """The calls of each log. `file` keeps the readings, for this version of keepwarm alone."""
+    """The calls of each log. `file` keeps the readings, for this `version` of keepwarm alone."""
     earlier = recall(file, dict[str, tuple[str, bytes]])
-    stamps = {log: _stamp(log) for log in logs}  # first, since a log may be growing
+    stamps = {log: _stamp(log, version) for log in logs}  # first, since a log may be growing
     unread = {}
     for log, (name, state) in stamps.items():
         was, content = earlier.get(name, (None, b""))
@@ -59,13 +58,13 @@ def read_logs(
     return calls
 
 
-def _stamp(log: Path) -> tuple[str, str]:
+def _stamp(log: Path, version: str) -> tuple[str, str]:
     """Which file it is, and what changes when it does. A pipe has neither."""
     with suppress(OSError):
         if log.is_file():
             it = log.stat()
             state = it.st_size, it.st_mtime_ns, it.st_ctime_ns
-            return repr((__version__, it.st_dev, it.st_ino)), repr(state)
+            return repr((version, it.st_dev, it.st_ino)), repr(state)
     return "", ""
 
 
