@@ -113,12 +113,24 @@ def summary(comparisons):
     }
 
 
+def accepted():
+    statuses = [
+        Simulator().respond(each["url"], {}, json.dumps(each["request"]).encode()).status
+        for each in recorded()
+        if each["status"] == 200
+    ]
+    return f"{statuses.count(200):,} of {len(statuses):,}"
+
+
 def main():
     comparisons = compare()
     warm = sum(c.started_warm for c in comparisons)
     print(f"{len(comparisons)} calls; {warm} in recordings that began warm; no priming")
     for name, (agreed, count) in summary(comparisons).items():
         print(f"{name}: {agreed} of {count} ({agreed / count:.1%})")
+    errors = sorted(simulated / real - 1 for c in comparisons for real, simulated in c.sizes)
+    print(f"Errors in a prompt's length: from {errors[0]:+.0%} to {errors[-1]:+.0%}")
+    print(f"Requests that real providers accepted, and it accepts: {accepted()}")
     for c in filter(cause, comparisons):
         print(
             f"{c.exchange['id']}: read {c.real['cache_read']} of {c.real['total_input']}, "

@@ -178,19 +178,17 @@ def _locate(body: bytes) -> tuple[str, int, int, list[int], dict[str, Any]] | No
         if len(items) < 2:
             return None
         start = body.index(b"[", body.index(f'"{key}":'.encode())) + 1
-        at = start = body.index(memoryview(items[0])[:1], start)
+        start = body.index(memoryview(items[0])[:1], start)
         first_end = start + len(items[0])
         between = body[first_end : body.index(memoryview(items[1])[:1], first_end)]
-        for item in items:
-            if not (body.startswith(item, at) and (at == start or body.endswith(between, 0, at))):
-                return None
-            at += len(item) + len(between)
-        root = _read_object(body[:start] + body[at - len(between) :])
+        if not body.startswith(joined := between.join(items), start):
+            return None
+        root = _read_object(body[:start] + body[start + len(joined) :])
         if between.strip() != b"," or bytes(root.get(key, b""))[1:].strip() != b"]":
             return None
     except (DecodeError, ValueError):
         return None
-    return key, len(between), start, [len(item) for item in items], root
+    return key, len(between), start, list(map(len, items)), root
 
 
 _LISTS = (list, History)
