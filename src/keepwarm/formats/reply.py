@@ -200,15 +200,17 @@ def tier_named(name: str) -> str | None:
 
 def dig(value: Any, *path: str) -> Any:
     for key in path:
-        value = value.get(key) if isinstance(value, dict) else None
+        if not isinstance(value, dict):
+            return None
+        value = value.get(key)
     return value
 
 
 def count(usage: Any, *spellings: str) -> int | None:
     """A count under its dotted spellings. They are one fact, so they are never added."""
     most = None
-    for spelling in spellings:
-        value = dig(usage, *spelling.split("."))
+    for spelling in spellings if isinstance(usage, dict) else ():
+        value = dig(usage, *spelling.split(".")) if "." in spelling else usage.get(spelling)
         if type(value) in (int, float) and (most or 0) <= value < 2**53:
             most = int(value)
     return most
