@@ -1,5 +1,7 @@
 """A program whose wrapped client is made at import, as gunicorn's `--preload` has it."""
 
+import tests.support.quick_start  # noqa: F401  # isort: skip
+
 import json
 import os
 

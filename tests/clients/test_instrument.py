@@ -217,6 +217,7 @@ async def test_a_client_with_other_internals_works(upstream, records, monkeypatc
 
 
 LATER = """
+import tests.support.quick_start
 import asyncio, sys
 import keepwarm
 

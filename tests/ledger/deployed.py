@@ -1,5 +1,7 @@
 """A program with a wrapped client, as each kind of host runs it. See test_deployments.py."""
 
+import tests.support.quick_start  # noqa: F401  # isort: skip
+
 import multiprocessing
 import os
 import signal

@@ -7,6 +7,7 @@ import pytest
 from tests.ledger.records import count, record, run_python, store
 
 PRELUDE = """
+import tests.support.quick_start
 import atexit, multiprocessing, os, pathlib, sys, threading, time
 from keepwarm.ledger.writer import LedgerWriter
 from tests.ledger.records import record

@@ -1,5 +1,7 @@
 """A program that gunicorn serves with gevent. See test_gevent.py."""
 
+import tests.support.quick_start  # noqa: F401  # isort: skip
+
 import os
 
 if os.environ["START"] == "patches first":
