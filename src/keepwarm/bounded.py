@@ -2,39 +2,39 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
-from itertools import islice
 from typing import Generic, TypeVar
 
 K = TypeVar("K")
 V = TypeVar("V")
 
 
-def excess(size: int, capacity: int) -> int:
-    """How many items to drop. A large dict is slow to find its first, so it drops a few more."""
-    return size - capacity + capacity // 256 if size > capacity else 0
-
-
-class Bounded(dict[K, V]):
-    """Past `capacity`, `put` drops the entries that were put longest ago.
-
-    While a key is being put again, another thread can find it absent.
-    """
+class Bounded(OrderedDict[K, V]):
+    """Past `capacity`, `put` drops the entry that was put longest ago."""
 
     def __init__(self, capacity: int, items: Mapping[K, V] = {}) -> None:
         super().__init__(items)
         self.capacity = capacity
 
     def put(self, key: K, value: V) -> V:
-        self.pop(key, None)
         self[key] = value
+        self.move_to_end(key)
         if len(self) > self.capacity:
-            for oldest in list(islice(self, excess(len(self), self.capacity))):
-                self.pop(oldest, None)
+            self.popitem(last=False)
         return value
 
     def put_all(self, items: Iterable[tuple[K, V]]) -> None:
         for key, value in items:
             self.put(key, value)
+
+    def saved(self) -> dict[K, V]:
+        """A copy in the same order. Other threads may go on using the table while it is made."""
+        items = {}
+        for key in list(self):
+            try:
+                items[key] = self[key]
+            except KeyError:
+                continue
+        return items
 
 
 class Weighed(Generic[K, V]):

@@ -7,7 +7,7 @@ from tests.support.layouts import lay
 def test_a_request_finds_its_known_prefixes_in_order():
     tree, layout = Tree(), lay("system:9 user:9 user:9")
     last = tree.touch(layout.ids[2], 7, 5)
-    assert tree.branch(layout) == {2: Node(7, 5, used_at=5)}
+    assert tree.branch(layout) == {2: Node(7, 5, until=5)}
     first = tree.touch(layout.ids[0], 7, 6)
     assert list(tree.branch(layout).items()) == [(0, first), (2, last)]
     assert tree.branch(lay("system:9 user.other:9 user:9")) == {0: first}
@@ -22,6 +22,16 @@ def test_a_branch_leaves_out_the_turns_that_its_conversation_has_left_behind(mon
     for index, at in (0, 6), (2, 5), (3, 4):  # as by a marker, or by another conversation
         tree.touch(layout.ids[index], 7, at)
     assert list(tree.branch(layout)) == [0, 2, 5, 6]
+
+
+def test_a_branch_keeps_every_prefix_that_may_still_be_cached(monkeypatch):
+    monkeypatch.setattr(trees, "_DEEPEST", 1)
+    layout = lay("system:9 user:9 user:9 user:9")
+    tree = Tree({layout.ids[0]: Node(7, 0)})  # as an earlier release saved it
+    keep(tree.touch(layout.ids[1], 7, 0), World.OWN, Entry(0, 3600))
+    keep(tree.touch(layout.ids[2], 7, 9), World.OWN, Entry(9, 300))
+    tree.touch(layout.ids[3], 7, 1000)
+    assert list(tree.branch(layout)) == [0, 1, 3]
 
 
 def test_an_entry_lives_in_its_own_world_until_its_lifetime_is_over():

@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Mapping
 from enum import IntEnum
 from itertools import compress, count, islice
+from math import inf
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from keepwarm.bounded import excess
 from keepwarm.cache.bill import Entry
 from keepwarm.cache.layout import Layout
 
@@ -52,14 +52,14 @@ class Node(Struct, array_like=True, gc=False):
     age: int = 0  # how far that wait has come: see `LifeTable`
     entries: dict[World, Entry] | None = None
     shadowed_at: float = 0  # when it last went in a request that was planned in another form
-    used_at: float = 0  # when a request last visited it, or read or wrote an entry there
+    until: float = inf  # when it was last used or, if that is later, when its last entry expires
 
 
 Branch = dict[int, Node]  # the known prefixes of one request, by block and in order
 
 
 class Tree:
-    """A node is copied before it is changed, so a copy of `nodes` can be saved at leisure."""
+    """A visit changes a copy of its node, so that one which is being saved is not counted twice."""
 
     def __init__(self, nodes: Mapping[int, Node] = {}) -> None:
         self.nodes = dict(nodes)  # by name, the longest unused first
@@ -67,16 +67,16 @@ class Tree:
         self._latest: tuple[list[int], Branch] | None = None  # one call asks several times
 
     def branch(self, layout: Layout) -> Branch:
-        """The request's deepest known prefixes, and any shorter ones that were used as lately.
+        """The request's known prefixes, less those that its conversation has left behind.
 
-        The rest are turns that its conversation has left behind. Without them, the work of
-        planning a call does not grow with the conversation.
+        Those have been neither used nor cached during its last few turns, so no bill depends on
+        them. A long conversation has thousands.
         """
         if self._latest is None or self._latest[0] is not layout.ids:
             found = list(map(self.nodes.get, layout.ids))
             known = list(zip(compress(count(), found), filter(None, found), strict=True))
-            since = min([node.used_at for _, node in known[-_DEEPEST:]], default=0)
-            self._latest = layout.ids, {at: node for at, node in known if node.used_at >= since}
+            since = min([node.at for _, node in known[-_DEEPEST:]], default=0)
+            self._latest = layout.ids, {at: node for at, node in known if node.until >= since}
         return self._latest[1]
 
     def holds(self, prefix: int, world: World, now: float) -> bool:
@@ -86,16 +86,17 @@ class Tree:
     def touch(self, prefix: int, application: int, at: float) -> Node:
         """The prefix's node, to be changed. It is now the last to be evicted."""
         if (node := self.nodes.pop(prefix, None)) is None:
-            node = Node(application, at)
+            node = Node(application, at, until=at)
             self._sizes[application] += 1
-        self.nodes[prefix] = node = replace(node, used_at=max(at, node.used_at))
+        self.nodes[prefix] = node = replace(node, until=max(at, node.until))
         self._latest = None
         return node
 
     def evict(self) -> list[Node]:
         """Drop the longest unused past the capacity, but spare a quiet application's waits."""
         evicted, spared = list[Node](), 0
-        wanted = excess(len(self.nodes), CAPACITY)
+        excess = len(self.nodes) - CAPACITY
+        wanted = excess + CAPACITY // 256 if excess > 0 else 0  # a dict is slow to find its first
         while left := wanted - len(evicted):
             for prefix in list(islice(self.nodes, left)):
                 node, self._latest = self.nodes.pop(prefix), None
@@ -129,3 +130,4 @@ def keep(node: Node, world: World, entry: Entry) -> None:
     node.entries = node.entries or {}
     if world not in node.entries or node.entries[world].used_at <= entry.used_at:
         node.entries[world] = entry
+        node.until = max(node.until, entry.used_at + entry.seconds)

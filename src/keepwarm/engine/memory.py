@@ -183,7 +183,7 @@ class Memory:
                 rejections=self.trust.save(),
                 drift=list(self.drift.found),
                 outlines=self.outlines.save(),
-                batches=self.batches.by_name.copy(),
+                batches=self.batches.by_name.saved(),
                 per_model=self._per_model.copy(),
             )
         state.conversations, state.past_edits = self.conversations.save(), self.past_edits.save()

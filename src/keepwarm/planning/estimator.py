@@ -60,7 +60,7 @@ class Cell(Struct, array_like=True, gc=False):
 
 
 class LifeTable:
-    """As in the tree, a row or a node is copied before it is changed."""
+    """Rows and nodes are copied before their waits change, for the reason that `Tree` gives."""
 
     def __init__(self, nodes: dict[int, Node], rows: Mapping[int, list[Cell]] = {}) -> None:
         self._nodes = nodes
@@ -113,10 +113,7 @@ class LifeTable:
         # A wait that ends in a return counts in full, as in an actuary's table.
         unspent = returns and min(max(_due(node) - at, 0) / _WIDTHS[age], 1)
         for context in node.contexts:
-            if row := rows.pop(context, None):
-                row = rows[context] = row.copy()
-            else:
-                row = rows.put(context, [])
+            row = rows.put(context, [*rows.get(context, ())])
             while len(row) <= age:
                 row.append(Cell())
             cell = row[age]

@@ -129,7 +129,7 @@ class Archive:
     def replace_snapshot(self, engine: Engine, accounts: list[str], cursor: str) -> None:
         """Compact the store from a working engine, which spares replaying the log."""
         assert self.store is not None
-        with suppress(Damaged):  # as is no snapshot at all
+        with suppress(Damaged):  # a snapshot that is damaged or absent is simply replaced
             _refuse_newer([unpack(self.store.read(None).snapshot or b"", Snapshot).state])
         self.store.compact(pack(self._snapshot_of(engine, accounts)), cursor)
 
