@@ -1,4 +1,4 @@
-from keepwarm.cache.tree import Node
+from keepwarm.cache.tree import Node, Tree
 from keepwarm.planning.places import Caller, PrefixKind, contexts_of, survey, usual_contexts
 from tests.support.layouts import KEYED, lay, marking
 
@@ -8,7 +8,8 @@ LONG_CHAT = "tool:1000 tool.b:50" + " system:9" * 4 + " user:9" * 34  # the last
 
 
 def surveyed(layout, branch=None, hinted=()):
-    return survey(layout, branch or {}, CALLER, 4000, 3600, hinted)
+    tree = Tree({layout.ids[at]: node for at, node in (branch or {}).items()})
+    return survey(layout, tree, CALLER, 4000, 3600, hinted)
 
 
 def seen(visits=1, at=400, **fields):
@@ -134,3 +135,9 @@ def test_of_a_long_request_only_the_ends_and_the_open_waits_are_visited():
     branch = {3: seen(contexts=(1,)), 4: seen(), 9: seen()}
     visits, _ = surveyed(lay("user:9 " * 120, unmarkable=[9]), branch)
     assert list(visits) == [3, *range(9, 58), *range(72, 120)]
+
+
+def test_after_a_long_pause_the_turns_left_behind_begin_afresh_too():
+    layout = lay(LONG_CHAT)
+    visits, _ = surveyed(layout, {at: seen(at=at, until=at) for at in range(layout.last + 1)})
+    assert visits[0].is_afresh

@@ -64,7 +64,7 @@ class Finding(Struct, frozen=True, kw_only=True):
 class Lost(NamedTuple):
     """What some misses lost together."""
 
-    key: Sequence[Any]  # the values that they share
+    shared: dict[str, Any]  # the values that they have in common, by column
     last_at: float
     calls: int
     priced: int
@@ -85,20 +85,21 @@ def lost_by(ledger: Ledger, keys: Sequence[Any], selection: Selection, *only: An
     sums = map(whole_sum, (c.miss_tokens, c.miss_cost_micro, c.miss_cost_femto))
     query = select(*keys, func.max(c.at), func.count(), func.count(c.miss_cost_micro), *sums)
     rows = ledger.fetch(query.where(*only, *within(calls, selection)).group_by(*keys))
-    return [Lost(row[: len(keys)], *row[len(keys) :]) for row in rows]
+    names = [key.name for key in keys]
+    return [Lost(dict(zip(names, row, strict=False)), *row[len(keys) :]) for row in rows]
 
 
 def ranked_causes(ledger: Ledger, selection: Selection) -> list[Loss]:
     """Dearest first, compaction too. Real and simulated calls are never added together."""
     problems: dict[tuple[Any, ...], dict[str, Lost]] = defaultdict(dict)
     for lost in lost_by(ledger, list(calls.c[PROBLEM]), selection, calls.c.miss_cause.is_not(None)):
-        cause, place, kind, model, simulated = lost.key
+        cause, place, kind, model, simulated = lost.shared.values()
         problems[cause, place, kind, simulated][model] = lost
     losses = []
     for (cause, place, kind, simulated), by_model in problems.items():
         _, times, *figures = zip(*by_model.values(), strict=True)
         last_at, last_model = max(zip(times, by_model, strict=True))
-        lost = Lost((), last_at, *map(sum, figures))
+        lost = Lost({}, last_at, *map(sum, figures))
         losses.append(
             Loss(
                 cause=Cause(cause),
@@ -159,9 +160,9 @@ def parts_of(ledger: Ledger, selection: Selection, loss: Loss) -> list[Part]:
     agent = case((c.traits.bitwise_and(int(Trait.IMPORTED)) != 0, c.account)).label("agent")
     return [
         Part(
-            model=lost.key[0],
-            fix=lost.key[1] or "",
-            agent=lost.key[2],
+            model=lost.shared["model"],
+            fix=lost.shared["miss_fix"] or "",
+            agent=lost.shared["agent"],
             **lost.figures(),
             unpriced=lost.calls - lost.priced,
             last_at=lost.last_at,
@@ -175,9 +176,8 @@ def sites_of(ledger: Ledger, selection: Selection, loss: Loss) -> list[SiteLoss]
     c, found = calls.c, []
     only = *rows_of(loss), c.site.is_not(None)
     for lost in lost_by(ledger, [c.site, c.framework], selection, *only):
-        site, framework = lost.key
-        remedy = remedy_for(framework, loss.cause, loss.kind)
-        found.append(SiteLoss(site=site, framework=framework, remedy=remedy, **lost.figures()))
+        remedy = remedy_for(lost.shared["framework"], loss.cause, loss.kind)
+        found.append(SiteLoss(**lost.shared, remedy=remedy, **lost.figures()))
     return sorted(found, key=dearest_first)
 
 

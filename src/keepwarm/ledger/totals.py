@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from decimal import Decimal
 from functools import cache
 from operator import itemgetter
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -57,21 +57,38 @@ _COUNTS: dict[str, tuple[int, int]] = {
         )
     },
 }
-# Likewise, and then one amount of the rows, less another.
-_AMOUNTS: dict[str, tuple[int, int, str, str]] = {
-    "cost": (0, Trait.NO_COST, "cost", ""),
-    "input_cost": (0, Trait.NO_COST | Trait.NO_OUTPUT_COST, "cost", "output_cost"),
-    "output_cost": (0, Trait.NO_COST | Trait.NO_OUTPUT_COST, "output_cost", ""),
-    "uncached_cost": (0, Trait.NO_COST | Trait.NO_UNCACHED_COST, "uncached_cost", ""),
-    "uncached_input_cost": (
-        *(0, Trait.UPKEEP | Trait.NO_UNCACHED_COST | Trait.NO_OUTPUT_COST),
-        *("uncached_cost", "output_cost"),
+
+
+class _Dollars(NamedTuple):
+    """A figure of `Totals` that is one amount of some rows, less another."""
+
+    amount: str
+    less: str = ""
+    held: int = 0  # the traits that those rows have
+    lacked: int = 0
+
+
+_UNSPLIT = Trait.NO_COST | Trait.NO_OUTPUT_COST
+_UNCOMPARED = Trait.NO_COST | Trait.NO_UNCACHED_COST
+_DOLLARS = {
+    "cost": _Dollars("cost", lacked=Trait.NO_COST),
+    "input_cost": _Dollars("cost", "output_cost", lacked=_UNSPLIT),
+    "output_cost": _Dollars("output_cost", lacked=_UNSPLIT),
+    "uncached_cost": _Dollars("uncached_cost", lacked=_UNCOMPARED),
+    "uncached_input_cost": _Dollars(
+        "uncached_cost",
+        "output_cost",
+        lacked=Trait.UPKEEP | Trait.NO_UNCACHED_COST | Trait.NO_OUTPUT_COST,
     ),
-    "saved": (0, Trait.NO_COST | Trait.NO_UNCACHED_COST, "uncached_cost", "cost"),
-    "added_by_keepwarm": (0, Trait.NO_COST | Trait.NO_BASELINE_COST, "baseline_cost", "cost"),
-    "projected_cost": (Trait.PROJECTED, Trait.NO_BASELINE_COST, "projected_cost", ""),
-    "ping_cost": (Trait.UPKEEP, Trait.NO_COST, "cost", ""),
-    "wasted_ping_cost": (_WASTED, Trait.NO_COST, "cost", ""),
+    "saved": _Dollars("uncached_cost", "cost", lacked=_UNCOMPARED),
+    "added_by_keepwarm": _Dollars(
+        "baseline_cost", "cost", lacked=Trait.NO_COST | Trait.NO_BASELINE_COST
+    ),
+    "projected_cost": _Dollars(
+        "projected_cost", held=Trait.PROJECTED, lacked=Trait.NO_BASELINE_COST
+    ),
+    "ping_cost": _Dollars("cost", held=Trait.UPKEEP, lacked=Trait.NO_COST),
+    "wasted_ping_cost": _Dollars("cost", held=_WASTED, lacked=Trait.NO_COST),
 }
 
 
@@ -261,7 +278,7 @@ class _Covering(Struct, frozen=True):
     """The figures that cover the rows of one combination of traits."""
 
     counts: list[str]
-    amounts: dict[str, tuple[str, str]]
+    amounts: dict[str, _Dollars]
     is_rated: bool  # the hit rate does
     is_checked: bool
 
@@ -273,14 +290,14 @@ def _covering(traits: int) -> _Covering:
 
     return _Covering(
         [name for name, rows in _COUNTS.items() if covers(*rows)],
-        {name: amount[2:] for name, amount in _AMOUNTS.items() if covers(*amount[:2])},
+        {name: each for name, each in _DOLLARS.items() if covers(each.held, each.lacked)},
         is_rated=covers(0, Trait.UPKEEP | Trait.CACHE_UNREPORTED),
         is_checked=covers(Trait.CHECKED, 0),
     )
 
 
 def _totals(parts: Sequence[_Part]) -> Totals:
-    fields: dict[str, Any] = dict.fromkeys(_COUNTS, 0) | dict.fromkeys(_AMOUNTS)
+    fields: dict[str, Any] = dict.fromkeys(_COUNTS, 0) | dict.fromkeys(_DOLLARS)
     amounts, projected = defaultdict[str, int](int), defaultdict(list)
     uncached = read = written = output = rated = hits = 0
     for part in parts:
@@ -292,8 +309,8 @@ def _totals(parts: Sequence[_Part]) -> Totals:
         for name in covering.counts:
             fields[name] += size
         femto = {name: part[at] * FEMTO_PER_MICRO + part[at + 1] for name, at in _PLACES}
-        for name, (amount, less) in covering.amounts.items():
-            amounts[name] += femto[amount] - femto.get(less, 0)
+        for name, each in covering.amounts.items():
+            amounts[name] += femto[each.amount] - femto.get(each.less, 0)
         if "projected_cost" in covering.amounts:
             calls = 0 if part[0] & _UPKEEP else size
             projected[part[_MODEL]].append((calls, size * covering.is_checked, *_JUDGED(femto)))

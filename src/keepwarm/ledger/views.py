@@ -207,10 +207,10 @@ class Timeline:
 def sessions_struck(
     ledger: Ledger, selection: Selection, problem: ProblemKey, *, simulated: bool
 ) -> list[Lost]:
-    """Dearest first. The key of each is its session alone."""
+    """By session, the dearest first."""
     c = calls.c
     found = lost_by(ledger, [c.session], selection, _of(problem), c.simulated == simulated)
-    return sorted(found, key=lambda lost: (*dearest_first(lost), lost.key[0] or ""))
+    return sorted(found, key=lambda lost: (*dearest_first(lost), lost.shared["session"] or ""))
 
 
 def _up_to(call: Call) -> ColumnElement[bool]:

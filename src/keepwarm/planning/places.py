@@ -14,7 +14,7 @@ from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
 from keepwarm.cache.layout import Layout
-from keepwarm.cache.tree import Branch
+from keepwarm.cache.tree import Node, Tree
 from keepwarm.formats.reader import Keyed
 from keepwarm.planning.estimator import Contexts
 
@@ -63,7 +63,7 @@ class Visit(Struct, frozen=True, array_like=True, gc=False, omit_defaults=True):
 
 def survey(
     layout: Layout,
-    branch: Branch,
+    tree: Tree,
     caller: Caller,
     now: float,
     horizon: float,
@@ -74,9 +74,14 @@ def survey(
     Both are by block and in order. A visit that is more than `horizon` seconds old is forgotten,
     so that today's run looks like yesterday's.
     """
-    known = {at: node for at, node in branch.items() if node.visits and now - node.at <= horizon}
-    shared, last, head = next(reversed(known), -1), layout.last, layout.messages.start - 1
-    extends, new = shared >= 0 and known[shared].is_end, range(shared + 1, last + 1)
+    branch, last, head = tree.branch(layout), layout.last, layout.messages.start - 1
+
+    def known(index: int) -> Node | None:
+        node = tree.nodes.get(layout.ids[index])
+        return node if node and node.visits and now - node.at <= horizon else None
+
+    shared = next(filter(known, reversed(branch)), -1)
+    extends, new = shared >= 0 and branch[shared].is_end, range(shared + 1, last + 1)
     forks = [index for index, node in branch.items() if node.is_fork][-FORKS:]
     ends = (layout.tools.stop - 1, head, shared, last)
     found = {*hinted, *forks, *ends, *new[:FIRST_NEW], *new[-LAST_NEW:]}
@@ -97,7 +102,7 @@ def survey(
             caller, PrefixKind(False, index <= head, extends), (position(index), after)
         )
         # Two programs may open alike. Then the text that this follows tells them apart.
-        is_after_head = 0 <= shared <= head and known[shared].visits >= OWN_RECORD
+        is_after_head = 0 <= shared <= head and branch[shared].visits >= OWN_RECORD
         return (*named, named[-1] ^ layout.ids[shared]) if is_after_head else named
 
     def if_known(index: int, visits: int, was_end: bool, inside: int = -1) -> Contexts:
@@ -107,7 +112,7 @@ def survey(
 
     contexts, later = {}, {}
     for at in places:
-        if (node := known.get(at)) is None:
+        if (node := known(at)) is None:
             contexts[at], later[at] = if_new(at), if_known(at, 1, at == last)
             continue
         inside = position(at) if head < at < shared else -1
@@ -118,7 +123,7 @@ def survey(
     visits = {
         at: Visit(
             layout.ids[at],
-            is_afresh=at in branch and at not in known,
+            is_afresh=layout.ids[at] in tree.nodes and not known(at),
             contexts=contexts.get(at, ()),
             is_end=at == last,
             is_fork=at == shared < last and not extends,

@@ -149,8 +149,8 @@ class Planner:
         visits = dict(enumerate(Visit(each, False) for each in question.unseen or ()))
         later: dict[int, Contexts] = {}
         if question.unseen is None:
-            horizon, branch = search.horizon_of(layout, limits), self.tree.branch(layout)
-            visits, later = survey(layout, branch, caller, now, horizon, limits.hinted)
+            horizon = search.horizon_of(layout, limits)
+            visits, later = survey(layout, self.tree, caller, now, horizon, limits.hinted)
         own = self._option(question, World.OWN, question.own, question.own.theirs)
         decision = Decision(question, list(visits.values()), {World.OWN: own}, own)
         decision.is_alone = self.application(caller).resumes < RARELY

@@ -18,7 +18,7 @@ _FOLDER = "imported"
 def kept_for(root: Path, home: Path) -> tuple[Path, Path]:
     """The files for the logs under `root`, and for their calls. `home` is the data folder."""
     found = root.stat()
-    logs = home / _FOLDER / f"{found.st_dev}-{found.st_ino}"
+    logs = home / _FOLDER / ("pipe" if root.is_fifo() else f"{found.st_dev}-{found.st_ino}")
     return logs, logs.with_suffix(".calls")
 
 
