@@ -3,6 +3,7 @@
 A decision has an `Option` for each `World`: how the request would go there, and what it would cost.
 """
 
+from collections.abc import Mapping
 from enum import Enum
 
 from msgspec import Struct
@@ -180,15 +181,16 @@ def recounted(real: Option, usage: Usage) -> Layout:
     return layout.counted(counts, layout.scale, usage.total_input - counts[layout.last])
 
 
-def believed(counted: Layout) -> list[tuple[int, int]]:
-    """The layout's token counts by prefix, less any that a gateway seems to have garbled."""
+def believed(counted: Layout, known: Mapping[int, int] = {}) -> list[tuple[int, int]]:
+    """The layout's new token counts by prefix, less any that a gateway seems to have garbled."""
 
     def is_likely(index: int, tokens: int) -> bool:
         estimate = counted.estimate(index)
         is_near = estimate / WILDEST_COUNT <= tokens <= estimate * WILDEST_COUNT
         return is_near or (counted.opaque(index) > 0 and tokens < 2**32)
 
-    return [(counted.ids[at], n) for at, n in counted.counts.items() if is_likely(at, n)]
+    ids, counts = counted.ids, counted.counts.items()
+    return [(ids[at], n) for at, n in counts if known.get(ids[at]) != n and is_likely(at, n)]
 
 
 # What the planner learns from: that the provider accepted a request, and then what it billed
@@ -286,7 +288,8 @@ def booked(decision: Decision, own: Usage, ours: dict[World, Usage]) -> Billed:
 def checked(lesson: Billed, decision: Decision, usage: Usage, counted: list[Layout]) -> Billed:
     """Add where the bill departs from the model. `counted` begins with the real layout."""
     layout, at, real = counted[0], lesson.at, decision.real
-    counts = [count for each in counted for count in believed(each)]
+    known = {layout.ids[i]: n for i, n in real.layout.counts.items() if i != layout.last}
+    counts = [count for each in counted for count in believed(each, known)]
     # A short prompt is mostly overhead, and says little of a rate.
     is_plain = not layout.opaque(layout.last) and 4 * layout.total > layout.rules.minimum
     is_plain &= any(prefix == layout.prompt for prefix, _ in counts)
