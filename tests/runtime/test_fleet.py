@@ -154,9 +154,9 @@ def test_only_one_call_waits_for_redis_and_what_was_spent_meanwhile_counts_once(
     )
     caller.start()
     caller.join(20)
-    done = len(records)
-    assert caplog.text.count("Cannot share budgets") == 2
+    done, logged = len(records), caplog.text
     server.thaw() if trouble == "freeze" else server.start()
+    assert logged.count("Cannot share budgets") == 2
     assert done == 10
     total += sum(map(tokens, records))
     three = early, late, join(budgets=budgets)
