@@ -8,7 +8,7 @@ import pytest
 from hypothesis import settings
 
 from keepwarm.ledger import writer
-from keepwarm.runtime import process, sharing
+from keepwarm.runtime import budget_stores, process, sharing
 from tests.support.ledgers import upgrade_quickly
 from tests.support.postgres import postgres, postgres_cluster  # noqa: F401
 
@@ -58,8 +58,9 @@ def pytest_collection():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup():
-    """Keep what earlier tests left out of this one's flushes, forks and garbage collections."""
-    for left_over in process._recent, sharing._exchanges, writer._writers:
+    """Keep what earlier tests left out of this one's logs, flushes, forks and collections."""
+    budget_stores.close_all()  # or one would warn here that its Redis has stopped
+    for left_over in process._recent, sharing._exchanges, writer._writers, budget_stores._stores:
         left_over.clear()
     gc.collect()
     gc.freeze()
