@@ -285,9 +285,8 @@ def test_calls_made_while_a_snapshot_is_written_are_learned_once(monkeypatch, mo
     def encode_and_call(*arguments):
         encode(*arguments)
         if next(written) == moment:
-            with (
-                ThreadPoolExecutor() as threads
-            ):  # which would wait for ever, if the lock were held
+            # Another thread would wait for ever, if the lock were held.
+            with ThreadPoolExecutor() as threads:
                 threads.submit(world.chat, "first", 5, after=200).result()
 
     monkeypatch.setattr(memory, "_encode_into", encode_and_call)

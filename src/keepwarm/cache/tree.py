@@ -7,7 +7,7 @@ their names, and nodes need no links to each other.
 from collections import Counter
 from collections.abc import Mapping
 from enum import IntEnum
-from itertools import compress, count, islice
+from itertools import islice
 from math import inf
 
 from msgspec import Struct
@@ -73,8 +73,7 @@ class Tree:
         them. A long conversation has thousands.
         """
         if self._latest is None or self._latest[0] is not layout.ids:
-            found = list(map(self.nodes.get, layout.ids))
-            known = list(zip(compress(count(), found), filter(None, found), strict=True))
+            known = [(at, node) for at, node in enumerate(map(self.nodes.get, layout.ids)) if node]
             since = min([node.at for _, node in known[-_DEEPEST:]], default=0)
             self._latest = layout.ids, {at: node for at, node in known if node.until >= since}
         return self._latest[1]

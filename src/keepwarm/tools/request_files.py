@@ -224,7 +224,7 @@ def seconds(value: object) -> float | None:
     """A number of seconds, or an ISO time (UTC unless it has an offset). Raises ValueError."""
     if value is None:
         return None
-    if isinstance(value, str) and "-" not in value and re.fullmatch(r"[0-9]+(\.[0-9]*)?", value):
+    if isinstance(value, str) and re.fullmatch(r"[0-9]+(\.[0-9]*)?", value):
         value = float(value)
     if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < LATEST:
         return float(value)
