@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from keepwarm.cache.bill import Bill, Entry, bill, cost_of
 from keepwarm.cache.layout import Marker, Marking
-from keepwarm.cache.tree import Tree, World, entries_of, keep, live
+from keepwarm.cache.tree import Tree, World, keep, live
 from keepwarm.formats.reply import Usage
 from keepwarm.providers.rules import Control
 from keepwarm.simulator.cache import Cache, Position, Visit
@@ -195,7 +195,7 @@ def test_bill_agrees_with_the_simulator_on_random_traffic(kind):
         layout = lay(next(prompts), rules, apart=3)
         layout = layout.counted({layout.last: layout.tokens(layout.last)}, 1)  # leaves no doubt
         asked = draw(random, range(len(layout.blocks)))
-        billed = bill(layout, live(entries_of(tree.branch(layout), World.REAL), now), asked)
+        billed = bill(layout, live(tree.branch(layout).entries[World.REAL], now), asked)
         usage, cost = _simulated(cache, layout, asked, now)
         assert (billed.usage(layout), billed.cost(layout)) == (usage, pytest.approx(cost))
         for at, seconds in billed.kept.items():

@@ -1,6 +1,6 @@
 from keepwarm.cache import tree as trees
 from keepwarm.cache.bill import Entry
-from keepwarm.cache.tree import Node, Tree, World, entries_of, keep
+from keepwarm.cache.tree import Branch, Node, Tree, World, keep
 from tests.support.layouts import lay
 
 
@@ -47,9 +47,9 @@ def test_the_latest_use_counts_in_whatever_order_it_is_heard():
     keep(node, World.OWN, Entry(1, 300))
     for entry in Entry(5, 300), Entry(9, 3600), Entry(9, 300), Entry(7, 3600):
         keep(node, World.REAL, entry)
-    branch = {3: node, 4: Node(0, 0)}
-    assert entries_of(branch, World.REAL) == {3: Entry(9, 300)}
-    assert entries_of(branch, World.OWN) == {3: Entry(1, 300)}
+    branch = Branch({3: node, 4: Node(0, 0)})
+    assert branch.entries[World.REAL] == {3: Entry(9, 300)}
+    assert branch.entries[World.OWN] == {3: Entry(1, 300)}
 
 
 def test_the_longest_unvisited_are_evicted(monkeypatch):

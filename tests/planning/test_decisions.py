@@ -146,7 +146,8 @@ def test_each_bill_is_booked_at_the_prices_of_its_own_cache():
 
 def check(decision, billed):
     counted = [recounted(decision.real, billed)]
-    return checked(Billed(decision.question.at, CALLER), decision, billed, counted)
+    expected = decision.real.usage(counted[0], 0).cache_read
+    return checked(Billed(decision.question.at, CALLER), decision, billed, expected, counted)
 
 
 def test_a_bill_tells_how_much_of_an_expected_read_came():

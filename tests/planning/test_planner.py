@@ -53,7 +53,8 @@ def answer(planner, decision, reads=True):
     reliability = planner.application(CALLER).reliability
     planner.learn_accepted(accepted(decision, reliability, 10**6), is_mine=True)
     lesson = booked(decision, own.usage(own.layout, 0), {World.REAL: paid})
-    planner.learn_billed(checked(lesson, decision, paid, [real.layout]))
+    expected = real.usage(real.layout, 0).cache_read
+    planner.learn_billed(checked(lesson, decision, paid, expected, [real.layout]))
     planner.in_flight.discard(decision)
     return real.cost if reads else real.cold_cost
 

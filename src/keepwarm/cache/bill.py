@@ -3,6 +3,9 @@
 No other part of the engine has these rules. The simulator has its own model, to check this one.
 """
 
+from bisect import bisect_left
+from itertools import repeat
+
 from msgspec import Struct
 
 from keepwarm.cache.layout import Layout, Marker, Marking
@@ -56,7 +59,7 @@ def bill(layout: Layout, entries: dict[int, Entry], marking: Marking) -> Bill:
         return Bill()
     if is_automatic:
         ends = {layout.tools.stop - 1, layout.system.stop - 1, *layout.messages[-_AUTOMATIC_ENDS:]}
-        markers = tuple(Marker(index, lifetime) for index in sorted(ends))
+        markers = tuple(map(Marker, sorted(ends), repeat(lifetime)))
     elif is_implicit and not (markers and markers[-1].index == last):
         markers = (*markers, Marker(last, lifetime))
     elif control is Control.REQUEST_MARKER:
@@ -75,11 +78,16 @@ def bill(layout: Layout, entries: dict[int, Entry], marking: Marking) -> Bill:
     # A read extends nothing, and an entry is not counted on to outlast the one that it rests on.
     longest = entries[read].seconds if read >= 0 and not is_free else rules.lifetimes[-1].seconds
     kept, writes = {read: entries[read].seconds} if read >= 0 else {}, []
-    for marker in markers if is_automatic else markers[-rules.max_markers :]:
-        if layout.is_cacheable(index := marker.index):
-            held = entries.get(index) if index <= read and not is_free else None
-            kept[index] = held.seconds if held else min(marker.lifetime.seconds, longest)
-            writes += [marker] if index > read and not is_free else []
+    obeyed = markers if is_automatic else markers[-rules.max_markers :]
+    too_short = bisect_left(obeyed, True, key=lambda marker: layout.is_cacheable(marker.index))
+    for marker in obeyed[too_short:]:
+        kept[marker.index] = min(marker.lifetime.seconds, longest)
+        if is_free:
+            continue
+        if marker.index > read:
+            writes.append(marker)
+        elif held := entries.get(marker.index):
+            kept[marker.index] = held.seconds
     return Bill(read, tuple(writes), dict(sorted(kept.items())), is_free)
 
 

@@ -50,7 +50,8 @@ class Layout:
         self.last = len(self.blocks) - 1
         self.scale = 1.0  # the application's real tokens for each estimated one
         self._accepts = accepts
-        self._counted: list[int] = [-1]  # the blocks up to which the provider has counted
+        self.counts: dict[int, int] = {}  # the provider's own, by block and in order
+        self._counted = [-1]  # those blocks
         self._tokens: dict[int, int] = {-1: 0}
         # ids[i] names the prefix that ends with block i. Chains restart with each run, so that a
         # changed system prompt leaves the messages' hashes valid; the salt joins them up.
@@ -81,13 +82,14 @@ class Layout:
         """A copy that knows the provider's own count of some prefixes, by block."""
         layout = object.__new__(type(self))  # as `copy` would, in a fifth of the time
         layout.__dict__.update(self.__dict__)
-        layout.scale, layout._counted, layout._tokens = scale, [], {-1: 0}
-        layout.apart, most = self.apart if apart is None else apart, None
-        for index in sorted(counts, reverse=True):
-            if most is None or counts[index] <= most:  # else a later bill has contradicted it
-                most = layout._tokens[index] = counts[index]
-                layout._counted.append(index)
-        layout._counted = [-1, *reversed(layout._counted)]
+        layout.scale, layout.apart = scale, self.apart if apart is None else apart
+        kept: list[tuple[int, int]] = []
+        for count in sorted(counts.items()):
+            while kept and kept[-1][1] > count[1]:  # a longer prefix's bill has contradicted it
+                kept.pop()
+            kept.append(count)
+        layout.counts = dict(kept)
+        layout._counted, layout._tokens = [-1, *layout.counts], {-1: 0} | layout.counts
         return layout
 
     def beside(self, other: "Layout", total: int) -> "Layout":
@@ -106,10 +108,6 @@ class Layout:
         tokens = max(0, total - self.apart) if self.blocks else 0
         counts = self.counts | {self.last: tokens} if self.blocks else {}
         return self.counted(counts, self.scale, max(0, total - tokens))
-
-    @property
-    def counts(self) -> dict[int, int]:
-        return {index: self._tokens[index] for index in self._counted[1:]}
 
     @property
     def total(self) -> int:

@@ -7,7 +7,7 @@ their names, and nodes need no links to each other.
 from collections import Counter
 from collections.abc import Mapping
 from enum import IntEnum
-from itertools import islice
+from itertools import compress, count, islice
 from math import inf
 
 from msgspec import Struct
@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from keepwarm.cache.bill import Entry
 from keepwarm.cache.layout import Layout
+from keepwarm.lazy import lazy
 
 CAPACITY = 40_000  # nodes
 _QUIET = CAPACITY // 100  # an application with no more nodes than this is quiet
@@ -41,6 +42,9 @@ class World(IntEnum):
     PROJECTED = 4  # in shadow or a rollout: as it would be sent with keepwarm fully on
 
 
+_WORLDS = tuple(World)
+
+
 class Node(Struct, array_like=True, gc=False):
     application: int  # that sent it first
     at: float  # of its last visit
@@ -55,7 +59,17 @@ class Node(Struct, array_like=True, gc=False):
     until: float = inf  # when it was last used or, if that is later, when its last entry expires
 
 
-Branch = dict[int, Node]  # the known prefixes of one request, by block and in order
+class Branch(dict[int, Node]):
+    """The known prefixes of one request, by block and in order."""
+
+    @lazy
+    def entries(self) -> Mapping[World, dict[int, Entry]]:
+        """Each world's, by block, whether they are live or have expired."""
+        found: dict[World, dict[int, Entry]] = {world: {} for world in _WORLDS}
+        for index, node in self.items():
+            for world, entry in (node.entries or {}).items():
+                found[world][index] = entry
+        return found
 
 
 class Tree:
@@ -73,14 +87,23 @@ class Tree:
         them. A long conversation has thousands.
         """
         if self._latest is None or self._latest[0] is not layout.ids:
-            known = [(at, node) for at, node in enumerate(map(self.nodes.get, layout.ids)) if node]
-            since = min([node.at for _, node in known[-_DEEPEST:]], default=0)
-            self._latest = layout.ids, {at: node for at, node in known if node.until >= since}
+            nodes, ids = self.nodes, layout.ids
+            known = list(compress(count(), map(nodes.__contains__, ids)))
+            since = min([nodes[ids[at]].at for at in known[-_DEEPEST:]], default=0)
+            recent = Branch({at: node for at in known if (node := nodes[ids[at]]).until >= since})
+            self._latest = layout.ids, recent
         return self._latest[1]
 
     def holds(self, prefix: int, world: World, now: float) -> bool:
         node = self.nodes.get(prefix)
-        return node is not None and bool(live(entries_of({0: node}, world), now))
+        entry = node.entries.get(world) if node and node.entries else None
+        return entry is not None and bool(live({0: entry}, now))
+
+    def renew(self, prefix: int, world: World, at: float) -> None:
+        """Begin the lifetime of the prefix's entry again, if it has one."""
+        if (node := self.nodes.get(prefix)) and node.entries and world in node.entries:
+            keep(node, world, replace(node.entries[world], used_at=at))
+            self._latest = None
 
     def touch(self, prefix: int, application: int, at: float) -> Node:
         """The prefix's node, to be changed. It is now the last to be evicted."""
@@ -109,15 +132,6 @@ class Tree:
                 evicted.append(node)
                 spared = 0
         return evicted
-
-
-def entries_of(branch: Branch, world: World) -> dict[int, Entry]:
-    """By block, whether they are live or have expired."""
-    return {
-        index: entries[world]
-        for index, node in branch.items()
-        if (entries := node.entries) and world in entries
-    }
 
 
 def live(entries: Mapping[int, Entry], now: float) -> dict[int, Entry]:

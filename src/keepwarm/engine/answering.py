@@ -214,6 +214,7 @@ def _compare(
         record.own_markers = own_markers(planned, decision, usage, services.memory.keyed)
     if answered.compared is None:
         return None
+    layout = recounted(decision.real, usage)
     if parsed.relayed:  # what was sent on is the proxy's to know
         lesson = booked(decision, usage, {World.REAL: usage})
     elif parsed.stateful or Flag.SERVER_TOOLS in record.flags:
@@ -222,9 +223,11 @@ def _compare(
             record.projected = None
         lesson = booked(decision, record.baseline, {World.REAL: usage})
     else:
-        lesson = _model(services, planned, decision, record, usage)
+        lesson = _model(services, planned, decision, record, usage, layout)
     if Flag.CACHE_UNREPORTED not in record.flags and Flag.UNBILLED not in record.flags:
-        record.miss = miss_of(services, planned, answered.compared, answered.reply, record, usage)
+        record.miss = miss_of(
+            services, planned, answered.compared, answered.reply, record, usage, layout
+        )
     return None if Flag.UNBILLED in record.flags else lesson
 
 
@@ -239,11 +242,19 @@ def _baseline_if_unseen(planned: Planned, decision: Decision, usage: Usage) -> U
 
 
 def _model(
-    services: Services, planned: Planned, decision: Decision, record: Record, usage: Usage
+    services: Services,
+    planned: Planned,
+    decision: Decision,
+    record: Record,
+    usage: Usage,
+    layout: Layout,
 ) -> Billed:
-    """Where the model sees no difference, as with a routing key, the bill stands for both."""
+    """Where the model sees no difference, as with a routing key, the bill stands for both.
+
+    `layout` is the real request, with the lengths that its bill shows.
+    """
     parsed, options, real = planned.parsed, decision.options, decision.real
-    counted = {real.layout: recounted(real, usage)}
+    counted = {real.layout: layout}
 
     def lengths(option: Option) -> Layout:
         if option.layout not in counted:
@@ -253,18 +264,21 @@ def _model(
     def expected(option: Option) -> Usage:
         return option.usage(lengths(option), usage.output)
 
+    due = expected(real)
+
     def modelled(option: Option) -> Usage:
         if is_alike(option, real):
             return usage
         # An automatic cache reads on into a block, by an amount that only the bill shows.
-        is_near = abs(expected(option).cache_read - expected(real).cache_read) <= parsed.rules.step
+        found = expected(option)
+        is_near = abs(found.cache_read - due.cache_read) <= parsed.rules.step
         if is_near and option.bill.is_free and real.bill.is_free:
             more = lengths(option).total - usage.total_input
             return replace(usage, uncached=max(0, usage.uncached + more)) if more else usage
-        return expected(option)
+        return found
 
     # The projection takes edits to be accepted, so a rejection is an error of the model's.
-    record.modelled = expected(decision.wanted if planned.rejected else real)
+    record.modelled = expected(decision.wanted) if planned.rejected else due
     own = modelled(options[World.OWN]) if parsed.endpoint.rollout > 0 else usage
     record.baseline = own = _read_up_to_note(planned, options[World.OWN], own, usage)
     ours = {World.REAL: usage}
@@ -284,8 +298,8 @@ def _model(
         )
     if MISCOUNTED.intersection(record.flags):
         return lesson
-    _name_entries(record, real, lengths(real), usage)
-    return checked(lesson, decision, usage, list(counted.values()))
+    _name_entries(record, real, layout, usage)
+    return checked(lesson, decision, usage, due.cache_read, list(counted.values()))
 
 
 def projected_in(
@@ -294,7 +308,8 @@ def projected_in(
     """A call that another engine made, as this one sees it in shadow. `own` is its baseline."""
     planned, record = answered.planned, replace(real, wrote={}, projected_ping_cost=None)
     assert planned.decision is not None
-    return record, _model(services, planned, planned.decision, record, own)
+    layout = recounted(planned.decision.real, own)
+    return record, _model(services, planned, planned.decision, record, own, layout)
 
 
 def _read_up_to_note(planned: Planned, own: Option, modelled: Usage, usage: Usage) -> Usage:

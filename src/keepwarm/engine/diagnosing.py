@@ -30,7 +30,6 @@ from keepwarm.misses.comparing import Comparison, Difference
 from keepwarm.misses.diffs import MOST_SPANS
 from keepwarm.misses.fixes import fix_for
 from keepwarm.misses.loss import pricer
-from keepwarm.planning.decisions import recounted
 from keepwarm.providers.names import identify
 from keepwarm.providers.rules import Control
 
@@ -164,14 +163,16 @@ def miss_of(
     reply: Reply | None,
     record: Record,
     usage: Usage,
+    layout: Layout,
 ) -> Miss | None:
-    parsed, decision, layout = planned.parsed, planned.decision, planned.layout
+    """`layout` has the lengths that the bill shows."""
+    parsed, decision = planned.parsed, planned.decision
     is_judged = parsed.hints.cache is not False and Flag.SERVER_TOOLS not in record.flags
     if not (compared and reply and decision and is_judged):
         return None
     miss = None
     if parsed.rules.control is not Control.NONE and layout.blocks:
-        miss = _Diagnosis(services, planned, compared, reply, usage).miss()
+        miss = _Diagnosis(services, planned, compared, reply, usage, layout).miss()
     if reply.miss_reason and (miss is None or miss.cause in (Cause.PROVIDER, Cause.UNEXPLAINED)):
         # The provider can see more than we can, but says less about the place.
         cause, path, tokens = reply.miss_reason
@@ -199,13 +200,19 @@ class _Loss(Struct, frozen=True):
 
 class _Diagnosis:
     def __init__(
-        self, services: Services, planned: Planned, compared: Compared, reply: Reply, usage: Usage
+        self,
+        services: Services,
+        planned: Planned,
+        compared: Compared,
+        reply: Reply,
+        usage: Usage,
+        layout: Layout,
     ) -> None:
         assert planned.decision is not None
         self._services, self._planned, self._parsed = services, planned, planned.parsed
         self._compared, self._reply, self._usage = compared, reply, usage
         self._decision, self._real = planned.decision, planned.decision.real
-        self._layout = recounted(self._real, usage)
+        self._layout = layout
         self._rules, self._now = self._layout.rules, compared.sent.fingerprint
         parsed, before = self._parsed, compared.before
         if before and parsed.stateful and before.fingerprint.reply != parsed.stored:

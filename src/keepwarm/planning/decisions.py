@@ -152,14 +152,12 @@ def forgone(ours: Option, own: Option) -> list[tuple[int, float]]:
     """
     layout, rules, losses = own.layout, own.layout.rules, []
     covered = layout.tokens(own.bill.read)
+    # The two may differ in length, so what ours leaves out is measured from its end.
+    longer = ours.layout.tokens(ours.layout.last) - layout.tokens(layout.last)
     for index, seconds in own.bill.kept.items():
         if index > own.bill.read:
-            lasting = (at for at, lasts in ours.bill.kept.items() if lasts >= seconds)
-            # The two may differ in length, so what ours leaves out is measured from its end.
-            left = ours.layout.tokens(ours.layout.last) - ours.layout.tokens(
-                max(lasting, default=-1)
-            )
-            kept = layout.tokens(layout.last) - left
+            lasting = (at for at, lasts in reversed(ours.bill.kept.items()) if lasts >= seconds)
+            kept = ours.layout.tokens(next(lasting, -1)) - longer
             if (lost := layout.tokens(index) - max(covered, kept)) > 0:
                 losses.append((seconds, lost * (rules.lifetimes[0].write - rules.read)))
             covered = layout.tokens(index)
@@ -285,8 +283,13 @@ def booked(decision: Decision, own: Usage, ours: dict[World, Usage]) -> Billed:
     return Billed(question.at, question.caller, own.total_input, {} if question.is_bet else costs)
 
 
-def checked(lesson: Billed, decision: Decision, usage: Usage, counted: list[Layout]) -> Billed:
-    """Add where the bill departs from the model. `counted` begins with the real layout."""
+def checked(
+    lesson: Billed, decision: Decision, usage: Usage, expected: int, counted: list[Layout]
+) -> Billed:
+    """Add where the bill departs from the model, which `expected` so many tokens to be read.
+
+    `counted` begins with the real layout.
+    """
     layout, at, real = counted[0], lesson.at, decision.real
     known = {layout.ids[i]: n for i, n in real.layout.counts.items() if i != layout.last}
     counts = [count for each in counted for count in believed(each, known)]
@@ -294,7 +297,6 @@ def checked(lesson: Billed, decision: Decision, usage: Usage, counted: list[Layo
     is_plain = not layout.opaque(layout.last) and 4 * layout.total > layout.rules.minimum
     is_plain &= any(prefix == layout.prompt for prefix, _ in counts)
     scale = layout.tokens(layout.last) / max(layout.estimate(layout.last), 1) if is_plain else 0
-    expected = real.usage(layout, 0).cache_read
     read, lasts = min(1, usage.cache_read / expected) if expected else None, 0
     entry = real.written.get(decision.shared)
     # Only of these two kinds of prefix is each use followed, so only their age is known.

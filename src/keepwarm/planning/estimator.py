@@ -7,17 +7,19 @@ learning costs nothing.
 """
 
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import lru_cache
-from heapq import heapify, heappop, heappush
-from itertools import accumulate, pairwise, zip_longest
-from operator import mul
+from heapq import heappop, heappush
+from itertools import accumulate, pairwise, repeat, zip_longest
+from operator import mul, sub
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from keepwarm.bounded import Bounded
 from keepwarm.cache.tree import Node
+from keepwarm.lazy import lazy
 
 # Each age's upper edge in seconds, and the chance that a wait which reaches that age ends in it,
 # before any evidence. The edges lie at the common lifetimes, or just within reach of their pings.
@@ -39,11 +41,12 @@ Contexts = tuple[int, ...]  # names for the kinds of prefix that one belongs to,
 class Odds:
     """The chance of a return, by time."""
 
-    __slots__ = ("_away", "rates")
-
     def __init__(self, rates: list[float]) -> None:
         self.rates = rates  # by age
-        self._away = list(accumulate([1 - rate for rate in rates], mul, initial=1.0))
+
+    @lazy
+    def _away(self) -> list[float]:
+        return list(accumulate(map(sub, repeat(1), self.rates), mul, initial=1.0))
 
     def within(self, seconds: float) -> float:
         age, spent = _age_at(seconds)
@@ -65,8 +68,12 @@ class LifeTable:
     def __init__(self, nodes: dict[int, Node], rows: Mapping[int, list[Cell]] = {}) -> None:
         self._nodes = nodes
         self.rows = Bounded(MAX_CONTEXTS, rows)  # by context, then by age
-        self._due = [(_due(node), prefix) for prefix, node in nodes.items() if node.contexts]
-        heapify(self._due)
+        # The prefixes whose waits reach a new age, by time. A request's prefixes share one.
+        self._due: defaultdict[float, list[int]] = defaultdict(list)
+        self._times: list[float] = []  # a heap of those times
+        for prefix, node in nodes.items():
+            if node.contexts:
+                self._schedule(prefix, _due(node))
 
     def odds(self, contexts: Contexts, now: float, known: dict[Contexts, Odds]) -> Odds:
         """Each context refines the one before. `known` shares the work within one request."""
@@ -91,20 +98,25 @@ class LifeTable:
 
     def advance(self, now: float) -> None:
         """Move each wait on to the age that it has reached."""
-        while self._due and self._due[0][0] < now:
-            due, prefix = heappop(self._due)
-            node = self._nodes.get(prefix)
-            if node is not None and node.contexts and _due(node) == due:
-                self._count(node, due, -1)
-                node = self._nodes[prefix] = replace(node, age=node.age + 1)
-                if node.age == len(AGES):
-                    node.age, node.contexts = 0, ()
-                self._begin(prefix, node, due)
+        while self._times and self._times[0] < now:
+            for prefix in self._due.pop(due := heappop(self._times)):
+                node = self._nodes.get(prefix)
+                if node is not None and node.contexts and _due(node) == due:
+                    self._count(node, due, -1)
+                    node = self._nodes[prefix] = replace(node, age=node.age + 1)
+                    if node.age == len(AGES):
+                        node.age, node.contexts = 0, ()
+                    self._begin(prefix, node, due)
 
     def _begin(self, prefix: int, node: Node, at: float) -> None:
         if node.contexts:
             self._count(node, at, +1)
-            heappush(self._due, (_due(node), prefix))
+            self._schedule(prefix, _due(node))
+
+    def _schedule(self, prefix: int, due: float) -> None:
+        if due not in self._due:
+            heappush(self._times, due)
+        self._due[due].append(prefix)
 
     def _count(self, node: Node, at: float, change: int, returns: int = 0) -> None:
         if not node.contexts:

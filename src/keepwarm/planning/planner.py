@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from keepwarm.bounded import Bounded
 from keepwarm.cache.bill import Entry
 from keepwarm.cache.layout import Layout, Marking
-from keepwarm.cache.tree import Node, Tree, World, entries_of, keep, live
+from keepwarm.cache.tree import Node, Tree, World, keep, live
 from keepwarm.planning import search
 from keepwarm.planning.balance import ALLOWANCE, Balance, Balances
 from keepwarm.planning.decisions import (
@@ -126,7 +126,7 @@ class Planner:
 
     def measure(self, layout: Layout, caller: Caller, *, is_whole: bool = True) -> Layout:
         """The layout with what bills have shown of its lengths, and of its cache's lifetime."""
-        branch = self.tree.branch(layout) if is_whole else {}
+        branch: dict[int, Node] = self.tree.branch(layout) if is_whole else {}
         counts = {index: node.tokens for index, node in branch.items() if node.tokens}
         layout = layout.counted(counts, self.application(caller).scale or 1)
         usual, *others = layout.rules.lifetimes
@@ -138,7 +138,7 @@ class Planner:
 
     def held(self, layout: Layout, world: World, now: float) -> dict[int, Entry]:
         self.advance(now)
-        return live(entries_of(self.tree.branch(layout), world), now)
+        return live(self.tree.branch(layout).entries[world], now)
 
     def decide(self, question: Question) -> Decision:
         """Follow it with `commit`, for the request that really goes."""
@@ -267,7 +267,7 @@ class Planner:
         return Option.of(option.layout, option.marking, written, question.at, option.pings)
 
     def _entries(self, question: Question, world: World, layout: Layout) -> dict[int, Entry]:
-        return entries_of(self.tree.branch(layout), world) if question.unseen is None else {}
+        return self.tree.branch(layout).entries[world] if question.unseen is None else {}
 
     def _refusal(self, decision: Decision, world: World, ours: Option) -> StandDown | None:
         question, own = decision.question, decision.options[World.OWN]
@@ -387,9 +387,8 @@ class Planner:
                 self.projected_pings += 1
                 unrecorded = self.unrecorded_pings.get(caller.cache, 0)
                 self.unrecorded_pings.put(caller.cache, unrecorded + series.cost)
-        for node in filter(None, map(self.tree.nodes.get, series.prefixes)):
-            if node.entries and world in node.entries:
-                keep(node, world, replace(node.entries[world], used_at=at))
+        for prefix in series.prefixes:
+            self.tree.renew(prefix, world, at)
         return True
 
 
