@@ -13,7 +13,7 @@ from keepwarm.bounded import Bounded
 from keepwarm.simulator.prompt import Json, Refusal
 from keepwarm.simulator.route import account
 from keepwarm.simulator.wire import FORMATS
-from keepwarm.simulator.wire.answer import Reply
+from keepwarm.simulator.wire.answer import Reply, json_reply, reply_of
 
 MOST_REQUESTS = 100_000
 KEPT_BATCHES = 100
@@ -50,8 +50,8 @@ class Batches:
 
     def respond(
         self, url: str, headers: dict[str, str], body: bytes, run: Callable[[bytes], Reply]
-    ) -> tuple[str, list[bytes]]:
-        """The reply's content type and chunks. `run` answers one request, or refuses it."""
+    ) -> Reply:
+        """`run` answers one request, or refuses it."""
         parts, owner = urlsplit(url), account(url, headers)
         found = PATH.fullmatch(parts.path)
         assert found is not None
@@ -60,15 +60,15 @@ class Batches:
             created = self._run(body, run)
             with self._lock:
                 self._kept.put((owner, created.id), created)
-            return "application/json", [json.encode(_described(created, None))]
+            return json_reply(_described(created, None))
         if (batch := self._kept.get((owner, name))) is None:
             raise Refusal("No such batch", 404)
         if wants_results:
             starts = range(0, len(batch.results), CHUNK)
-            return "application/x-jsonl", [bytes(batch.results[at : at + CHUNK]) for at in starts]
+            chunks = [bytes(batch.results[at : at + CHUNK]) for at in starts]
+            return reply_of("application/x-jsonl", chunks)
         origin = f"{parts.scheme or 'http'}://{parts.netloc or headers.get('host', 'localhost')}"
-        described = _described(batch, f"{origin}{base}/{name}/results")
-        return "application/json", [json.encode(described)]
+        return json_reply(_described(batch, f"{origin}{base}/{name}/results"))
 
     def _run(self, body: bytes, run: Callable[[bytes], Reply]) -> _Batch:
         try:

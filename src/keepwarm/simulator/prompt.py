@@ -34,7 +34,6 @@ class Block(Struct, gc=False):
     tokens: float
     marker: Lifetime | None = None
     ends_turn: bool = False
-    signature: str = ""
 
     def after(self, prefix: int) -> int:
         return digest(self.content, digest(self.label.encode(), prefix))
@@ -73,6 +72,10 @@ class Prompt:
     def tool(self, name: str, definition: Json) -> Block:
         self.tools.append(name)
         return self.data("other", "tool", dict(sorted(definition.items())))
+
+    def thinking(self, text: str | None, signature: str | None) -> Block:
+        """The block's label is its signature."""
+        return self.add("thinking", signature or "", (text or "").encode())
 
     def media(self, label: str, value: object) -> Block:
         return self.add("other", label, encode(value, order="sorted"), MEDIA_TOKENS)

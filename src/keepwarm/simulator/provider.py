@@ -24,7 +24,7 @@ from keepwarm.simulator.cache import Cache, Charge, Visit
 from keepwarm.simulator.prompt import Json, Prompt, Refusal
 from keepwarm.simulator.route import Route, account, route_for, rules_of
 from keepwarm.simulator.wire import FORMATS, frames
-from keepwarm.simulator.wire.answer import Answer, Reply, Request, ToolCall
+from keepwarm.simulator.wire.answer import Answer, Reply, Request, ToolCall, json_reply, reply_of
 from keepwarm.simulator.wire.anthropic import Threads
 
 Script = Callable[[Json], str | ToolCall | Sequence[str | ToolCall] | None]
@@ -86,18 +86,16 @@ class Simulator:
     def respond(self, url: str, headers: Mapping[str, str], body: bytes) -> Reply:
         """Answer one request, without waiting. `url` may be a bare path. No body means a GET."""
         headers = {name.lower(): value for name, value in headers.items()}
-        if is_batch_path(url):
-            return self._serve_batch(url, headers, body)
-        route = route_for(url)
+        is_batch = is_batch_path(url)
+        route = Route("anthropic") if is_batch else route_for(url)
+        if route is None:
+            refusal = Refusal("The simulator serves no API at this path", 404)
+            return _refused(Route("openai-chat"), refusal)
+        serve = partial(self._serve, route, url, headers, batch=is_batch)
         try:
-            if route is None:
-                raise Refusal("The simulator serves no API at this path", 404)
-            return self._serve(route, url, headers, body)
+            return self._batches.respond(url, headers, body, serve) if is_batch else serve(body)
         except Refusal as refusal:
-            dialect = route.dialect if route else "openai-chat"
-            error = FORMATS["converse" if route and route.aws else dialect].error(refusal)
-            extra = {"x-amzn-errortype": "ValidationException"} if route and route.aws else {}
-            return _json_reply(error, refusal.status, extra)
+            return _refused(route, refusal)
 
     def total(self) -> Total:
         """The sum of the bills of every call so far."""
@@ -132,16 +130,8 @@ class Simulator:
 
         return module.MockTransport(handle)
 
-    def _serve_batch(self, url: str, headers: dict[str, str], body: bytes) -> Reply:
-        run = partial(self._serve, Route("anthropic"), url, headers, batch=True)
-        try:
-            content_type, chunks = self._batches.respond(url, headers, body, run)
-        except Refusal as refusal:
-            return _json_reply(FORMATS["anthropic"].error(refusal), refusal.status)
-        return Reply(200, _headers(content_type), chunks)
-
     def _serve(
-        self, route: Route, url: str, headers: dict[str, str], body: bytes, batch: bool = False
+        self, route: Route, url: str, headers: dict[str, str], body: bytes, batch: bool
     ) -> Reply:
         owner = account(url, headers)
         request, prompt = self._read(route, owner, headers, body)
@@ -150,7 +140,7 @@ class Simulator:
         wire = FORMATS[request.route.dialect]
         if route.counts:
             tokens = ceil(sum(block.tokens for block in prompt.blocks)) + ceil(prompt.trailing)
-            return _json_reply({FORMATS[route.dialect].COUNT_FIELD: tokens})
+            return json_reply({FORMATS[route.dialect].COUNT_FIELD: tokens})
 
         signed = prompt.thinks or prompt.rules.binds_thinking
         signature = thinking.check_and_sign(prompt) if signed else ""
@@ -158,25 +148,23 @@ class Simulator:
         size = len(text.encode()) + (len(msgspec.json.encode(calls)) if calls else 0)
         output = ceil(size / prompt.rates.prose)
         scope = msgspec.json.encode([owner, request.profile, request.model])
-        charge, bill = self._charge(request, prompt, digest(scope), output, batch)
+        bill = self._bill(request, prompt, digest(scope), output, batch)
 
         answer = Answer(
             serial=next(self._serials),
-            at=int(bill.at),
             text=text,
             calls=calls,
             signature=signature if prompt.thinks and not prompt.warms_only else "",
-            charge=charge,
-            output=output,
+            bill=bill,
             rules=prompt.rules,
         )
         if request.route.dialect == "anthropic" and request.body.get("thread"):
             with self._lock:
                 self._threads.keep(owner, request.body, wire.whole(request, answer))
         if not request.streams:
-            return _json_reply(wire.whole(request, answer), bill=bill)
+            return json_reply(wire.whole(request, answer), bill=bill)
         content_type, chunks = frames.stream(request.route, wire.events(request, answer), answer)
-        return Reply(200, _headers(content_type), chunks, bill)
+        return reply_of(content_type, chunks, bill=bill)
 
     def _read(
         self, route: Route, owner: object, headers: dict[str, str], body: bytes
@@ -211,9 +199,7 @@ class Simulator:
         text = "".join(part for part in parts if isinstance(part, str))
         return text, [part for part in parts if not isinstance(part, str)]
 
-    def _charge(
-        self, request: Request, prompt: Prompt, scope: int, output: int, batch: bool
-    ) -> tuple[Charge, Bill]:
+    def _bill(self, request: Request, prompt: Prompt, scope: int, output: int, batch: bool) -> Bill:
         rules, read_price = prompt.rules, prompt.rules.read
         control, unasked = rules.control, prompt.lifetime
         if control is Control.OPTIONAL_MARKERS and not prompt.markers:
@@ -254,15 +240,12 @@ class Simulator:
             if len(self.bills) >= 2 * KEPT_BILLS:
                 self._dropped = self._dropped.plus(self.bills[:KEPT_BILLS])
                 del self.bills[:KEPT_BILLS]
-        return charge, bill
+        return bill
 
 
-def _headers(content_type: str) -> dict[str, str]:
-    return {"content-type": content_type, "x-keepwarm-simulated": "1"}
-
-
-def _json_reply(
-    value: Json, status: int = 200, extra: dict[str, str] | None = None, bill: Bill | None = None
-) -> Reply:
-    headers = _headers("application/json") | (extra or {})
-    return Reply(status, headers, [msgspec.json.encode(value)], bill)
+def _refused(route: Route, refusal: Refusal) -> Reply:
+    error = FORMATS["converse" if route.aws else route.dialect].error(refusal)
+    reply = json_reply(error, refusal.status)
+    if route.aws:
+        reply.headers["x-amzn-errortype"] = "ValidationException"
+    return reply

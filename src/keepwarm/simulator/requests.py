@@ -3,12 +3,10 @@
 from typing import Any
 from urllib.parse import quote
 
-from keepwarm.providers.catalog import Catalog
 from keepwarm.providers.names import identify
 from keepwarm.providers.profiles import HOMES
 from keepwarm.providers.rules import DialectName, Rules
-from keepwarm.settings import Settings
-from keepwarm.simulator.route import route_for, rules_of
+from keepwarm.simulator.route import CATALOG, route_for, rules_of
 from keepwarm.simulator.translate import MAX_TOKENS
 
 
@@ -27,8 +25,7 @@ def home_url(dialect: DialectName, model: str) -> str:
     profile = HOMES.get(family, "anthropic" if dialect == "anthropic" else "openai")
     if family == "claude" and dialect != "anthropic":
         profile = "openrouter"
-    catalog = Catalog(Settings())
-    base = catalog.base_url(profile) or catalog.base_url("openai") or ""
+    base = CATALOG.base_url(profile) or CATALOG.base_url("openai") or ""
     ending = {"anthropic": "messages", "openai-responses": "responses"}.get(dialect)
     return f"{base.removesuffix('/v1')}/v1/{ending or 'chat/completions'}"
 

@@ -21,16 +21,16 @@ def check_and_sign(prompt: Prompt) -> str:
     kept = []
     for block in prompt.blocks:
         if block.kind == "thinking":
-            expected = ISSUER + _field(content) + earlier
-            checked = prompt.rules.binds_thinking and block.signature.startswith(ISSUER)
-            if checked and not block.signature.startswith(expected):
+            signature, expected = block.label, ISSUER + _field(content) + earlier
+            checked = prompt.rules.binds_thinking and signature.startswith(ISSUER)
+            if checked and not signature.startswith(expected):
                 if prompt.drops_unbound_thinking:
                     continue
                 raise Refusal(
                     "Invalid `signature` in `thinking` block: the block is bound to a different "
                     "conversation. The system prompt, tools or messages before it have changed."
                 )
-            earlier = _field(digest(block.signature.encode()))
+            earlier = _field(digest(signature.encode()))
         elif block.kind != "setting":
             content = block.after(content)
         kept.append(block)

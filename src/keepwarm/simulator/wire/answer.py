@@ -8,7 +8,6 @@ from msgspec.json import encode
 
 from keepwarm.providers.rules import Rules
 from keepwarm.simulator.billing import Bill
-from keepwarm.simulator.cache import Charge
 from keepwarm.simulator.prompt import Json
 from keepwarm.simulator.route import Route
 
@@ -40,12 +39,10 @@ class Request(Struct, frozen=True):
 
 class Answer(Struct, frozen=True, kw_only=True):
     serial: int
-    at: int
     text: str
     calls: list[ToolCall]
     signature: str  # empty: no thinking
-    charge: Charge
-    output: int
+    bill: Bill
     rules: Rules
 
     def id(self, prefix: str) -> str:
@@ -55,7 +52,7 @@ class Answer(Struct, frozen=True, kw_only=True):
         return ((f"{self.id(prefix)}n{index}", call) for index, call in enumerate(self.calls))
 
     def written(self, ttl: str) -> int:
-        return sum(tokens for life, tokens in self.charge.written.items() if life.name == ttl)
+        return self.bill.cache_write_by_ttl.get(ttl, 0)
 
 
 def words(text: str) -> list[str]:
@@ -74,3 +71,13 @@ class Reply(Struct, frozen=True):
     @property
     def body(self) -> bytes:
         return b"".join(self.chunks)
+
+
+def reply_of(
+    content_type: str, chunks: list[bytes], status: int = 200, bill: Bill | None = None
+) -> Reply:
+    return Reply(status, {"content-type": content_type, "x-keepwarm-simulated": "1"}, chunks, bill)
+
+
+def json_reply(value: Json, status: int = 200, bill: Bill | None = None) -> Reply:
+    return reply_of("application/json", [encode(value)], status, bill)

@@ -111,11 +111,7 @@ def _read_block(prompt: Prompt, role: str, part: Json, path: str) -> None:
     elif kind == "tool_result":
         block = _read_result(prompt, part, path)
     elif kind in ("thinking", "redacted_thinking"):
-        signature = part.get("signature") or ""
-        block = prompt.add(
-            "thinking", signature, (part.get("thinking") or part.get("data") or "").encode()
-        )
-        block.signature = signature
+        block = prompt.thinking(part.get("thinking") or part.get("data"), part.get("signature"))
     elif kind == "document" and part["source"].get("type") in ("text", "content"):
         block = prompt.add("other", role, encode(without(part, "cache_control"), order="sorted"))
     elif kind in ("image", "document"):
@@ -214,13 +210,13 @@ def whole(request: Request, answer: Answer) -> Json:
         "stop_reason": "tool_use" if answer.calls else stop,
         "stop_sequence": None,
         "usage": {
-            "input_tokens": answer.charge.uncached,
-            "cache_creation_input_tokens": answer.charge.write,
-            "cache_read_input_tokens": answer.charge.read,
+            "input_tokens": answer.bill.uncached,
+            "cache_creation_input_tokens": answer.bill.cache_write,
+            "cache_read_input_tokens": answer.bill.cache_read,
             "cache_creation": {
                 f"ephemeral_{ttl}_input_tokens": answer.written(ttl) for ttl in ("5m", "1h")
             },
-            "output_tokens": answer.output,
+            "output_tokens": answer.bill.output,
         },
     }
 

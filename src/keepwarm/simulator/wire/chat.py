@@ -116,7 +116,7 @@ def _envelope(request: Request, answer: Answer, kind: str) -> Json:
     return {
         "id": answer.id("chatcmpl-"),
         "object": kind,
-        "created": answer.at,
+        "created": int(answer.bill.at),
         "model": request.model,
     }
 
@@ -137,20 +137,20 @@ def _calls(answer: Answer) -> list[Json]:
 
 
 def _usage(request: Request, answer: Answer) -> Json:
-    charge = answer.charge
-    details = {"cached_tokens": charge.read}
-    if charge.write or answer.rules.control in (Control.MARKERS, Control.BREAKPOINTS):
+    bill = answer.bill
+    details = {"cached_tokens": bill.cache_read}
+    if bill.cache_write or answer.rules.control in (Control.MARKERS, Control.BREAKPOINTS):
         field = "cache_creation_input_tokens" if request.profile == "qwen" else "cache_write_tokens"
-        details[field] = charge.write
+        details[field] = bill.cache_write
     usage: Json = {
-        "prompt_tokens": charge.total,
-        "completion_tokens": answer.output,
-        "total_tokens": charge.total + answer.output,
+        "prompt_tokens": bill.total_input,
+        "completion_tokens": bill.output,
+        "total_tokens": bill.total_input + bill.output,
         "prompt_tokens_details": details,
     }
     if request.profile == "deepseek":
-        usage["prompt_cache_hit_tokens"] = charge.read
-        usage["prompt_cache_miss_tokens"] = charge.uncached
+        usage["prompt_cache_hit_tokens"] = bill.cache_read
+        usage["prompt_cache_miss_tokens"] = bill.uncached
     return usage
 
 

@@ -60,9 +60,7 @@ def _read_content(prompt: Prompt, role: str, content: list[Json], path: str) -> 
             _read_result(prompt, part["toolResult"], f"{path}.{index}")
         elif "reasoningContent" in part:
             reasoning = part["reasoningContent"].get("reasoningText", {})
-            signature = reasoning.get("signature") or ""
-            text = reasoning.get("text") or ""
-            prompt.add("thinking", signature, text.encode()).signature = signature
+            prompt.thinking(reasoning.get("text"), reasoning.get("signature"))
         elif MEDIA.isdisjoint(part):
             prompt.data("other", role, part)
         else:
@@ -107,18 +105,17 @@ def whole(request: Request, answer: Answer) -> Json:
         content.append(
             {"toolUse": {"toolUseId": call_id, "name": call.name, "input": call.arguments}}
         )
-    charge = answer.charge
+    bill = answer.bill
     usage: Json = {
-        "inputTokens": charge.uncached,
-        "outputTokens": answer.output,
-        "totalTokens": charge.total + answer.output,
-        "cacheReadInputTokens": charge.read,
-        "cacheWriteInputTokens": charge.write,
+        "inputTokens": bill.uncached,
+        "outputTokens": bill.output,
+        "totalTokens": bill.total_input + bill.output,
+        "cacheReadInputTokens": bill.cache_read,
+        "cacheWriteInputTokens": bill.cache_write,
     }
-    if charge.written:
+    if bill.cache_write_by_ttl:
         usage["cacheDetails"] = [
-            {"ttl": lifetime.name, "inputTokens": tokens}
-            for lifetime, tokens in charge.written.items()
+            {"ttl": ttl, "inputTokens": tokens} for ttl, tokens in bill.cache_write_by_ttl.items()
         ]
     return {
         "output": {"message": {"role": "assistant", "content": content}},

@@ -24,10 +24,10 @@ def stream(route: Route, events: Iterable[Json], answer: Answer) -> tuple[str, l
     if route.aws:
         *earlier, last = events
         last["amazon-bedrock-invocationMetrics"] = {
-            "inputTokenCount": answer.charge.uncached,
-            "outputTokenCount": answer.output,
-            "cacheReadInputTokenCount": answer.charge.read,
-            "cacheWriteInputTokenCount": answer.charge.write,
+            "inputTokenCount": answer.bill.uncached,
+            "outputTokenCount": answer.bill.output,
+            "cacheReadInputTokenCount": answer.bill.cache_read,
+            "cacheWriteInputTokenCount": answer.bill.cache_write,
         }
         # msgspec writes bytes as base64, which is what this field holds.
         return AWS, [_aws_event("chunk", {"bytes": encode(event)}) for event in (*earlier, last)]

@@ -63,15 +63,15 @@ def _parts(answer: Answer, text: str) -> list[Json]:
 
 
 def _reply(request: Request, answer: Answer, parts: list[Json], *, last: bool) -> Json:
-    charge = answer.charge
+    bill = answer.bill
     candidate: Json = {"content": {"role": "model", "parts": parts}, "index": 0}
-    usage = {"promptTokenCount": charge.total, "totalTokenCount": charge.total}
+    usage = {"promptTokenCount": bill.total_input, "totalTokenCount": bill.total_input}
     if last:
         candidate["finishReason"] = "STOP"
-        usage["candidatesTokenCount"] = answer.output
-        usage["totalTokenCount"] += answer.output
-        if charge.read:
-            usage["cachedContentTokenCount"] = charge.read
+        usage["candidatesTokenCount"] = bill.output
+        usage["totalTokenCount"] += bill.output
+        if bill.cache_read:
+            usage["cachedContentTokenCount"] = bill.cache_read
     return {
         "candidates": [candidate],
         "usageMetadata": usage,

@@ -97,8 +97,8 @@ def whole(request: Request, answer: Answer) -> Json:
                 "arguments": call.arguments_json,
             }
         )
-    charge, body = answer.charge, request.body
-    details: Json = {"cached_tokens": charge.read, "cache_write_tokens": charge.write}
+    bill, body = answer.bill, request.body
+    details: Json = {"cached_tokens": bill.cache_read, "cache_write_tokens": bill.cache_write}
     if answer.rules.control is Control.BREAKPOINTS:
         details["cache_write_tokens_details"] = {
             f"ttl_{ttl}_tokens": answer.written(ttl) for ttl in ("30m", "12h")
@@ -106,7 +106,7 @@ def whole(request: Request, answer: Answer) -> Json:
     return {
         "id": answer.id("resp_"),
         "object": "response",
-        "created_at": answer.at,
+        "created_at": int(answer.bill.at),
         "status": "completed",
         "error": None,
         "incomplete_details": None,
@@ -116,11 +116,11 @@ def whole(request: Request, answer: Answer) -> Json:
         "tool_choice": body.get("tool_choice") or "auto",
         "tools": body.get("tools") or [],
         "usage": {
-            "input_tokens": charge.total,
+            "input_tokens": bill.total_input,
             "input_tokens_details": details,
-            "output_tokens": answer.output,
+            "output_tokens": bill.output,
             "output_tokens_details": {"reasoning_tokens": 0},
-            "total_tokens": charge.total + answer.output,
+            "total_tokens": bill.total_input + bill.output,
         },
     }
 
