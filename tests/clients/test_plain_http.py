@@ -168,3 +168,9 @@ def test_the_report_repeats_what_could_not_be_seen(upstream, tmp_path, monkeypat
         assert "cannot meter calls through urllib. Send them with requests" in text
         assert "cannot meter calls through xai_sdk. Use the openai package" in text
     assert "cannot meter" not in report("--since", "2999-01-01")
+
+
+def test_urllib_still_takes_its_address_by_keyword(upstream):
+    declare(upstream)
+    with urllib.request.build_opener().open(fullurl="data:,hello") as response:
+        assert response.read() == b"hello"

@@ -7,7 +7,6 @@ import json
 import sys
 from contextlib import suppress
 from copy import copy
-from functools import wraps
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -16,6 +15,7 @@ from keepwarm.bounded import Bounded
 from keepwarm.clients import ambient, finishing, private
 from keepwarm.clients.attempt import EVERYWHERE
 from keepwarm.clients.everywhere.handing import Delegate, hand_out, is_httpx
+from keepwarm.clients.everywhere.patching import around
 from keepwarm.clients.over_aiohttp import AiohttpDelegate
 from keepwarm.clients.over_httpx import SIGV4_HEADERS
 from keepwarm.clients.private import need
@@ -36,23 +36,18 @@ def cover_httpx(module: ModuleType) -> None:
     for kind in need(module, "HTTPHandler"), handler:
         hand_out(kind, "client", _delegate)
     for name in vars(handler).keys() & private.LITELLM_RETRIES:
-        setattr(handler, name, _through_a_delegate(getattr(handler, name)))
+        around(handler, name)(_retry_through_a_delegate)
 
 
 def _delegate(_: object, http_client: Any) -> Any:
     return _Delegate(http_client) if is_httpx(http_client) else http_client
 
 
-def _through_a_delegate(retry: Any) -> Any:
+async def _retry_through_a_delegate(retry: Any, handler: Any, *args: Any, **kwargs: Any) -> Any:
     """After a failed connection, the handler tries again with a client that it does not keep."""
-
-    @wraps(retry)
-    async def call(handler: Any, *args: Any, **kwargs: Any) -> Any:
-        if ambient.current is not None and "client" in kwargs:
-            kwargs["client"] = _delegate(handler, kwargs["client"])
-        return await retry(handler, *args, **kwargs)
-
-    return call
+    if ambient.current is not None and "client" in kwargs:
+        kwargs["client"] = _delegate(handler, kwargs["client"])
+    return await retry(handler, *args, **kwargs)
 
 
 class _Delegate(Delegate):
@@ -96,26 +91,21 @@ class _AwsSigner:
 
 def note_signers(module: ModuleType) -> None:
     """Takes botocore's module of signers."""
-    kind = need(module, "SigV4Auth")
-    add_auth = need(kind, "add_auth")
 
-    @wraps(add_auth)
-    def add_and_note(auth: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+    @around(need(module, "SigV4Auth"), "add_auth")
+    def add_and_note(add_auth: Any, auth: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
         result = add_auth(auth, request, *args, **kwargs)
         is_model = str(getattr(auth, private.SERVICE_NAME, "")).startswith(_MODEL_SERVICES)
         if ambient.current and is_model and private.LITELLM_HTTPX_MODULE in sys.modules:
             _signers.put(request.headers.get("Authorization"), auth)
         return result
 
-    kind.add_auth = add_and_note
-
 
 def warn_of_native_calls(module: ModuleType) -> None:
     """LiteLLM sends some calls from compiled code, where nothing in Python sees them."""
-    choose = need(module, "rollout")
 
-    @wraps(choose)
-    def choose_and_warn(*args: Any, **kwargs: Any) -> Any:
+    @around(module, "rollout")
+    def choose_and_warn(choose: Any, *args: Any, **kwargs: Any) -> Any:
         chosen = choose(*args, **kwargs)
         with suppress(AttributeError, IndexError):
             route = args[0].route.name
@@ -123,20 +113,14 @@ def warn_of_native_calls(module: ModuleType) -> None:
                 warn_unseen(f"{route.lower()} calls, which LiteLLM sends from Rust")
         return chosen
 
-    vars(module)["rollout"] = choose_and_warn
-
 
 def cover_aiohttp(module: ModuleType) -> None:
     """The `aiohttp_openai` provider, which uses a session with no httpx over it."""
-    kind = need(module, "BaseLLMAIOHTTPHandler")
-    get = need(kind, private.LITELLM_SESSION)
 
-    @wraps(get)
-    def get_session(*args: Any, **kwargs: Any) -> Any:
+    @around(need(module, "BaseLLMAIOHTTPHandler"), private.LITELLM_SESSION)
+    def get_session(get: Any, *args: Any, **kwargs: Any) -> Any:
         session = get(*args, **kwargs)
         return session if ambient.current is None else _Session(session, EVERYWHERE, lambda: None)
-
-    setattr(kind, private.LITELLM_SESSION, get_session)
 
 
 class _Session(AiohttpDelegate):

@@ -9,7 +9,7 @@ import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from copy import copy
-from functools import partial, wraps
+from functools import partial
 from inspect import iscoroutinefunction
 from types import ModuleType
 from typing import Any
@@ -26,6 +26,7 @@ from keepwarm.clients.attempt import (
     run_now,
     settled,
 )
+from keepwarm.clients.everywhere.patching import around
 from keepwarm.clients.over_aiohttp import AiohttpWire
 from keepwarm.clients.over_httpx import HttpxDelegate, Tee
 from keepwarm.clients.pinging import Sender
@@ -68,39 +69,28 @@ def _warn_of_streamed_bodies() -> None:
 def cover_httpx(module: ModuleType) -> None:
     """Takes httpx or httpx2."""
     for kind in need(module, "Client"), need(module, "AsyncClient"):
-        setattr(
-            kind, private.HTTPX_SEND_ONE, _through_a_delegate(need(kind, private.HTTPX_SEND_ONE))
-        )
+        around(kind, private.HTTPX_SEND_ONE)(_through_a_delegate)
 
 
-def _through_a_delegate(send: Any) -> Any:
-    @wraps(send)
-    def send_one(client: Any, request: Any) -> Any:
-        if not _is_for_us(request.method, str(request.url), request.headers):
-            return send(client, request)
-        if "transfer-encoding" in request.headers:
-            _warn_of_streamed_bodies()
-        delegate = HttpxDelegate(client, EVERYWHERE)
-        vars(delegate)["pass_on"] = partial(send, client)
-        return delegate.send(delegate.edited(request))
-
-    return send_one
+def _through_a_delegate(send: Any, client: Any, request: Any) -> Any:
+    if not _is_for_us(request.method, str(request.url), request.headers):
+        return send(client, request)
+    if "transfer-encoding" in request.headers:
+        _warn_of_streamed_bodies()
+    delegate = HttpxDelegate(client, EVERYWHERE)
+    vars(delegate)["pass_on"] = partial(send, client)
+    return delegate.send(delegate.edited(request))
 
 
 def cover_aiohttp(module: ModuleType) -> None:
-    kind = need(module, "ClientSession")
-    send = need(kind, private.AIOHTTP_REQUEST)
-
-    @wraps(send)
-    async def request(session: Any, *args: Any, **options: Any) -> Any:
+    @around(need(module, "ClientSession"), private.AIOHTTP_REQUEST)
+    async def request(send: Any, session: Any, *args: Any, **options: Any) -> Any:
         is_our_proxys = options.get("trace_request_ctx") is FROM_PROXY
         if ambient.current and not is_our_proxys and hasattr(session, private.AIOHTTP_MIDDLEWARES):
             theirs = options.get("middlewares")
             theirs = getattr(session, private.AIOHTTP_MIDDLEWARES) if theirs is None else theirs
             options["middlewares"] = (*(theirs or ()), partial(_middleware, dict(options)))
         return await send(session, *args, **options)
-
-    setattr(kind, private.AIOHTTP_REQUEST, request)
 
 
 async def _middleware(options: dict[str, Any], request: Any, send: Any) -> Any:
@@ -190,11 +180,8 @@ class _Wire(ABC):
 
 
 def cover_requests(module: ModuleType) -> None:
-    kind = need(module, "HTTPAdapter")
-    send = need(kind, "send")
-
-    @wraps(send)
-    def send_one(adapter: Any, request: Any, *args: Any, **options: Any) -> Any:
+    @around(need(module, "HTTPAdapter"), "send")
+    def send_one(send: Any, adapter: Any, request: Any, *args: Any, **options: Any) -> Any:
         def pass_on(each: Any) -> Any:
             return send(adapter, each, *args, **options)
 
@@ -203,8 +190,6 @@ def cover_requests(module: ModuleType) -> None:
                 return run_now(_RequestsWire(adapter, pass_on, request).carry(request))
             _warn_of_streamed_bodies()
         return pass_on(request)
-
-    kind.send = send_one
 
 
 class _RequestsWire(_Wire):
@@ -261,20 +246,15 @@ class _Raw(io.RawIOBase):
 def cover_lm15(module: ModuleType) -> None:
     """DSPy's default engine. It speaks HTTP itself, and only to models, so any address counts."""
     for kind, name in private.LM15_SENDS.items():
-        transport = need(module, kind)
-        setattr(transport, name, _through_a_wire(need(transport, name)))
+        around(need(module, kind), name)(_through_a_wire)
 
 
-def _through_a_wire(send: Any) -> Any:
-    @wraps(send)
-    def send_one(transport: Any, request: Any) -> Any:
-        is_call = request.method == "POST" or is_watched(request.method, request.url)
-        if ambient.current is None or not is_call:
-            return send(transport, request)
-        steps = _Lm15Wire(transport, partial(send, transport), request).carry(request)
-        return steps if iscoroutinefunction(send) else run_now(steps)
-
-    return send_one
+def _through_a_wire(send: Any, transport: Any, request: Any) -> Any:
+    is_call = request.method == "POST" or is_watched(request.method, request.url)
+    if ambient.current is None or not is_call:
+        return send(transport, request)
+    steps = _Lm15Wire(transport, partial(send, transport), request).carry(request)
+    return steps if iscoroutinefunction(send) else run_now(steps)
 
 
 class _Lm15Wire(_Wire):
@@ -298,15 +278,10 @@ class _Lm15Wire(_Wire):
 
 
 def warn_of_urllib(module: ModuleType) -> None:
-    kind = need(module, "OpenerDirector")
-    send = need(kind, "open")
-
-    @wraps(send)
-    def warn_and_open(opener: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-        response = send(opener, request, *args, **kwargs)
-        is_request = isinstance(request, module.Request)
-        if is_request and _is_for_us(request.get_method(), request.full_url, request.headers):
+    @around(need(module, "OpenerDirector"), "open")
+    def warn_and_open(send: Any, opener: Any, fullurl: Any, *args: Any, **kwargs: Any) -> Any:
+        response = send(opener, fullurl, *args, **kwargs)
+        is_request = isinstance(fullurl, module.Request)
+        if is_request and _is_for_us(fullurl.get_method(), fullurl.full_url, fullurl.headers):
             warn_unseen("calls through urllib", "Send them with requests, httpx or aiohttp.")
         return response
-
-    kind.open = warn_and_open

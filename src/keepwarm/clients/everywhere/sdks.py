@@ -7,6 +7,7 @@ from typing import Any
 from keepwarm.clients import ambient, bedrock, gemini, private, stainless
 from keepwarm.clients.attempt import EVERYWHERE, drop_hints
 from keepwarm.clients.everywhere.handing import Delegate, admit, hand_out, is_httpx
+from keepwarm.clients.everywhere.patching import around
 from keepwarm.clients.over_aiohttp import AiohttpDelegate
 from keepwarm.clients.private import need
 from keepwarm.runtime.unseen import warn_unseen
@@ -57,16 +58,13 @@ def cover_gemini(module: ModuleType) -> None:
     if send := getattr(kind, private.REQUEST_ONCE, None):
         setattr(kind, private.REQUEST_ONCE, gemini.without_hints_over_requests(send))
     if getattr(module, private.HAS_AIOHTTP, False):
-        get = need(kind, private.GET_AIOHTTP_SESSION)
 
-        @wraps(get)
-        async def get_session(api: Any, *args: Any, **kwargs: Any) -> Any:
+        @around(kind, private.GET_AIOHTTP_SESSION)
+        async def get_session(get: Any, api: Any, *args: Any, **kwargs: Any) -> Any:
             session = await get(api, *args, **kwargs)
             if ambient.current is None:
                 return session
             return AiohttpDelegate(session, EVERYWHERE, gemini.token_sources(api)[1])
-
-        setattr(kind, private.GET_AIOHTTP_SESSION, get_session)
 
 
 def _for_gemini(index: int, api: Any, http_client: Any) -> Any:
@@ -87,15 +85,11 @@ def _for_interactions(_: object, http_client: Any) -> Any:
 
 def cover_websockets(module: ModuleType) -> None:
     """The SDKs open WebSockets with this package. Only hint headers are taken from a handshake."""
-    kind = need(module, "ClientProtocol")
-    send = need(kind, "send_request")
 
-    @wraps(send)
-    def send_request(protocol: Any, request: Any) -> Any:
+    @around(need(module, "ClientProtocol"), "send_request")
+    def send_request(send: Any, protocol: Any, request: Any) -> Any:
         drop_hints(request.headers)
         return send(protocol, request)
-
-    kind.send_request = send_request
 
 
 def cover_botocore(module: ModuleType) -> None:

@@ -5,69 +5,55 @@
 """
 
 from contextlib import suppress
-from functools import partial, wraps
+from functools import partial
 from threading import current_thread
 from types import ModuleType
 from typing import Any
 
 from keepwarm.clients import ambient, private
+from keepwarm.clients.everywhere.patching import around
 from keepwarm.clients.private import need
 from keepwarm.clients.sites import NOWHERE, STARTED_AT, current_site
 
 
 def cover_threads(module: ModuleType) -> None:
-    _note_before(need(module, "Thread"), "start")
+    around(need(module, "Thread"), "start")(_note_and_call)
 
 
 def cover_pools(module: ModuleType) -> None:
     """A pool's thread takes the site of each job in turn."""
     kind = need(module, private.POOL_JOB)
-    run = need(kind, "run")
 
-    @wraps(run)
-    def run_from_site(job: Any, *args: Any, **kwargs: Any) -> Any:
+    @around(kind, "run")
+    def run_from_site(run: Any, job: Any, *args: Any, **kwargs: Any) -> Any:
         _take_site_of(job)
         return run(job, *args, **kwargs)
 
-    _note_before(kind, "__init__")
-    kind.run = run_from_site
+    around(kind, "__init__")(_note_and_call)
 
 
 def cover_anyio(module: ModuleType) -> None:
     """Its threads are a pool too."""
-    run_sync = need(module, "run_sync")
 
-    @wraps(run_sync)
-    async def run_from_site(func: Any, *args: Any, **options: Any) -> Any:
+    @around(module, "run_sync")
+    async def run_from_site(run_sync: Any, func: Any, *args: Any, **options: Any) -> Any:
         _note(job := partial(func))
         return await run_sync(_run_job, job, *args, **options)
-
-    vars(module)["run_sync"] = run_from_site
 
 
 def cover_tasks(module: ModuleType) -> None:
     """Takes asyncio or uvloop."""
-    kind = getattr(module, "BaseEventLoop", None) or need(module, "Loop")
-    create = need(kind, "create_task")
 
-    @wraps(create)
-    def create_task(*args: Any, **kwargs: Any) -> Any:
+    @around(getattr(module, "BaseEventLoop", None) or need(module, "Loop"), "create_task")
+    def create_task(create: Any, *args: Any, **kwargs: Any) -> Any:
         task = create(*args, **kwargs)
         _note(task)
         return task
 
-    kind.create_task = create_task
 
-
-def _note_before(kind: type, name: str) -> None:
-    method = need(kind, name)
-
-    @wraps(method)
-    def note_and_call(work: Any, /, *args: Any, **kwargs: Any) -> Any:
-        _note(work)
-        return method(work, *args, **kwargs)
-
-    setattr(kind, name, note_and_call)
+def _note_and_call(method: Any, work: Any, /, *args: Any, **kwargs: Any) -> Any:
+    _note(work)
+    return method(work, *args, **kwargs)
 
 
 def _run_job(job: Any, *args: Any) -> Any:
