@@ -156,12 +156,20 @@ def test_only_one_call_waits_for_redis_and_what_was_spent_meanwhile_counts_once(
     caller.join(20)
     done, logged = len(records), caplog.text
     server.thaw() if trouble == "freeze" else server.start()
-    assert logged.count("Cannot share budgets") == 2
+    assert logged.count(f"Cannot share budgets: Redis at 127.0.0.1:{server.port} ") == 2
     assert done == 10
     total += sum(map(tokens, records))
     three = early, late, join(budgets=budgets)
     until(lambda: [spent_today(each) for each in three] == [total] * 3)
     assert PASSWORD not in caplog.text
+
+
+def test_a_closed_replica_with_no_budget_stops_calling_redis(join, server):
+    before = set(threading.enumerate())
+    runtime = join()
+    runtime.engine.services.claims().read(["a batch"], runtime.engine.clock())
+    runtime.close()
+    until(lambda: set(threading.enumerate()) <= before)
 
 
 @pytest.mark.parametrize("scope", ["session", "tenant", "day"])

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from keepwarm.ledger.totals import Totals
     from keepwarm.runtime.ladder import Heard, Store
     from keepwarm.runtime.sharing import Exchange
+    from keepwarm.sharing.trading import TradingCounters
 
 log = logging.getLogger("keepwarm")
 
@@ -42,7 +43,6 @@ class Runtime:
         exchange: "Exchange | None" = None,
     ) -> None:
         from keepwarm.runtime import ladder, outer, telemetry
-        from keepwarm.runtime.budget_stores import store_for
         from keepwarm.runtime.errands import keep_renewing
         from keepwarm.runtime.sharing import SharingEngine
 
@@ -54,15 +54,17 @@ class Runtime:
             _warn_of_temporary(self.folder)
         self._owns_exchange = exchange is None
         exchange = exchange or _new_exchange(settings, self.folder, clock)
-        store = partial(store_for, exchange.archive, self.folder.absolute(), self.ledger)
-        self._counters = store() if settings.budgets.given() or settings.keep_alive else None
+        self._archive = exchange.archive
+        self._counters: TradingCounters | None = None
+        if settings.budgets.given() or settings.keep_alive:
+            self._open_counters()
         self.engine = SharingEngine(settings, exchange, self._counters)
         self.stores = outer.stores_of(settings, self.ledger, self.engine.services.counters)
         self.engine.services.budgeting.proxy_keeps = partial(outer.proxy_keeps, self.stores)
         self.engine.services.hold_place = self._recorder.hold_place
         self.engine.services.find_row = self._recorder.find_pending
         if _keeps_accounts(settings) or settings.shared_state != "off":
-            self.engine.services.claims = store
+            self.engine.services.claims = self._open_counters
         self.engine.services.budgeting.on_holding = keep_renewing
         if settings.opentelemetry:
             self.engine.services.trace_context = telemetry.current_context
@@ -108,6 +110,13 @@ class Runtime:
         self._recorder.close()
         if self._counters is not None:
             self._counters.close()
+
+    def _open_counters(self) -> "TradingCounters":
+        """The budgets' store. Batches and background calls use it even if there is no budget."""
+        from keepwarm.runtime.budget_stores import store_for
+
+        self._counters = store_for(self._archive, self.folder.absolute(), self.ledger)
+        return self._counters
 
     def _publish(self, event: "Event") -> None:
         if event.type == "token_usage":
