@@ -1,4 +1,3 @@
-import pickle
 from datetime import date
 
 import pytest
@@ -102,7 +101,7 @@ def test_a_provider_overrides_ttl_and_scope():
 
 def test_named_upstreams():
     settings = Settings(providers={"office": {"base_url": "http://a.test/v1/"}})
-    catalog = pickle.loads(pickle.dumps(Catalog(settings)))
+    catalog = Catalog(settings)
     assert catalog.base_url("anthropic") == "https://api.anthropic.com"
     assert catalog.base_url("openai") == "https://api.openai.com/v1"
     assert catalog.base_url("office") == "http://a.test/v1"

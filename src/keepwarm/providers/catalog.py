@@ -1,7 +1,6 @@
 """Finds the rules for a call's URL and model, with the user's settings applied."""
 
 import logging
-from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 from urllib.parse import urlsplit
@@ -20,6 +19,8 @@ log = logging.getLogger("keepwarm")
 _REMEMBERED = 1024  # endpoints, models, sets of rules and warnings, each
 _PORTS = {"http": 80, "https": 443}
 _OWN_PATHS = ("bedrock", "vertex", "gemini")  # profiles whose paths no other host copies
+# Elsewhere an unknown model loses nothing, as the edits do not depend on the model.
+_MODEL_MATTERS = ("anthropic", "bedrock", "vertex", "vertex-regional", "openai", "azure")
 _NO_ENTRY = ProviderSettings()
 
 
@@ -38,9 +39,6 @@ class Catalog:
         self._rules = lru_cache(_REMEMBERED)(self._find_rules)
         self.model = lru_cache(_REMEMBERED)(self._find_model)
         self._warn_once = lru_cache(_REMEMBERED)(_warn_unknown)
-
-    def __reduce__(self) -> tuple[Callable[..., "Catalog"], tuple[Settings]]:
-        return Catalog, (self._settings,)
 
     def endpoint(self, url: str, dialect: DialectName) -> Endpoint:
         # The query goes first, since it may hold a key that must not sit in the memo.
@@ -104,13 +102,11 @@ class Catalog:
         entry = settings.providers[key] if key else _NO_ENTRY
         unasked = "off" if profile.name == "openai-compatible" else "auto"
         modes = settings.prompt_cache, entry.prompt_cache or unasked
+        root = f"{address.scheme}://{address.netloc}{base.path if base else ''}"
         return Endpoint(
             name=name,
             profile=profile.name,
-            origin=f"{address.scheme}://{address.netloc}{base.path if base else ''}".removesuffix(
-                account
-            )
-            + account,
+            origin=root.removesuffix(account) + account,
             edits="off" not in modes,
             rollout=0.0 if "shadow" in modes else settings.rollout,
             ttl=entry.prompt_cache_ttl or settings.prompt_cache_ttl,
@@ -128,16 +124,8 @@ class Catalog:
         overrides = self._settings.providers[key].rules.given() if key else {}
         for entry in entries:
             overrides |= entry.rules.given()
-        # Elsewhere an unknown name loses nothing, as the edits do not depend on the model.
-        name_matters = profile.name in (
-            "anthropic",
-            "bedrock",
-            "vertex",
-            "vertex-regional",
-            "openai",
-            "azure",
-        )
-        if model.family is None and name and name_matters and "control" not in overrides:
+        is_unknown = name and model.family is None and "control" not in overrides
+        if is_unknown and profile.name in _MODEL_MATTERS:
             self._warn_once(name[:200])
         return replace(rules, **overrides)
 
@@ -151,11 +139,7 @@ def built_in_rules(
     fields: dict[str, Any] = apply(TRAITS, model, dialect)
     if model.family in profile.families:
         fields |= apply(CACHES, model, dialect)
-    elif model.family is None and (profile.name, dialect, guessed) == (
-        "anthropic",
-        "anthropic",
-        False,
-    ):
+    elif model.family is None and profile.name == dialect == "anthropic" and not guessed:
         # Every model there takes markers; this minimum and lifetime hold for all of them.
         fields |= {"control": Control.MARKERS, "minimum": 4096, "lifetimes": (PAID_5M,)}
     rules = Rules(**fields | apply(profile.cases, model, dialect))

@@ -58,34 +58,30 @@ LIFETIME_NAMES = ("5m", "30m", "1h", "12h", "24h")
 KEYLESS = frozenset({"deepseek", "qwen", "glm", "mimo", "minimax"})
 
 
-def _tokens(prose: float, tools: float, overhead: int = 0, framing: int = 0) -> TokenRates:
-    return TokenRates(prose=prose, tools=tools, tool_overhead=overhead, framing=framing)
-
-
 # What belongs to the model, whoever serves it. Token rates are fitted to recorded traffic.
 TRAITS = (
-    Case("claude", tokens=_tokens(3.8, 3.7, 320, 8)),
-    Case("claude", since=(4, 5), tokens=_tokens(4.4, 3.4, 500, 8)),
-    Case("claude", since=(4, 7), tokens=_tokens(2.9, 2.0, 650, 8)),
-    Case("claude", since=(4, 8), tokens=_tokens(2.9, 2.35, 365, 8)),
+    Case("claude", tokens=TokenRates(3.8, 3.7, 320, 8)),
+    Case("claude", since=(4, 5), tokens=TokenRates(4.4, 3.4, 500, 8)),
+    Case("claude", since=(4, 7), tokens=TokenRates(2.9, 2.0, 650, 8)),
+    Case("claude", since=(4, 8), tokens=TokenRates(2.9, 2.35, 365, 8)),
     Case("claude", "fable mythos", since=(5, 1), binds_thinking=True),
     Case("claude", since=(5, 5), binds_thinking=True),
     Case("claude", before=(4, 5), drops_thinking=True),
     Case("claude", "sonnet", before=(4, 6), drops_thinking=True),
     Case("claude", "haiku", drops_thinking=True),
     Case("claude", before=(3, 0), native_tools=False),
-    Case("gpt o", tokens=_tokens(4.3, 7.75, 5, 7)),
-    Case("gpt", since=(5, 0), tokens=_tokens(4.55, 9.5, 5, 7)),
-    Case("gpt", since=(5, 0), on="openai-chat", tokens=_tokens(4.55, 9.5, 90, 7)),
+    Case("gpt o", tokens=TokenRates(4.3, 7.75, 5, 7)),
+    Case("gpt", since=(5, 0), tokens=TokenRates(4.55, 9.5, 5, 7)),
+    Case("gpt", since=(5, 0), on="openai-chat", tokens=TokenRates(4.55, 9.5, 90, 7)),
     Case("o", "mini preview", before=(2, 0), native_tools=False),
-    Case("gpt-oss", tokens=_tokens(4.3, 7.75, 90, 7)),
-    Case("gemini", tokens=_tokens(4.3, 4.3, 0, 1)),
-    Case("nova", tokens=_tokens(4.5, 4.2, 365)),
-    Case("deepseek", tokens=_tokens(4.7, 3.5, 205)),
-    Case("mistral", tokens=_tokens(4.4, 2.9)),
-    Case("qwen", tokens=_tokens(4.6, 3.4, 85)),
-    Case("glm", tokens=_tokens(4.0, 3.5, 85)),
-    Case("grok", tokens=_tokens(4.0, 2.8, 165, 190)),
+    Case("gpt-oss", tokens=TokenRates(4.3, 7.75, 90, 7)),
+    Case("gemini", tokens=TokenRates(4.3, 4.3, 0, 1)),
+    Case("nova", tokens=TokenRates(4.5, 4.2, 365)),
+    Case("deepseek", tokens=TokenRates(4.7, 3.5, 205)),
+    Case("mistral", tokens=TokenRates(4.4, 2.9)),
+    Case("qwen", tokens=TokenRates(4.6, 3.4, 85)),
+    Case("glm", tokens=TokenRates(4.0, 3.5, 85)),
+    Case("grok", tokens=TokenRates(4.0, 2.8, 165, 190)),
     # The least in each family, as genai-prices lists them. Above 200,000, some charge more.
     Case("deepseek", context=64_000),
     Case("gpt o gpt-oss nova kimi", context=128_000),

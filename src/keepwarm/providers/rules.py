@@ -36,7 +36,7 @@ class Lifetime(Struct, frozen=True):
     write: float  # a multiple of the plain input price
 
 
-class TokenRates(Struct, frozen=True, kw_only=True):
+class TokenRates(Struct, frozen=True):
     """What the token estimator knows of a tokenizer."""
 
     prose: float = 4.0  # bytes a token

@@ -9,7 +9,6 @@ from keepwarm.sharing.lessons import StoreError
 
 if TYPE_CHECKING:
     from redis import Redis
-    from redis.commands.core import Script
 
 TIMEOUT = 2.0  # seconds, to connect and for each answer
 SECRET_SEEN_FOR = 600
@@ -32,16 +31,13 @@ class RedisLink:
         # The number is that of the keys' layout.
         self.prefix = f"keepwarm:1:{{{secret_id}}}:"
         self._client: Redis | None = None
-        self._scripts: dict[str, Script] = {}
 
     def run(self, script: str, keys: Sequence[str], *arguments: bytes | str | float) -> Any:
         from redis import RedisError
 
         try:
             client = self._client = self._client or self._connect()
-            if script not in self._scripts:
-                self._scripts[script] = client.register_script(script)
-            return self._scripts[script](keys, arguments)
+            return client.register_script(script)(keys, arguments)
         except (RedisError, OSError, TypeError, ValueError) as error:
             self.close()
             raise StoreError(f"{self.name} {_what_happened(error)}") from None
@@ -64,7 +60,7 @@ class RedisLink:
 
     def close(self) -> None:
         """The next use connects again."""
-        client, self._client, self._scripts = self._client, None, {}
+        client, self._client = self._client, None
         if client is not None:
             client.close()
 
