@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from tests.ledger.records import count, record, run_python, store
+from tests.ledger.records import count, run_python
 
 PRELUDE = """
 import tests.support.quick_start
@@ -38,7 +38,7 @@ PROGRAMS = {
     "forks while the writer imports": (
         60,
         """
-        for module in ["genai_prices", "sqlalchemy", "alembic"]:
+        for module in ["genai_prices", "sqlalchemy", "keepwarm.ledger.migrations"]:
             work()
             while module not in sys.modules: time.sleep(0.001)
             if (child := os.fork()) == 0:
@@ -77,7 +77,6 @@ def test_a_child_does_not_repeat_its_parents_rows(tmp_path):
     assert len(lines) == len(set(lines)) == 20
 
 
-def test_alembic_loads_only_for_a_migration(tmp_path):
-    store(tmp_path / "ledger.db", record())
+def test_a_new_ledger_needs_no_alembic(tmp_path):
     program = "work(); print(writer.flush(), 'alembic' in sys.modules)"
     assert run(program, tmp_path / "ledger.db") == "True False\n"

@@ -37,7 +37,7 @@ def serve(
 
 def _load_ledger_code() -> None:
     """Under load these imports take seconds, which calls would feel."""
-    for name in "ledger.database", "ledger.migrations", "accounting.price_table":
+    for name in "ledger.database", "accounting.price_table":
         import_module(f"keepwarm.{name}")
 
 

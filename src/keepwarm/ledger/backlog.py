@@ -110,9 +110,7 @@ class Backlog:
                 from keepwarm.ledger.database import Ledger
 
                 import_module("keepwarm.accounting.price_table")
-                if not (isinstance(self._location, Path) and self._location.exists()):
-                    import_module("keepwarm.ledger.migrations")
-                    import_module("encodings.idna")  # for a host's name
+                import_module("encodings.idna")  # for a host's name
                 self._ledger = Ledger(self._location, _LOCK_WAIT)
         return self._ledger
 

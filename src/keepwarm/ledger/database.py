@@ -31,7 +31,7 @@ from keepwarm.accounting.record import Record
 from keepwarm.errors import KeepwarmError
 from keepwarm.forks import in_each_child
 from keepwarm.lazy import lazy
-from keepwarm.ledger import schema
+from keepwarm.ledger import migrations, schema
 from keepwarm.ledger.faults import LedgerBusy, LedgerDamaged
 from keepwarm.ledger.location import Database
 from keepwarm.ledger.rows import Row
@@ -208,12 +208,9 @@ class Ledger:
 
     def _begin_writing(self, connection: Connection) -> None:
         # Checked before anything is changed, and again once other processes are locked out.
-        if outdated := self._version(connection) < schema.VERSION:
-            from keepwarm.ledger import migrations  # slow, so not under the lock
+        outdated = self._version(connection) < schema.VERSION
         self._database.begin_writing(connection, migrating=outdated)
         if (version := self._version(connection)) < schema.VERSION:
-            from keepwarm.ledger import migrations
-
             migrations.upgrade(connection, version)
 
     @lazy

@@ -6,14 +6,18 @@ is refused as a repeat.
 
 from collections.abc import Iterator, Sequence
 
-from alembic.operations import Operations
+from sqlalchemy import Connection, inspect, text
 
 
-def install(op: Operations, names: Sequence[str], summed: Sequence[str]) -> None:
-    """In place of any earlier ones. `names` are the keys that may be NULL."""
-    statements = {"sqlite": _sqlite, "postgresql": _postgresql}[op.get_bind().dialect.name]
+def install(connection: Connection) -> None:
+    """In place of any earlier ones, for the columns that the sums now have."""
+    columns = inspect(connection).get_columns("keepwarm_sums")
+    names = [column["name"] for column in columns if column["nullable"]]  # such as the model
+    unsummed = ("session", "hour", "day", "traits", "size", *names)
+    summed = [column["name"] for column in columns if column["name"] not in unsummed]
+    statements = {"sqlite": _sqlite, "postgresql": _postgresql}[connection.dialect.name]
     for statement in statements(names, summed):
-        op.execute(statement)
+        connection.execute(text(statement))
 
 
 def _sqlite(names: Sequence[str], summed: Sequence[str]) -> Iterator[str]:
