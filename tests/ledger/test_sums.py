@@ -77,24 +77,24 @@ def test_sums_follow_repeats_recounts_and_deletion(place):
     insert(place, records[:100])
     insert(place, records)
     assert_exact(place)
-    seen = [views.version([place])]
+    seen = [views.version(place)]
     longer = [record(id=each.id, usage=Usage(output=900)) for each in records[:30]]
     ledger = RevisableLedger(place)
     stored = ledger.columns([each.id for each in longer])
     ledger.revise([revised(stored[each.id], to_row(each), counts_only=True) for each in longer])
     assert_exact(place)
-    seen.append(views.version([place]))
+    seen.append(views.version(place))
     for statement in (
         delete(calls).where(calls.c.at < NOON + 1),
         delete(calls).where(calls.c.tenant == "acme"),
     ):
         change(place, statement)
         assert_exact(place)
-        seen.append(views.version([place]))
+        seen.append(views.version(place))
     change(place, update(calls).values(session="renamed"))
     assert_exact(place)
     insert(place, [record()])
-    assert len({*seen, views.version([place])}) == 5
+    assert len({*seen, views.version(place)}) == 5
     change(place, delete(calls))
     assert not Ledger.at(place).fetch(select(sums))
 

@@ -3,6 +3,7 @@
 import gc
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated, Any
@@ -83,7 +84,6 @@ def report(
     from keepwarm.runtime.config import load_settings
     from keepwarm.runtime.recording import ledger_to_read
     from keepwarm.runtime.unseen import unseen_since
-    from keepwarm.tools.recommending import recommend
 
     settings = load_settings(config)
     ledger = ledger_to_read(settings, "no ledger is kept to report from.")
@@ -96,12 +96,16 @@ def report(
         export(ledger, selection)
         return
     rows = limit or (None if as_json else _TABLE_ROWS)
-    summary = summarize([ledger], selection, by=by.value, limit=rows)
+    with ThreadPoolExecutor(1) as pool:
+        summing = pool.submit(summarize, [ledger], selection, by=by.value, limit=rows)
+        from keepwarm.tools.recommending import recommend  # it loads as the database adds up
+
+        advice = recommend(ledger, selection, settings, summary=summing)
+    summary = summing.result()
     simulated, compared = summary.totals.simulated, None
     if middle is not None:
         compared = periods.compare(ledger, selection, middle, simulated=simulated)
     unseen = unseen_since(start)
-    advice = recommend(ledger, selection, settings, simulated=simulated, summary=summary)
     if as_json:
         more = {"comparison": compared and _periods_as_data(compared), "notes": [ESTIMATE, *unseen]}
         print_json({"recommendation": advice} | _as_data(summary, by.value) | more)

@@ -13,7 +13,7 @@ from keepwarm.cli.display import moment
 from keepwarm.cli.report import parse_since
 from keepwarm.errors import KeepwarmError
 from keepwarm.ledger.rows import storable
-from keepwarm.ledger.totals import Selection, Summary
+from keepwarm.ledger.selection import Selection
 from keepwarm.ledger.views import ProblemKey
 
 _NAMED = ("model", "session", "tenant", "label", "site")
@@ -70,13 +70,6 @@ class Filters(Struct, frozen=True):
         """Whether to show the simulated calls, of the kinds that are present. None if neither."""
         return min((kind for kind in present if self.simulated in (None, kind)), default=None)
 
-    def wanted(self, summary: Summary) -> Summary | None:
-        """Its real or its simulated part, if there is such a part."""
-        for part in summary, summary.simulation:
-            if part and part.group_count and self.simulated in (None, part.totals.simulated):
-                return part
-        return None
-
 
 def read_filters(query: Iterable[tuple[str, str]], now: float) -> Filters:
     """Whatever cannot be obeyed is refused, since totals that ignore a filter look right."""
@@ -87,7 +80,13 @@ def read_filters(query: Iterable[tuple[str, str]], now: float) -> Filters:
             raise BadFilter(f"The address gives {name} twice. Keep one.")
     if "cause" not in given and given.keys() & ProblemKey._fields:
         raise BadFilter("In the address, place and kind need a cause.")
-    since, until = (_moment(name, given.get(name), now) for name in ("since", "until"))
+    try:
+        since, until = (
+            parse_since(given[name], now, f"In the address, {name}") if name in given else None
+            for name in ("since", "until")
+        )
+    except KeepwarmError as error:
+        raise BadFilter(str(error)) from None
     if since is not None and until is not None and until <= since:
         raise BadFilter("The time range must end after it starts.")
     names = {name: given.get(name) for name in _NAMED}
@@ -104,10 +103,3 @@ def _check(name: str, text: str) -> None:
         raise BadFilter(f"In the address, {name} must be {choices}.")
     if text and name in _COUNTED and not re.fullmatch(r"[1-9][0-9]{0,11}", text):
         raise BadFilter(f"In the address, {name} must be a number from 1.")
-
-
-def _moment(name: str, text: str | None, now: float) -> float | None:
-    try:
-        return None if text is None else parse_since(text, now, f"In the address, {name}")
-    except KeepwarmError as error:
-        raise BadFilter(str(error)) from None

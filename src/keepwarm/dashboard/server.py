@@ -16,6 +16,7 @@ from keepwarm.dashboard.filters import BadFilter, read_filters
 from keepwarm.dashboard.views import VIEWS, Query
 from keepwarm.dashboard.wording import FILTERS
 from keepwarm.errors import KeepwarmError, install_command
+from keepwarm.ledger.database import Ledger
 from keepwarm.ledger.location import Database
 from keepwarm.ledger.views import version
 from keepwarm.settings import Settings
@@ -52,7 +53,7 @@ def application(
         return web.FileResponse(files[request.path[1:]], headers={"Cache-Control": "no-cache"})
 
     async def stamp(_: web.Request) -> web.Response:
-        return web.Response(text=await asyncio.to_thread(version, [ledger]))
+        return web.Response(text=await asyncio.to_thread(version, ledger))
 
     async def period(request: web.Request) -> web.Response:
         """The days that the filters begin and end on, which only our clock can tell of a span."""
@@ -64,7 +65,7 @@ def application(
 
     async def view(request: web.Request) -> web.Response:
         now = clock()
-        query = Query(ledger, read_filters(request.query.items(), now), settings, now)
+        query = Query(Ledger.at(ledger), read_filters(request.query.items(), now), settings, now)
         html = await asyncio.to_thread(render, request.match_info["name"], query)
         return web.Response(text=html, content_type="text/html")
 

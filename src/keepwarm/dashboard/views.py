@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from datetime import date
 from functools import partial
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,9 +13,8 @@ from keepwarm.dashboard import charts
 from keepwarm.dashboard.filters import Filters
 from keepwarm.ledger import misses
 from keepwarm.ledger.database import Ledger
-from keepwarm.ledger.location import Database
 from keepwarm.ledger.rows import storable
-from keepwarm.ledger.totals import By, Selection, Summary, Totals, ranked_names, summarize
+from keepwarm.ledger.totals import By, Selection, Summary, ranked_names, summarize
 from keepwarm.ledger.views import ProblemKey, Timeline, sessions_struck, switched_on_at
 from keepwarm.misses.loss import total
 from keepwarm.misses.problems import Problem
@@ -31,6 +30,7 @@ PROBLEMS = 10
 SESSION_ROWS = 1000
 LATEST_MISSES = 50_000  # of one cause: each has to be read, and a page should take under a second
 _HOURLY_DAYS = 3
+_LISTED: tuple[By, ...] = ("session", "model", "tenant", "label", "site")
 
 Facts = dict[str, Any]
 
@@ -65,10 +65,31 @@ class Window(Struct, frozen=True):
 
 
 class Query(Struct, frozen=True):
-    ledger: Database
+    ledger: Ledger
     filters: Filters
     settings: Settings
     now: float
+
+    @property
+    def selection(self) -> Selection:
+        return self.filters.selection
+
+    def summaries(self, by: By, limit: int | None = None) -> dict[bool, Summary]:
+        """By whether their calls were simulated."""
+        return summarize([self.ledger.location], self.selection, by=by, limit=limit).kinds
+
+    def summary(self, by: By) -> Summary | None:
+        """Of the kind of calls that the filters choose."""
+        kinds = self.summaries(by)
+        return None if (simulated := self.filters.choose(kinds)) is None else kinds[simulated]
+
+    def kind(self) -> bool | None:
+        """Whether the calls to show are simulated. None if no call matches."""
+        return self.filters.choose(misses.count_calls(self.ledger, self.selection))
+
+    def narrowed(self, **changes: object) -> "Query":
+        selection = replace(self.selection, **changes)
+        return replace(self, filters=replace(self.filters, selection=selection))
 
 
 class Advice(Struct, frozen=True):
@@ -78,55 +99,44 @@ class Advice(Struct, frozen=True):
 
 
 def totals(query: Query) -> Facts:
-    shown, others = _totals(query.ledger, query.filters)
+    kinds = {kind: summary.totals for kind, summary in query.summaries("day", limit=1).items()}
+    simulated = query.filters.choose(kinds)
+    shown = None if simulated is None else kinds.pop(simulated)
     on = _since_switched_on(query, shown.simulated) if shown and shown.shadowed else None
+    since_on = on and on.summaries("day", limit=1).get(bool(simulated))
     return {
         "totals": shown,
-        "simulated": bool(shown and shown.simulated),
-        "others": others,
-        "on": on,
-        "totals_on": on and _totals(query.ledger, on)[0],
+        "simulated": bool(simulated),
+        "others": list(kinds.values()),
+        "on": on and on.filters,
+        "totals_on": since_on and since_on.totals,
     }
 
 
 def no_calls(query: Query) -> Facts | None:
     """For a page that has no totals, what they would say if no call matches."""
-    present = misses.count_calls(Ledger.at(query.ledger), query.filters.selection)
-    return totals(query) if query.filters.choose(present) is None else None
+    return totals(query) if query.kind() is None else None
 
 
-def _totals(ledger: Database, filters: Filters) -> tuple[Totals | None, list[Totals]]:
-    """Those of the calls to show, and those of the other kind: real, or simulated."""
-    both = summarize([ledger], filters.selection, by="day", limit=1)
-    shown = filters.wanted(both)
-    parts = [part for part in (both, both.simulation) if part and part.group_count]
-    return shown.totals if shown else None, [part.totals for part in parts if part is not shown]
-
-
-def _since_switched_on(query: Query, simulated: bool) -> Filters | None:
-    """The same filters from then on, if keepwarm went from shadow to fully on."""
-    at = switched_on_at(Ledger.at(query.ledger), query.filters.selection, simulated=simulated)
-    return None if at is None else query.filters.since(at)
+def _since_switched_on(query: Query, simulated: bool) -> Query | None:
+    """The same query from then on, if keepwarm went from shadow to fully on."""
+    at = switched_on_at(query.ledger, query.selection, simulated=simulated)
+    return None if at is None else replace(query, filters=query.filters.since(at))
 
 
 def recommendation(query: Query) -> Facts | None:
-    selection = query.filters.selection
-    present = misses.count_calls(Ledger.at(query.ledger), selection)
-    if (simulated := query.filters.choose(present)) is None:
-        return None
-    advice = recommend(query.ledger, selection, query.settings, simulated=simulated)
+    if (simulated := query.filters.simulated) is None:
+        simulated = not misses.has_calls(query.ledger, query.selection, simulated=False)
+    advice = recommend(query.ledger.location, query.selection, query.settings, simulated=simulated)
     return {"simulated": simulated, "advice": advice} if advice.input_usd or advice.notes else None
 
 
 def trend(query: Query) -> Facts | None:
-    def by(step: Literal["hour", "day"]) -> Summary | None:
-        return query.filters.wanted(summarize([query.ledger], query.filters.selection, by=step))
-
-    if (shown := by("day")) is None:
+    if (shown := query.summary("day")) is None:
         return None
     step = "day"
     first, last = (date.fromisoformat(str(shown.groups[end][0])) for end in (0, -1))
-    if (last - first).days < _HOURLY_DAYS and (hourly := by("hour")):
+    if (last - first).days < _HOURLY_DAYS and (hourly := query.summary("hour")):
         step, shown = "hour", hourly
     groups = [(str(name).replace("T", " ").removesuffix("Z"), sums) for name, sums in shown.groups]
     return {
@@ -139,13 +149,13 @@ def trend(query: Query) -> Facts | None:
 
 
 def causes(query: Query) -> Facts | None:
-    ledger, selection = Ledger.at(query.ledger), query.filters.selection
-    if (simulated := query.filters.choose(misses.count_calls(ledger, selection))) is None:
+    if (simulated := query.kind()) is None:
         return None
     # What went wrong in shadow is in the past, and its fix would be to switch on.
-    has_range = selection.since is not None or selection.until is not None
+    has_range = query.selection.since is not None or query.selection.until is not None
     if on := None if has_range else _since_switched_on(query, simulated):
-        query, selection = replace(query, filters=on), on.selection
+        query = on
+    ledger, selection = query.ledger, query.selection
     every = [x for x in misses.ranked_causes(ledger, selection) if x.simulated == simulated]
     losses = [x for x in every if x.cause is not Cause.COMPACTION]
     findings = misses.other_findings(ledger, selection, query.now)
@@ -166,7 +176,7 @@ def causes(query: Query) -> Facts | None:
 
 def cause(query: Query) -> Facts | None:
     """One problem, and the sessions that it struck."""
-    ledger, filters = Ledger.at(query.ledger), query.filters
+    ledger, filters = query.ledger, query.filters
     alike = _losses(query, filters.problem)
     if (simulated := filters.choose(alike)) is None or filters.problem is None:
         return None if no_calls(query) else {"loss": None}
@@ -184,12 +194,12 @@ def cause(query: Query) -> Facts | None:
 
 def _losses(query: Query, problem: ProblemKey | None) -> dict[bool, misses.Loss]:
     """Those of one problem, by whether their calls were simulated."""
-    ranked = misses.ranked_causes(Ledger.at(query.ledger), query.filters.selection)
+    ranked = misses.ranked_causes(query.ledger, query.selection)
     return {x.simulated: x for x in ranked if (x.cause, x.place, x.kind) == problem}
 
 
 def _advice(query: Query, loss: misses.Loss) -> Advice:
-    ledger, selection = Ledger.at(query.ledger), query.filters.selection
+    ledger, selection = query.ledger, query.selection
     if is_cut := loss.calls > LATEST_MISSES:
         selection = misses.latest(ledger, selection, LATEST_MISSES, *misses.rows_of(loss))
     return Advice(problems_of(ledger, selection, loss, query.settings), selection, is_cut)
@@ -197,7 +207,7 @@ def _advice(query: Query, loss: misses.Loss) -> Advice:
 
 def table(by: By, query: Query) -> Facts | None:
     filters = query.filters
-    ranked = ranked_names([Ledger.at(query.ledger)], filters.selection, by)
+    ranked = ranked_names([query.ledger], filters.selection, by)
     if (simulated := filters.choose(ranked)) is None:
         return None
     is_asked_for = filters.given.get("list") == f"{by}s"
@@ -206,10 +216,9 @@ def table(by: By, query: Query) -> Facts | None:
     search = filters.search
     found = [name for name in ranked[simulated] if search in name.casefold()]
     window = _page(filters, len(found))
-    few = replace(filters.selection, among=(by, tuple(window.of(found))))
-    both = summarize([query.ledger], few, by=by)
-    shown = both.simulation if simulated and both.simulation else both
-    return {"simulated": simulated, "by": by, "summary": shown, "window": window}
+    shown = query.narrowed(among=(by, tuple(window.of(found)))).summaries(by).get(simulated)
+    groups = shown.groups if shown else []
+    return {"simulated": simulated, "by": by, "groups": groups, "window": window}
 
 
 def _page(filters: Filters, rows: int) -> Window:
@@ -218,11 +227,8 @@ def _page(filters: Filters, rows: int) -> Window:
 
 def session(query: Query) -> Facts | None:
     """The stretch that was asked for; or else that around the chosen call; or else the latest."""
-    ledger, filters = Ledger.at(query.ledger), query.filters
-    if filters.selection.session is None:
-        return None
-    both = summarize([query.ledger], filters.selection, by="session")
-    if (shown := filters.wanted(both)) is None:
+    ledger, filters = query.ledger, query.filters
+    if query.selection.session is None or (shown := query.summary("session")) is None:
         return None
     simulated, misses_only = shown.totals.simulated, "show" in filters.given
     timeline = Timeline(ledger, filters.selection, simulated=simulated, misses_only=misses_only)
@@ -255,10 +261,8 @@ def _cause_of_call(
     query: Query, problem: ProblemKey | None, simulated: bool
 ) -> tuple[misses.Loss, Advice] | None:
     """A call's fix is that of its cause, over the calls of the page that led to it."""
-    filters = query.filters
-    if filters.problem and "within" not in filters.given:
-        every_session = replace(filters.selection, session=None)
-        query = replace(query, filters=replace(filters, selection=every_session))
+    if query.filters.problem and "within" not in query.filters.given:
+        query = query.narrowed(session=None)
     loss = _losses(query, problem).get(simulated)
     return (loss, _advice(query, loss)) if loss else None
 
@@ -272,9 +276,5 @@ VIEWS: dict[str, tuple[str, Callable[[Query], Facts | None]]] = {
     "causes": ("causes.html", causes),
     "cause": ("cause.html", cause),
     "calls": ("calls.html", session),
-    "sessions": ("table.html", partial(table, "session")),
-    "models": ("table.html", partial(table, "model")),
-    "tenants": ("table.html", partial(table, "tenant")),
-    "labels": ("table.html", partial(table, "label")),
-    "sites": ("table.html", partial(table, "site")),
+    **{f"{by}s": ("table.html", partial(table, by)) for by in _LISTED},
 }

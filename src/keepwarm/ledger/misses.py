@@ -139,6 +139,14 @@ def count_calls(ledger: Ledger, selection: Selection) -> dict[bool, int]:
     return counts
 
 
+def has_calls(ledger: Ledger, selection: Selection, *, simulated: bool) -> bool:
+    """Quicker than counting them, since it stops at the first."""
+    row = hourly(selection).c
+    kind = row.traits.bitwise_and(int(Trait.SIMULATED | Trait.UPKEEP))
+    query = select(row.traits).where(kind == int(Trait.SIMULATED if simulated else 0))
+    return bool(ledger.fetch(query.limit(1)))
+
+
 def has_undiagnosed(ledger: Ledger, selection: Selection, simulated: bool) -> bool:
     """Whether any of the latest calls had a usage that cannot show a miss."""
     c = calls.c
@@ -207,7 +215,7 @@ def latest_example(ledger: Ledger, selection: Selection, loss: Loss) -> Example 
 
 def other_findings(ledger: Ledger, selection: Selection, now: float) -> list[Finding]:
     """A write is unread once its lifetime has passed with no call reading it since."""
-    w = writes.c
+    c, w = calls.c, writes.c
     read = exists().where(reads.c.entry == w.entry, reads.c.at >= w.at)
     unread = (
         select(w.simulated, func.count(), whole_sum(w.tokens), func.sum(w.premium_nano))
@@ -225,13 +233,11 @@ def other_findings(ledger: Ledger, selection: Selection, now: float) -> list[Fin
         for simulated, count, tokens, nano in ledger.fetch(unread)
     ]
     noted: dict[Waste, Any] = {
-        "shorter_lifetime": calls.c.shortened_tokens,
-        "uncacheable": calls.c.uncacheable_tokens,
+        "shorter_lifetime": c.shortened_tokens,
+        "uncacheable": c.uncacheable_tokens,
     }
     for what, column in noted.items():
-        query = select(calls.c.simulated, func.count(), whole_sum(column)).group_by(
-            calls.c.simulated
-        )
+        query = select(c.simulated, func.count(), whole_sum(column)).group_by(c.simulated)
         rows = ledger.fetch(query.where(column.is_not(None), *within(calls, selection)))
         found += (Finding(what=what, simulated=bool(s), count=n, tokens=t) for s, n, t in rows)
     return found

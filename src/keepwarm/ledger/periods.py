@@ -25,9 +25,8 @@ def compare(ledger: Database, selection: Selection, at: float, *, simulated: boo
         raise KeepwarmError("--compare must be later than --since, and earlier than --until.")
 
     def totals(period: Selection) -> Totals:
-        both = summarize([ledger], period, by="day", limit=1)
-        kinds = {part.totals.simulated: part.totals for part in (both, both.simulation) if part}
-        return kinds.get(simulated) or totals_of_nothing()
+        found = summarize([ledger], period, by="day", limit=1).kinds.get(simulated)
+        return found.totals if found else totals_of_nothing()
 
     return Periods(at, totals(replace(selection, until=at)), totals(replace(selection, since=at)))
 

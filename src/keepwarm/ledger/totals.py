@@ -1,7 +1,8 @@
 """Totals over the ledger. SQL sums the rows that have the same traits, and Python does the rest."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
+from concurrent.futures import Future
 from datetime import datetime, timedelta
 from decimal import Decimal
 from functools import cache
@@ -10,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
-from sqlalchemy import BigInteger, ColumnElement, Executable, cast, func, literal_column, select
+from sqlalchemy import BigInteger, ColumnElement, Select, cast, func, literal_column, null, select
 
 from keepwarm.accounting.budgets import DAY
 from keepwarm.ledger.database import Ledger
@@ -150,6 +151,12 @@ class Summary(Struct, frozen=True, kw_only=True):
     parts: list[_Part]  # that `totals` adds up
     simulation: "Summary | None" = None
 
+    @property
+    def kinds(self) -> "dict[bool, Summary]":
+        """Its real and its simulated part, by whether simulated. An empty one is left out."""
+        both = self, self.simulation
+        return {part.totals.simulated: part for part in both if part and part.group_count}
+
 
 def summarize(
     ledgers: Iterable[Database], selection: Selection, *, by: By, limit: int | None = None
@@ -159,24 +166,23 @@ def summarize(
     Hours and days are named "2026-12-31T09:00Z" and "2026-12-31". Empty ones are left out.
     """
     opened = [Ledger.at(ledger) for ledger in ledgers]
-    ranked: dict[bool, list[str]] = {}
+    names: Mapping[bool, Sized]
     if by == "session" and selection.session is None and limit and limit <= _FEW:
-        ranked = ranked_names(opened, selection, by)
-    # Of very many sessions, only those that are shown are read in full.
-    named = [name for names in ranked.values() for name in names[:limit]]
-    some = sum(map(len, ranked.values())) > len(named)
-    few = replace(selection, among=(by, tuple(named))) if some else selection
-    groups = _parts(opened, few, by)
-    wholes = _parts(opened, selection, None) if some else groups
+        # There can be very many sessions, so only those that are shown are read in full.
+        wholes = _parts(opened, selection, None)
+        names = ranked = ranked_names(opened, selection, by)
+        dearest = tuple(name for each in ranked.values() for name in each[:limit])
+        groups = _parts(opened, replace(selection, among=(by, dearest)), by)
+    else:
+        names = wholes = groups = _parts(opened, selection, by)
     summary = None
     for simulated in sorted(wholes, reverse=True) or [False]:
         shown = _shown(groups.get(simulated, {}), by, limit)
-        count = len(ranked.get(simulated, ()) if some else groups.get(simulated, ()))
         whole = _merged(wholes.get(simulated, {}).values())
         summary = Summary(
             totals=_totals(whole),
             groups=[(name, _totals(parts)) for name, parts in shown],
-            group_count=count,
+            group_count=len(names.get(simulated, ())),
             parts=whole,
             simulation=summary,
         )
@@ -185,11 +191,11 @@ def summarize(
 
 
 def totals_having(
-    ledger: Ledger, selection: Selection, held: int, lacked: int, summary: Summary | None
+    ledger: Ledger, selection: Selection, held: int, lacked: int, summary: Future[Summary] | None
 ) -> Totals:
     """Of the rows with all of some traits and none of others. A `summary` of them saves a query."""
     mask = int(held | lacked)
-    parts = summary.parts if summary else ledger.fetch(_sums(selection, None))
+    parts = summary.result().parts if summary else ledger.fetch(_sums(selection, None))
     return _totals([part for part in parts if part[0] & mask == held])
 
 
@@ -217,20 +223,17 @@ def _parts(
     ledgers: list[Ledger], selection: Selection, by: By | None
 ) -> dict[bool, dict[Any, list[_Part]]]:
     """By whether they were simulated, then by group."""
+    # Sorting makes SQLite do all its work before the first row. It does that without Python's
+    # lock, so another thread can run meanwhile.
+    query = _sums(selection, by).union_all(_wasted(selection, by)).order_by(literal_column("2"))
     found: dict[bool, dict[Any, list[_Part]]] = defaultdict(lambda: defaultdict(list))
     for ledger in ledgers:
-        rows: list[Sequence[Any]] = list(ledger.fetch(_sums(selection, by)))
-        if any(row[0] & _UPKEEP for row in rows):
-            for traits, size, micro, femto, *name in ledger.fetch(_wasted(selection, by)):
-                part = [traits | _WASTED, size, *(0 for _ in SUMMED), None, *name]
-                part[_COST : _COST + 2] = micro, femto
-                rows.append(part)
-        for row in rows:
+        for row in ledger.fetch(query):
             found[bool(row[0] & _SIMULATED)][by and row[-1]].append(row[: _MODEL + 1])
     return found
 
 
-def _sums(selection: Selection, by: By | None) -> Executable:
+def _sums(selection: Selection, by: By | None) -> "Select[*tuple[Any, ...]]":
     row = hourly(selection).c
     name = [row[by]] if by else []
     figures = (whole_sum(row[each]) for each in ("size", *SUMMED))
@@ -238,13 +241,21 @@ def _sums(selection: Selection, by: By | None) -> Executable:
     return query.group_by(*name, row.traits, row.model).having(func.sum(row["size"]) != 0)
 
 
-def _wasted(selection: Selection, by: By | None) -> Executable:
-    row = calls.c
+def _wasted(selection: Selection, by: By | None) -> "Select[*tuple[Any, ...]]":
+    """The pings that no later call of their conversation made use of, as parts with only a cost.
+
+    A conversation that is only pausing counts too, until its next call arrives.
+    """
+    row, turn = calls.c, calls.alias("turn").c
+    # The kinds are spelled out: a partial index cannot serve a parameter.
+    is_turn, is_ping = turn.kind == literal_column("'call'"), row.kind == literal_column("'ping'")
+    last_turn = select(func.max(turn.at)).where(is_turn, turn.conversation == row.conversation)
     name = [row[by]] if by else []
-    cost = whole_sum(row.cost_micro), whole_sum(row.cost_femto)
-    query = select(row.traits, func.count(), *cost, *name)
+    figures = (whole_sum(row[n]) if n.startswith("cost_") else literal_column("0") for n in SUMMED)
+    query = select(row.traits.bitwise_or(_WASTED), func.count(), *figures, null(), *name)
+    query = query.where(*within(calls, selection), is_ping, row.at > last_turn.scalar_subquery())
     # Traits lead, or SQLite would walk every call in the order of the index of sessions.
-    return query.where(*within(calls, selection), *_after_last_turn()).group_by(row.traits, *name)
+    return query.group_by(row.traits, *name)
 
 
 def _shown(
@@ -342,16 +353,3 @@ def _evidence(calls: int, checked_calls: int, *amounts: int) -> Evidence:
     uncached, baseline, projected, checked, error = amounts
     claimed = max(abs(uncached - baseline), abs(uncached - projected))
     return Evidence(calls, baseline - projected, claimed, checked_calls, checked, error)
-
-
-def _after_last_turn() -> list[ColumnElement[bool]]:
-    """The pings that no later call of their conversation made use of.
-
-    A conversation that is only pausing counts too, until its next call arrives.
-    """
-    row, turn = calls.c, calls.alias("turn").c
-    # The kinds are spelled out: a partial index cannot serve a parameter.
-    last = select(func.max(turn.at)).where(
-        turn.kind == literal_column("'call'"), turn.conversation == row.conversation
-    )
-    return [row.kind == literal_column("'ping'"), row.at > last.scalar_subquery()]

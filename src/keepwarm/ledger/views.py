@@ -1,6 +1,6 @@
 """Queries for single calls, as in an export or a session's timeline, and for a miss's sessions."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -56,15 +56,14 @@ class Call(Struct, frozen=True, kw_only=True):
     model_error: Decimal | None
     checked_caching: Decimal | None
     own_markers: str | None  # as JSON
-
-    @property
-    def missed(self) -> bool:
-        return self.miss_cause not in (None, Cause.COMPACTION)
-
     floor: bool  # a fee or a higher rate has no price, so `cost` has only a part
     flags: str  # as JSON
     site: str | None
     framework: str | None
+
+    @property
+    def missed(self) -> bool:
+        return self.miss_cause not in (None, Cause.COMPACTION)
 
 
 _PLAIN = [name for name in Call.__struct_fields__ if name not in (*_AMOUNTS, "shadow", "floor")]
@@ -88,12 +87,11 @@ def each_call(ledger: Database, selection: Selection) -> Iterator[Call]:
         wanted.append(or_(at > last.at, name > last.id))
 
 
-def version(ledgers: Iterable[Database]) -> str:
+def version(ledger: Database) -> str:
     """Text that changes whenever rows are added, recounted or deleted."""
     counts = select(whole_sum(sums.c["size"]), whole_sum(sums.c.output))
     query = counts.add_columns(select(func.max(calls.c.at)).scalar_subquery())
-    rows = (row for ledger in ledgers for row in Ledger.at(ledger).fetch(query))
-    return "-".join(str(figure) for row in rows for figure in row)
+    return "-".join(str(figure) for row in Ledger.at(ledger).fetch(query) for figure in row)
 
 
 def switched_on_at(ledger: Ledger, selection: Selection, *, simulated: bool) -> float | None:

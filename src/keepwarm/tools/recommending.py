@@ -7,7 +7,7 @@ top of those below it, so the savings add up.
 import shlex
 from collections import defaultdict
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from decimal import Decimal
 from typing import TYPE_CHECKING
 
@@ -18,7 +18,7 @@ from sqlalchemy import ColumnElement, select
 from keepwarm.errors import KeepwarmError
 from keepwarm.ledger.database import Ledger
 from keepwarm.ledger.location import Database
-from keepwarm.ledger.misses import count_calls
+from keepwarm.ledger.misses import has_calls
 from keepwarm.ledger.schema import Trait, calls
 from keepwarm.ledger.selection import Selection, within
 from keepwarm.ledger.totals import Summary, totals_having
@@ -88,12 +88,17 @@ def recommend(
     settings: Settings,
     *,
     simulated: bool | None = None,
-    summary: Summary | None = None,
+    summary: Future[Summary] | None = None,
 ) -> Recommendation:
-    """By default for the real calls; or for the simulated ones, if there are no others."""
+    """By default for the real calls; or for the simulated ones, if there are no others.
+
+    If another thread is adding up the same calls, give its `summary`, which saves a query.
+    """
     ledger = Ledger.at(location)
     if simulated is None:
-        simulated = False not in count_calls(ledger, selection)
+        simulated = not has_calls(ledger, selection, simulated=False)
+    if not has_calls(ledger, selection, simulated=simulated):
+        return Recommendation()  # the searches below would read every row
     held = Trait.SIMULATED if simulated else Trait(0)
     lacked = (Trait.SIMULATED & ~held) | Trait.NO_COST | Trait.NO_OUTPUT_COST | Trait.BATCH
     query = select(calls.c.traits).where(_having(held, lacked | Trait.UPKEEP))
