@@ -1,3 +1,4 @@
+import io
 import json
 import re
 import sys
@@ -169,8 +170,8 @@ def test_nothing_is_sent_without_consent(command, serve, monkeypatch):
     url = serve(gateway := Gateway())
     code, _, errors = command("probe", url, "--model", SONNET)
     assert (code, "$" in errors, "--yes" in errors) == (1, True, True)
-    monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
-    monkeypatch.setattr("typer.confirm", lambda *_, **__: False)
+    monkeypatch.setattr(sys, "stdin", keys := io.StringIO("n\n"))
+    keys.isatty = lambda: True
     assert command("probe", url, "--model", SONNET)[0] == 1
     assert gateway.headers == []
 

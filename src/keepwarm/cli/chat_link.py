@@ -22,8 +22,10 @@ from keepwarm.providers.profiles import HOMES, NAMED
 from keepwarm.providers.rules import Control
 from keepwarm.runtime import runtime_for
 from keepwarm.settings import ProviderSettings, Settings
+from keepwarm.simulator import Simulator
 from keepwarm.tools.direct import REJECTIONS, Transport, dialect_named, over_http, without_key
 from keepwarm.tools.probe.target import find_target
+from keepwarm.tools.replay.play import out_of_shadow
 
 _HINTS = Hints(cache=True)  # a chat's prompt comes back, whatever other traffic has taught
 _LONGEST_ERROR = 400
@@ -133,17 +135,6 @@ def _read(
         raise KeepwarmError(f"The model stopped ({assembly.stop}) with no text.{advice}")
 
 
-def _out_of_shadow(settings: Settings) -> Settings:
-    """Shadow and a rollout guard the user's own traffic. A chat is there to show the cache."""
-    providers = {
-        name: replace(entry, prompt_cache="auto") if entry.prompt_cache == "shadow" else entry
-        for name, entry in settings.providers.items()
-    }
-    if settings.prompt_cache == "shadow":
-        settings = replace(settings, prompt_cache="auto")
-    return replace(settings, rollout=1.0, providers=providers)
-
-
 def to_provider(settings: Settings, provider: str, model: str, dialect: str | None) -> Link:
     if "://" in provider:
         raise KeepwarmError("--provider takes a name. Set providers.NAME.base_url to the URL.")
@@ -153,14 +144,13 @@ def to_provider(settings: Settings, provider: str, model: str, dialect: str | No
         # The address came from a variable, and the provider's rules hold there too.
         entry = replace(entry, base_url=target.entry["base_url"])
         settings = replace(settings, providers={**settings.providers, provider: entry})
-    engine = runtime_for(_out_of_shadow(settings)).engine
+    # Shadow and a rollout guard the user's own traffic. A chat is there to show the cache.
+    engine = runtime_for(out_of_shadow(settings)).engine
     return Link(engine, over_http, target.url, target.headers, target.dialect, model)
 
 
 def to_simulator(settings: Settings, model: str, dialect: str | None) -> Link:
     """With an engine of its own: no ledger, no budget, and nothing learned for real calls."""
-    from keepwarm.simulator import Simulator
-
     target = Catalog(settings).resolve(model)[0]
     if identify(target).family not in HOMES:
         raise KeepwarmError(f"The simulator has no rules for {model!r}. Give its --provider.")
@@ -168,7 +158,7 @@ def to_simulator(settings: Settings, model: str, dialect: str | None) -> Link:
     chosen = dialect_named(profile.dialect if dialect is None else dialect)
     base = f"http://127.0.0.1/{profile.name}"  # only a name: it is called in this process
     own = Settings(
-        prompt_cache=_out_of_shadow(settings).prompt_cache,
+        prompt_cache=out_of_shadow(settings).prompt_cache,
         prompt_cache_ttl=settings.prompt_cache_ttl,
         models=settings.models,
         providers={profile.name: {"base_url": base}},

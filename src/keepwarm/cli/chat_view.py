@@ -1,18 +1,14 @@
 """What the chat shows. Replies go to standard output, and all else to standard error."""
 
-import json
 import time
 import unicodedata
 from decimal import Decimal
 from typing import Any
 
-from msgspec import to_builtins
-from rich.console import Console
-
 from keepwarm.accounting.record import Flag, Record
 from keepwarm.cli.chat_link import Answer
-from keepwarm.cli.common import printable
-from keepwarm.cli.display import dollars, percent
+from keepwarm.cli.common import json_line, printable
+from keepwarm.cli.display import counted, dollars, percent, plain_console
 
 _LAYOUT = "\n\t\u200c\u200d"  # the joiners are part of Persian spelling and of emoji
 
@@ -28,9 +24,7 @@ def harmless(text: str) -> str:
 class View:
     def __init__(self, as_json: bool) -> None:
         self._as_json = as_json
-        self._console = Console(
-            stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True
-        )
+        self._console = plain_console(stderr=True)
         self._mid_line = False
 
     def stream(self, text: str) -> None:
@@ -39,16 +33,14 @@ class View:
             print(harmless(text), end="", flush=True)
 
     def note(self, text: str, style: str = "dim") -> None:
-        self._console.print(harmless(text), style=style)
+        self._console.print(harmless(text), style=style, soft_wrap=True)
 
     def turn(self, number: int, kind: str, answer: Answer) -> None:
         if self._mid_line:
             self._mid_line = False
             print(flush=True)
         if self._as_json:
-            facts = to_builtins(_facts(answer), builtin_types=[Decimal])
-            line = {"turn": number, "kind": kind} | facts
-            print(json.dumps(line, default=lambda amount: format(amount, "f")), flush=True)
+            print(json_line({"turn": number, "kind": kind} | _facts(answer)), flush=True)
         elif answer.record.usage or not answer.error:
             self.status(answer)
 
@@ -66,8 +58,8 @@ class View:
             return
         costs, savings = [r.cost for r in billed], [saving(r) for r in billed]
         label = "simulated " * any(record.simulated for record in billed)
-        text = f"{len(billed)} {label}call{'s' * (len(billed) > 1)}: "
-        text += _money(_sum(costs), _sum(savings), ", ")
+        calls = counted(len(billed), f"{label}call")
+        text = f"{calls}: {_money(_sum(costs), _sum(savings), ', ')}"
         if short := sum(r.partial or (r.status == 200 and not r.usage) for r in records):
             text += f"; {short} cut short or without usage, so the bill may be higher"
         self.note(text + ".")

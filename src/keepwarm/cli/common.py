@@ -1,11 +1,16 @@
 """What the commands share: options, and output that is safe in a terminal."""
 
 import json
+import sys
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from msgspec import DecodeError, to_builtins
+from msgspec.json import format as indented
+
+from keepwarm.errors import KeepwarmError
 
 ESTIMATE = (
     "Dollars are an estimate from list prices, unless the provider stated its charge. An invoice "
@@ -36,13 +41,14 @@ PortOption = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def print_json(value: object) -> None:
-    """Print plain data or msgspec structs. A Decimal becomes an exact string."""
-    from msgspec import DecodeError, to_builtins
-    from msgspec.json import format as indented
-
+def json_line(value: object) -> str:
+    """Of plain data or msgspec structs. A Decimal becomes an exact string."""
     plain = to_builtins(value, builtin_types=[Decimal], enc_hook=str)
-    compact = json.dumps(plain, default=lambda amount: format(amount, "f"))
+    return json.dumps(plain, default=lambda amount: format(amount, "f"))
+
+
+def print_json(value: object) -> None:
+    compact = json_line(value)
     try:
         text = indented(compact, indent=2)  # with `indent`, json.dumps is several times slower
     except DecodeError:  # msgspec refuses a file name that is not valid text, and infinity
@@ -53,3 +59,18 @@ def print_json(value: object) -> None:
 def printable(text: str) -> str:
     """Spell out control and direction codes, which a terminal would obey."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def confirm(question: str, *, unasked: str, declined: str) -> None:
+    """Raises `declined` unless the answer is yes, and `unasked` if there is no terminal."""
+    if not sys.stdin.isatty():
+        raise KeepwarmError(unasked)
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise KeepwarmError(declined)
+
+
+def show_count(text: str) -> None:
+    """In a terminal, say how far the work is. Whatever is printed next takes its place."""
+    if sys.stderr.isatty():
+        print(text, end="\r", file=sys.stderr)

@@ -9,8 +9,10 @@ from msgspec import Struct
 
 from keepwarm.accounting.record import Record
 from keepwarm.engine.core import Engine
+from keepwarm.misses.loss import input_cost, total
 from keepwarm.settings import ProviderSettings, Settings
 from keepwarm.simulator import Simulator, VirtualClock
+from keepwarm.tools.replay.play import send
 
 MODEL = "claude-sonnet-4-6"
 TICKETS = 5
@@ -54,11 +56,7 @@ def run(*, cached: bool) -> Run:
     for ticket in range(1, TICKETS + 1):
         for body in _requests(ticket):
             call = engine.prepare(f"{_BASE_URL}/v1/messages", _HEADERS, body)
-            reply = simulator.respond(call.url, call.headers, call.body)
-            call.start(reply.status, reply.headers)
-            for chunk in reply.chunks:
-                call.feed(chunk)
-            records.append(call.finish())
+            records.append(send(call, simulator)[1])
             clock.advance(15)
         clock.advance(60)
     return _add_up(records)
@@ -82,22 +80,17 @@ def _requests(ticket: int) -> Iterator[bytes]:
 
 
 def _add_up(records: list[Record]) -> Run:
-    total = read = written = 0
-    cost = output_cost = Decimal(0)
-    for record in records:
-        if record.usage is None or record.cost is None or record.output_cost is None:
-            raise RuntimeError(f"A demo call was not billed (status {record.status}).")
-        total += record.usage.total_input
-        read += record.usage.cache_read
-        written += record.usage.cache_write
-        cost += record.cost
-        output_cost += record.output_cost
+    cost, for_input = total(record.cost for record in records), input_cost(records)
+    if cost is None or for_input is None:
+        raise RuntimeError("A demo call was not billed.")
+    usages = [record.usage for record in records if record.usage]
+    tokens, read = sum(each.total_input for each in usages), sum(each.cache_read for each in usages)
     return Run(
         calls=len(records),
-        total_input=total,
+        total_input=tokens,
         cache_read=read,
-        cache_write=written,
-        hit_rate=read / total,
-        input_cost=cost - output_cost,
+        cache_write=sum(each.cache_write for each in usages),
+        hit_rate=read / tokens,
+        input_cost=for_input,
         cost=cost,
     )

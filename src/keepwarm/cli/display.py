@@ -13,13 +13,16 @@ from rich.table import Table
 
 
 @contextmanager
-def stages() -> Iterator[Callable[[str, int | None], Callable[..., None]]]:
+def stages(*, hidden: bool = False) -> Iterator[Callable[[str, int | None], Callable[..., None]]]:
     """Start each stage with its name and size, and call the result after each step of it.
 
     The bar is on standard error, if that is a terminal, and is gone when the work is done.
     """
     console = Console(stderr=True)
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+    hidden = hidden or not console.is_terminal
+    with Progress(
+        console=console, transient=True, redirect_stdout=False, disable=hidden
+    ) as progress:
 
         def stage(name: str, total: int | None) -> Callable[..., None]:
             for finished in progress.task_ids:
@@ -29,9 +32,9 @@ def stages() -> Iterator[Callable[[str, int | None], Callable[..., None]]]:
         yield stage
 
 
-def plain_console() -> Console:
+def plain_console(*, stderr: bool = False) -> Console:
     """One that reads no markup or emoji codes in the text that it is given."""
-    return Console(markup=False, emoji=False, highlight=False)
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 def dollars(amount: Decimal | None) -> str:

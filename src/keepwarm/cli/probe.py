@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from keepwarm.cli.common import ConfigOption, JsonOption, print_json, printable
-from keepwarm.errors import KeepwarmError
+from keepwarm.cli.common import ConfigOption, JsonOption, confirm, print_json, printable, show_count
 
 if TYPE_CHECKING:
     from keepwarm.tools.probe.trials import Findings
@@ -61,12 +60,11 @@ def probe(
     if wait:
         plan += f" It will wait for about {minutes_of_waiting(target.rules):,} minutes."
     print(printable(plan), file=sys.stderr)
-    if not yes and not sys.stdin.isatty():
-        raise KeepwarmError("Nothing was sent. With no terminal to ask in, give --yes.")
-    if not yes and not typer.confirm("Send them?", err=True):
-        raise KeepwarmError("Nothing was sent.")
+    if not yes:
+        unasked = "Nothing was sent. With no terminal to ask in, give --yes."
+        confirm("Send them?", unasked=unasked, declined="Nothing was sent.")
 
-    trials = Probe(target, size, _tell)
+    trials = Probe(target, size, lambda number: show_count(f"Call {number}"))
     found = trials.run()
     if found.caches:
         check_assumptions(trials, wait)
@@ -108,8 +106,3 @@ def _proof(found: "Findings", wait: bool) -> Iterator[str]:
             yield f"  {how} keepwarm: {dollars(billed.input_usd)}, {read}."
     elif found.caches:
         yield "The conversation with and without keepwarm was given up, as a call failed."
-
-
-def _tell(number: int) -> None:
-    if sys.stderr.isatty():
-        print(f"Call {number}", end="\r", file=sys.stderr)

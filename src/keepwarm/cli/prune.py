@@ -1,13 +1,11 @@
 """`keepwarm prune`: delete calls from the ledger, by age or by tenant."""
 
-import sys
 import time
-from datetime import UTC, datetime
 from typing import Annotated
 
 import typer
 
-from keepwarm.cli.common import ConfigOption, JsonOption, print_json, printable
+from keepwarm.cli.common import ConfigOption, JsonOption, confirm, print_json, printable
 from keepwarm.cli.report import parse_since
 from keepwarm.errors import KeepwarmError
 
@@ -27,7 +25,7 @@ def prune(
         raise KeepwarmError("Say which calls to delete: --before 90d, --tenant NAME, or both.")
     end = None if before is None else parse_since(before, time.time(), option="--before")
 
-    from keepwarm.cli.display import stages
+    from keepwarm.cli.display import counted, moment, stages
     from keepwarm.ledger.location import is_database, locate
     from keepwarm.ledger.pruning import Pruned, Pruning
     from keepwarm.ledger.writer import writer_for
@@ -46,11 +44,14 @@ def prune(
         raise KeepwarmError(f"Nothing was deleted: rows that wait on disk cannot reach {ledger}.")
     total = pruning.count()
     if total and not yes:
-        which = f"{total:,} call{'s' * (total != 1)}"
-        which += "" if tenant is None else f" of tenant {tenant!r}"
-        if end is not None:
-            which += f" made before {datetime.fromtimestamp(end, UTC):%Y-%m-%d %H:%M} UTC"
-        _confirm(printable(f"{which} from {ledger}"))
+        whose = "" if tenant is None else f" of tenant {tenant!r}"
+        when = "" if end is None else f" made before {moment(end)} UTC"
+        what = printable(f"{counted(total, 'call')}{whose}{when} from {ledger}")
+        confirm(
+            f"Delete {what}? This cannot be undone.",
+            unasked=f"This would delete {what}. Add --yes to do it.",
+            declined="Nothing was deleted.",
+        )
     with stages() as stage:
         done = pruning.run(stage("Deleting", total)) if total else Pruned()
         pruning.scrub()
@@ -64,11 +65,3 @@ def prune(
             f"Deleted calls: {done.calls:,}. Entry names: {done.entries:,}. "
             f"Captures: {done.captures:,}."
         )
-
-
-def _confirm(what: str) -> None:
-    if not sys.stdin.isatty():
-        raise KeepwarmError(f"This would delete {what}. Add --yes to do it.")
-    print(f"Delete {what}? This cannot be undone. [y/N] ", end="", file=sys.stderr, flush=True)
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
-        raise KeepwarmError("Nothing was deleted.")

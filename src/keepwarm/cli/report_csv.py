@@ -8,10 +8,9 @@ from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
 from msgspec.structs import astuple
-from rich.console import Console
-from rich.progress import Progress
 
 from keepwarm.cli.common import printable
+from keepwarm.cli.display import stages
 from keepwarm.ledger.location import Database
 from keepwarm.ledger.selection import Selection
 from keepwarm.ledger.views import Call, count_rows, each_call
@@ -29,15 +28,13 @@ def export(ledger: Database, selection: Selection) -> None:
     writer = csv.writer(codecs.getwriter("utf-8" if terminal else "utf-8-sig")(sys.stdout.buffer))
     writer.writerow(Call.__struct_fields__)
     at = Call.__struct_fields__.index("at")
-    quiet = terminal or not sys.stderr.isatty()
-    progress = Progress(
-        console=Console(stderr=True), transient=True, redirect_stdout=False, disable=quiet
-    )
-    with progress:
-        for call in progress.track(each_call(ledger, selection), total, description="Exporting"):
+    with stages(hidden=terminal) as stage:
+        advance = stage("Exporting", total)
+        for call in each_call(ledger, selection):
             cells = [_cell(value) for value in astuple(call)]
             cells[at] = (_EPOCH + timedelta(seconds=call.at)).isoformat(timespec="microseconds")
             writer.writerow([printable(str(cell)) for cell in cells] if terminal else cells)
+            advance()
     sys.stdout.buffer.flush()
 
 

@@ -7,17 +7,9 @@ from rich.console import Console
 from rich.table import Table
 
 from keepwarm.accounting.miss import Cause
+from keepwarm.cli import report_words as words
 from keepwarm.cli.common import ESTIMATE, WRAP_LINE, printable
 from keepwarm.cli.display import counted, dollars, figures, moment, percent, plain_console
-from keepwarm.cli.report_words import (
-    caveats,
-    cost_heading,
-    cost_label,
-    coverage,
-    headline,
-    outlook,
-    projected,
-)
 from keepwarm.ledger.database import Ledger
 from keepwarm.ledger.location import Database
 from keepwarm.ledger.misses import ranked_causes
@@ -81,9 +73,9 @@ def _section(
     console: Console, summary: Summary, by: str, scope: str, periods: Periods | None
 ) -> None:
     totals = summary.totals
-    console.print(headline(totals), style="bold")
-    if words := outlook(totals):
-        console.print(words)
+    console.print(words.headline(totals), style="bold")
+    if ahead := words.outlook(totals):
+        console.print(ahead)
     console.print()
     title = counted(totals.calls, "simulated call" if totals.simulated else "call") + scope
     title += f", {totals.shadowed:,} in shadow" * bool(totals.shadowed)
@@ -109,13 +101,13 @@ def _section(
         console.print(
             f"The {which} {len(summary.groups):,} of {summary.group_count:,}; --limit shows more."
         )
-    if lines := caveats(totals):
+    if lines := words.caveats(totals):
         console.print("\n" + "\n".join(lines))
 
 
 def _details(totals: Totals) -> Iterator[tuple[str, str, str]]:
     split = f"input {dollars(totals.input_cost)}, output {dollars(totals.output_cost)}"
-    yield cost_label(totals), dollars(totals.cost), split
+    yield words.cost_label(totals), dollars(totals.cost), split
     if totals.pings:
         yield "  on pings", dollars(totals.ping_cost), f"{totals.pings:,} to keep caches warm"
     if totals.wasted_pings:
@@ -129,7 +121,11 @@ def _details(totals: Totals) -> Iterator[tuple[str, str, str]]:
     yield "Saved by caching", dollars(totals.saved), share
     yield "  added by keepwarm", dollars(totals.added_by_keepwarm), "an estimate"
     if totals.shadowed:
-        yield "Fully on", dollars(totals.projected_cost), f"the projected cost{coverage(totals)}"
+        yield (
+            "Fully on",
+            dollars(totals.projected_cost),
+            f"the projected cost{words.coverage(totals)}",
+        )
     yield "Hit rate", percent(totals.hit_rate), "of input tokens, read from the cache"
     buckets = (
         f"{totals.cache_read:,} read, {totals.cache_write:,} written, {totals.uncached:,} uncached"
@@ -141,7 +137,7 @@ def _details(totals: Totals) -> Iterator[tuple[str, str, str]]:
 def _groups(summary: Summary, by: str) -> Table:
     shadowed = bool(summary.totals.shadowed)
     headings = ["Day (UTC)" if by == "day" else by.title(), "Calls", "Hit rate"]
-    headings.append(cost_heading(summary.totals.imported))
+    headings.append(words.cost_heading(summary.totals.imported))
     headings += ["Saved by\ncaching", "Saved by\nkeepwarm", *["Projected\nsaving"] * shadowed]
     rows = (
         (
@@ -149,7 +145,7 @@ def _groups(summary: Summary, by: str) -> Table:
             f"{totals.calls:,}",
             percent(totals.hit_rate),
             *map(dollars, (totals.cost, totals.saved, totals.added_by_keepwarm)),
-            *[projected(totals)] * shadowed,
+            *[words.projected(totals)] * shadowed,
         )
         for name, totals in summary.groups
     )
@@ -163,12 +159,12 @@ def _comparison(periods: Periods) -> Table:
         ("Hit rate", *(percent(totals.hit_rate) for totals in both)),
         ("Input tokens per call", *(_tokens_per_call(totals) for totals in both)),
     ]
-    paid = cost_heading(sum(totals.imported for totals in both))
+    paid = words.cost_heading(sum(totals.imported for totals in both))
     for name, title in {"cost": paid, **_COMPARED}.items():
         if name != "projected_saving":
             rows.append((title, *(dollars(getattr(totals, name)) for totals in both)))
         elif any(totals.shadowed for totals in both):
-            rows.append((title, *map(projected, both)))
+            rows.append((title, *map(words.projected, both)))
         else:
             continue
         rows.append(("  per call", *(dollars(per_call(totals)[name]) for totals in both)))

@@ -16,7 +16,7 @@ from msgspec.structs import asdict
 from keepwarm.accounting.record import Event
 from keepwarm.cli import run_child
 from keepwarm.cli.common import printable
-from keepwarm.cli.display import dollars, percent
+from keepwarm.cli.display import counted, dollars, percent
 from keepwarm.cli.run_environment import Wiring, child_environment
 from keepwarm.ledger.rows import to_json
 from keepwarm.ledger.writer import LedgerWriter
@@ -138,7 +138,7 @@ def _sentences(totals: "Totals") -> Iterator[str]:
     kind = "simulated call" if totals.simulated else "call"
     counts = {text: getattr(totals, name) for name, text in _CAVEATS.items()}
     caveats = ", ".join(f"{count:,} {text}" for text, count in counts.items() if count)
-    calls = f"{totals.calls:,} {kind}{'s' * (totals.calls != 1)}{caveats and f' ({caveats})'}"
+    calls = counted(totals.calls, kind) + (f" ({caveats})" if caveats else "")
     yield f"{calls}, hit rate {percent(totals.hit_rate)}."
     if totals.cost is not None:
         from keepwarm.cli.report_words import headline, outlook

@@ -1,13 +1,12 @@
 """`keepwarm stabilize`: show what `stabilize` would edit, and save."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from keepwarm.cli.common import ConfigOption, JsonOption, print_json, printable
+from keepwarm.cli.common import ConfigOption, JsonOption, print_json, printable, show_count
 
 
 def stabilize(
@@ -31,8 +30,8 @@ def stabilize(
     rows, count, edited = [], 0, 0
     for number, repairs, body in preview.edits():
         count += 1
-        if count % 200 == 0 and sys.stderr.isatty():
-            print(f"{count:,} requests", end="\r", file=sys.stderr)
+        if count % 200 == 0:
+            show_count(f"{count:,} requests")
         if not repairs:
             continue
         edited += any(repair.kind is not Flag.STABILIZE_STOOD_DOWN for repair in repairs)

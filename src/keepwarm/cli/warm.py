@@ -1,13 +1,12 @@
 """`keepwarm warm`: write the prompts of a file to the provider's cache."""
 
-import sys
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from keepwarm.cli.common import ConfigOption, JsonOption, print_json, printable
+from keepwarm.cli.common import ConfigOption, JsonOption, print_json, printable, show_count
 from keepwarm.errors import KeepwarmError
 
 if TYPE_CHECKING:
@@ -42,8 +41,7 @@ def warm(
             raise BadFile(file, entry.line, str(error)) from None
     results = []
     for number, entry in enumerate(entries, 1):
-        if sys.stderr.isatty():
-            print(f"Warming {number} of {len(entries)}", end="\r", file=sys.stderr)
+        show_count(f"Warming {number} of {len(entries)}")
         results.append({"line": entry.line} | _send(_prepare(runtime.engine, entry, provider)))
         if not as_json:
             print(printable(_describe(results[-1])))
