@@ -15,7 +15,7 @@ from keepwarm.ledger import misses
 from keepwarm.ledger.database import Ledger
 from keepwarm.ledger.rows import storable
 from keepwarm.ledger.totals import By, Selection, Summary, ranked_names, summarize
-from keepwarm.ledger.views import ProblemKey, Timeline, sessions_struck, switched_on_at
+from keepwarm.ledger.views import ProblemKey, Timeline, switched_on_at
 from keepwarm.misses.loss import total
 from keepwarm.misses.problems import Problem
 from keepwarm.settings import Settings
@@ -178,10 +178,10 @@ def cause(query: Query) -> Facts | None:
     """One problem, and the sessions that it struck."""
     ledger, filters = query.ledger, query.filters
     alike = _losses(query, filters.problem)
-    if (simulated := filters.choose(alike)) is None or filters.problem is None:
+    if (simulated := filters.choose(alike)) is None:
         return None if no_calls(query) else {"loss": None}
     advice = _advice(query, alike[simulated])
-    struck = sessions_struck(ledger, advice.selection, filters.problem, simulated=simulated)
+    struck = misses.sessions_of(ledger, advice.selection, alike[simulated])
     window = _page(filters, len(struck))
     return {
         "simulated": simulated,

@@ -189,6 +189,12 @@ def sites_of(ledger: Ledger, selection: Selection, loss: Loss) -> list[SiteLoss]
     return sorted(found, key=dearest_first)
 
 
+def sessions_of(ledger: Ledger, selection: Selection, loss: Loss) -> list[Lost]:
+    """Dearest first."""
+    found = lost_by(ledger, [calls.c.session], selection, *rows_of(loss))
+    return sorted(found, key=lambda lost: (*dearest_first(lost), lost.shared["session"] or ""))
+
+
 def latest(
     ledger: Ledger, selection: Selection, most: int, *only: ColumnElement[bool]
 ) -> Selection:
@@ -199,12 +205,10 @@ def latest(
 
 
 def latest_example(ledger: Ledger, selection: Selection, loss: Loss) -> Example | None:
-    c, kind = calls.c, loss.kind and loss.kind.value
-    values = (loss.cause.value, loss.place, kind, loss.last_model, loss.simulated)
-    same = [c[name] == value for name, value in zip(PROBLEM, values, strict=True)]
-    names = Example.__struct_fields__
+    c, names = calls.c, Example.__struct_fields__
+    last = *rows_of(replace(loss, models=(loss.last_model,))), c.at == loss.last_at
     columns = [c[name if name in c else f"miss_{name}"] for name in names]
-    query = select(*columns).where(*same, c.at == loss.last_at, *within(calls, selection))
+    query = select(*columns).where(*last, *within(calls, selection))
     rows = ledger.fetch(query.limit(1))
     if not rows:
         return None

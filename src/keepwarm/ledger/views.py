@@ -1,4 +1,4 @@
-"""Queries for single calls, as in an export or a session's timeline, and for a miss's sessions."""
+"""Queries for single calls, as in an export or a session's timeline."""
 
 from collections.abc import Iterator, Sequence
 from decimal import Decimal
@@ -11,7 +11,6 @@ from sqlalchemy import ColumnElement, and_, func, or_, select, true
 from keepwarm.accounting.miss import Cause
 from keepwarm.ledger.database import Ledger
 from keepwarm.ledger.location import Database
-from keepwarm.ledger.misses import Lost, dearest_first, lost_by
 from keepwarm.ledger.rows import MONEY
 from keepwarm.ledger.schema import HOUR, MONEY_PARTS, Trait, calls, sums, to_dollars
 from keepwarm.ledger.selection import Selection, hourly, within
@@ -172,7 +171,8 @@ class Timeline:
     def dearest_miss(self, problem: ProblemKey) -> Call | None:
         c = calls.c
         order = func.coalesce(c.miss_cost_micro, 0).desc(), c.miss_tokens.desc(), c.at, c.id
-        rows = self._fetch(CALLS.where(*self._wanted, _of(problem)).order_by(*order).limit(1))
+        alike = (c[f"miss_{name}"] == value for name, value in problem._asdict().items())
+        rows = self._fetch(CALLS.where(*self._wanted, *alike).order_by(*order).limit(1))
         return to_call(rows[0]) if rows else None
 
     def stretch(self, first: int, size: int) -> list[Request]:
@@ -202,18 +202,5 @@ class Timeline:
         return sum(row[0] for row in self._fetch(select(func.count()).where(*self._wanted, *more)))
 
 
-def sessions_struck(
-    ledger: Ledger, selection: Selection, problem: ProblemKey, *, simulated: bool
-) -> list[Lost]:
-    """By session, the dearest first."""
-    c = calls.c
-    found = lost_by(ledger, [c.session], selection, _of(problem), c.simulated == simulated)
-    return sorted(found, key=lambda lost: (*dearest_first(lost), lost.shared["session"] or ""))
-
-
 def _up_to(call: Call) -> ColumnElement[bool]:
     return and_(calls.c.at <= call.at, or_(calls.c.at < call.at, calls.c.id <= call.id))
-
-
-def _of(problem: ProblemKey) -> ColumnElement[bool]:
-    return and_(*(calls.c[f"miss_{name}"] == value for name, value in problem._asdict().items()))
