@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import time
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from sqlalchemy import MetaData, Table, delete, select
 
 from keepwarm.accounting.record import OwnMarkers
+from keepwarm.cli import app
 from keepwarm.formats.reply import Usage
 from keepwarm.ledger import migrations, schema, views
 from keepwarm.ledger.database import Ledger
@@ -110,3 +112,16 @@ def test_a_row_has_its_projection_and_the_models_check(tmp_path, capsys):
     assert (row.label, line["label"], row.shadow) == ("search", "search", True)
     assert json.loads(row.own_markers) == line["own_markers"] == {"marks": [[18_000, "5m"]]}
     assert unmarked.own_markers == "{}"
+
+
+def test_a_reports_threads_do_not_wait_for_each_others_migration(old, monkeypatch):
+    def slowly(connection, current, upgrade=migrations.upgrade):
+        time.sleep(0.5)
+        upgrade(connection, current)
+
+    monkeypatch.setattr(migrations, "upgrade", slowly)
+    monkeypatch.setattr("keepwarm.sqlite_files.PATIENCE", 0.01)
+    monkeypatch.setenv("KEEPWARM_LEDGER", str(old) if isinstance(old, Path) else old.reveal())
+    with pytest.raises(SystemExit) as ended:
+        app(["report", "--json"])
+    assert ended.value.code == 0

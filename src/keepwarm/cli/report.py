@@ -80,6 +80,7 @@ def report(
     gc.set_threshold(1_000_000)  # most of what a report builds is kept to its end
 
     from keepwarm.ledger import periods
+    from keepwarm.ledger.database import Ledger
     from keepwarm.ledger.totals import Selection, summarize
     from keepwarm.runtime.config import load_settings
     from keepwarm.runtime.recording import ledger_to_read
@@ -96,6 +97,7 @@ def report(
         export(ledger, selection)
         return
     rows = limit or (None if as_json else _TABLE_ROWS)
+    Ledger.at(ledger).fetch()  # which migrates an old ledger, before two threads can both try
     with ThreadPoolExecutor(1) as pool:
         summing = pool.submit(summarize, [ledger], selection, by=by.value, limit=rows)
         from keepwarm.tools.recommending import recommend  # it loads as the database adds up
