@@ -3,7 +3,6 @@ from decimal import Decimal
 from importlib.metadata import version
 
 import pytest
-from typer.main import get_command
 
 from keepwarm.cli import app
 from keepwarm.runtime.config import load_settings
@@ -35,15 +34,23 @@ def test_starting_loads_no_commands_machinery():
     assert run_python(f"import sys, keepwarm.cli; print({heavy} & set(sys.modules))") == "set()\n"
 
 
-def test_a_command_loads_no_other():
-    program = """
+@pytest.mark.parametrize(("words", "loaded"), [("", []), ("report", ["report"])])
+def test_a_command_loads_no_other_and_help_loads_none(words, loaded):
+    program = f"""
 import sys
-from typer.main import get_command
 from keepwarm.cli import app
-get_command(app).commands["report"]
-print(sorted(name for name in sys.modules if name.startswith("keepwarm.cli.")))
+app([*{words!r}.split(), "--help"], standalone_mode=False)
+print([name for name in app.commands if "keepwarm.cli." + name in sys.modules])
 """
-    assert run_python(program) == "['keepwarm.cli.common', 'keepwarm.cli.report']\n"
+    assert run_python(program).splitlines()[-1] == str(loaded)
+
+
+def test_an_interrupted_command_exits_as_a_shell_expects(command, monkeypatch):
+    def interrupt(**_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("keepwarm.cli.demo_agent.run", interrupt)
+    assert command("demo") == (130, "", "")
 
 
 @pytest.mark.parametrize("setting", ["PROMPT_CACHE=off", "PROMPT_CACHE=shadow", "ROLLOUT=0.01"])
@@ -68,12 +75,12 @@ def test_the_demo_says_that_it_is_simulated_and_ends_with_the_first_step(command
     assert load_settings().prompt_cache == "shadow"
 
 
-def test_help_lists_every_command_under_a_step_and_shows_no_type_for_a_flag(command):
+def test_help_lists_every_command_under_a_step_and_each_takes_config(command):
     listed = command("--help")[1]
-    assert listed.index("│ config ") < listed.index("│ run ") < listed.index("│ report ")
+    assert listed.index("\n  config ") < listed.index("\n  run ") < listed.index("\n  report ")
     assert "in shadow" not in listed  # `run` and `serve` edit requests by default
-    for name, each in get_command(app).commands.items():
-        assert f"│ {name} " in listed
+    for name, each in app.commands.items():
+        assert f"\n  {name} " in listed
         for words in [name], *([name, sub] for sub in getattr(each, "commands", ())):
             code, text, _ = command(*words, "--help")
-            assert (code, "<bool>" in text + listed) == (0, False)
+            assert (code, text.count("--config FILE")) == (0, 1)

@@ -3,7 +3,7 @@ from decimal import Decimal
 
 import pytest
 
-from keepwarm.cli.report import parse_since
+from keepwarm.cli.common import parse_since
 from keepwarm.formats.reply import Usage
 from keepwarm.runtime.folders import data_dir
 from tests.ledger.records import HIT, NOON, record, store

@@ -5,7 +5,7 @@ import os
 import subprocess
 import sys
 
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from keepwarm.cli import app
 from tests.support.calls import claude, text, user

@@ -13,8 +13,8 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import psutil
 import pytest
+from click.testing import CliRunner
 from playwright.sync_api import expect, sync_playwright
-from typer.testing import CliRunner
 
 from keepwarm.accounting.miss import Cause, Miss
 from keepwarm.cli import app

@@ -10,7 +10,7 @@ from decimal import Decimal
 from urllib.parse import urlencode, urljoin
 
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from keepwarm.accounting.miss import Cause, Miss
 from keepwarm.cli import app

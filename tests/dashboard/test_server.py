@@ -11,7 +11,7 @@ from http.client import HTTPConnection
 import pytest
 
 from keepwarm.accounting.miss import Cause, Miss
-from keepwarm.cli.dashboard import dashboard
+from keepwarm.cli import app
 from keepwarm.dashboard import server, views
 from keepwarm.errors import KeepwarmError
 from keepwarm.ledger.location import locate
@@ -229,6 +229,10 @@ def test_with_no_token_set_all_data_needs_the_one_in_the_link(ledger, tmp_path):
         finally:
             process.terminate()
         assert token not in process.stdout.read()
+
+
+def dashboard(**options):
+    app(["dashboard", *(f"--{name}={value}" for name, value in options.items())])
 
 
 def test_another_address_needs_a_token():

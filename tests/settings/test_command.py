@@ -2,10 +2,10 @@ import json
 import tomllib
 
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from keepwarm import ConfigError, Settings
-from keepwarm.cli.config import app
+from keepwarm.cli import app
 from keepwarm.runtime.config import load_settings
 from keepwarm.runtime.folders import config_path
 
@@ -20,7 +20,7 @@ day_usd = 2.5
 
 
 def run(*args):
-    result = CliRunner().invoke(app, [str(arg) for arg in args], catch_exceptions=False)
+    result = CliRunner().invoke(app, ["config", *map(str, args)], catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.output
 

@@ -1,4 +1,4 @@
-"""The `keepwarm` command. Each subcommand has a file, which is loaded only when it is needed."""
+"""The `keepwarm` command. Each subcommand has a file, which is loaded only when it is run."""
 
 import atexit
 import gc
@@ -6,95 +6,88 @@ import io
 import sys
 from collections import UserDict
 from importlib import import_module
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-from typer.core import TyperGroup
-from typer.main import get_group
+import click
 
-from keepwarm.cli.common import ConfigOption, printable
+from keepwarm import __version__
+from keepwarm.cli.common import config_option, printable
 from keepwarm.errors import KeepwarmError
 
-# In the order in which a new user needs them.
-_PANELS = {
-    "Try it, with no key": ("demo", "chat", "estimate", "import"),
-    "Set it up": ("config", "probe"),
-    "Cache a program's calls": ("run", "serve"),
-    "See what it saves": ("report", "dashboard"),
-    "Save more": ("explain", "replay", "stabilize", "warm", "check"),
-    "Look after it": ("learned", "prune"),
+# In the order in which a new user needs them. They are described here so that help loads none.
+_SECTIONS = {
+    "Try it, with no key": {
+        "demo": "Run a made-up agent without and with keepwarm. Simulated: no key, no network.",
+        "chat": "Talk to a model and watch the cache. Two turns show whether caching works.",
+        "estimate": "Work out what caching would save, from sizes and a call rate.",
+        "import": "Load Claude Code or Codex logs into the ledger: times and counts, and no text.",
+    },
+    "Set it up": {
+        "config": "Show, validate and set settings.",
+        "probe": (
+            "Test how an endpoint caches, and print the settings to use. This sends billed calls."
+        ),
+    },
+    "Cache a program's calls": {
+        "run": "Run a command with its model calls cached by keepwarm, and show what they cost.",
+        "serve": "Run the proxy. Give a program URL/anthropic or URL/openai/v1 as its base URL.",
+    },
+    "See what it saves": {
+        "report": "Show what you paid, what keepwarm saved or would save, and how sure that is.",
+        "dashboard": "Serve a page that shows spend, savings, misses and sessions as calls arrive.",
+    },
+    "Save more": {
+        "explain": "Rank the causes of cache misses by dollars lost, each with its fix.",
+        "replay": "Simulate your traffic under other policies, and find the settings to use.",
+        "stabilize": (
+            "Show what `stabilize` would edit in a file's requests, and save. Nothing is sent."
+        ),
+        "warm": "Cache a prompt ahead of its first user. This sends a real, billed request.",
+        "check": (
+            "Fail if requests break their prefix or cache too little. Needs no key or network."
+        ),
+    },
+    "Look after it": {
+        "learned": "Save what was learned, to ship with a function.",
+        "prune": "Delete calls from the ledger, by age, by tenant, or by both at once.",
+    },
 }
 
 
 class _Loaded(UserDict[str, Any]):
-    """By name: a command's panel until it is looked up, and from then on the command."""
+    """By name: a command's description until it is looked up, and from then on the command."""
 
     def __getitem__(self, name: str) -> Any:
-        """Its file has a function of the file's name, or else an `app` with subcommands."""
-        if isinstance(panel := self.data[name], str):
+        if isinstance(description := self.data[name], str):
             stem = "import_logs" if name == "import" else name
-            file, holder = vars(import_module(f"{__name__}.{stem}")), typer.Typer()
-            if "app" in file:
-                holder.add_typer(file["app"], name=name, rich_help_panel=panel)
-            else:
-                settings = file.get("CONTEXT")
-                holder.command(name, rich_help_panel=panel, context_settings=settings)(file[stem])
-            self.data[name] = get_group(holder).commands[name]
+            command = self.data[name] = getattr(import_module(f"{__name__}.{stem}"), stem)
+            command.help = description
+            for each in command, *getattr(command, "commands", {}).values():
+                config_option(each)
         return self.data[name]
 
 
-class _Commands(TyperGroup):
-    def __init__(self, **settings: Any) -> None:
-        super().__init__(**settings)
-        self.commands = _Loaded({name: panel for panel in _PANELS for name in _PANELS[panel]})
+class _Commands(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, commands in _SECTIONS.items():
+            with formatter.section(title):
+                formatter.write_dl([(f"{name:9}", text) for name, text in commands.items()])
 
-    def list_commands(self, ctx: Any) -> list[str]:
-        return list(self.commands)
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        _hide_flag_types(ctx, self)
-        return super().parse_args(ctx, args)
-
-    def get_command(self, ctx: Any, cmd_name: str) -> Any:
-        if command := self.commands.get(cmd_name):
-            _hide_flag_types(ctx, command, *getattr(command, "commands", {}).values())
-        return command
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            ctx.exit(130)  # as shells expect; Click would give 1, like a failure
 
 
-def _hide_flag_types(context: Any, *commands: Any) -> None:
-    """Typer shows a flag as if it took a <bool>."""
-    for option in (option for each in commands for option in each.get_params(context)):
-        if getattr(option, "is_flag", False):
-            option.metavar = ""
-
-
-app = typer.Typer(
+@click.group(
     cls=_Commands,
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,  # they can print local variables, and so prompts and keys
-    context_settings={"help_option_names": ["-h", "--help"]},
+    commands=_Loaded(item for section in _SECTIONS.values() for item in section.items()),
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True},
 )
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from keepwarm import __version__
-
-        print(f"keepwarm {__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _root(
-    settings_file: ConfigOption = None,
-    version: Annotated[
-        bool,
-        typer.Option(
-            "--version", help="Print the version.", callback=_print_version, is_eager=True
-        ),
-    ] = False,
-) -> None:
+@config_option
+@click.version_option(__version__, message="keepwarm %(version)s", help="Print the version.")
+def app() -> None:
     """Prompt caching for LLM agents. Start with `keepwarm demo`, which needs no key."""
 
 

@@ -1,16 +1,22 @@
 """What the commands share: options, and output that is safe in a terminal."""
 
 import json
+import re
 import sys
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated
+from typing import TypeVar
 
-import typer
+import click
 from msgspec import DecodeError, to_builtins
 from msgspec.json import format as indented
 
 from keepwarm.errors import KeepwarmError
+from keepwarm.runtime.config import load_settings
+from keepwarm.settings import Settings
 
 ESTIMATE = (
     "Dollars are an estimate from list prices, unless the provider stated its charge. An invoice "
@@ -19,26 +25,74 @@ ESTIMATE = (
 )
 WRAP_LINE = "client = keepwarm.wrap(anthropic.Anthropic())"
 SHADOW_LINE = "keepwarm config set prompt_cache shadow"
-_CONFIG = "keepwarm.config"
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+_LATEST = 253_402_300_799.0  # the last second of 9999: a later float can round to no date
+
+C = TypeVar("C", bound=Callable[..., object])
 
 
-def _inherit(context: typer.Context, path: Path | None) -> Path | None:
+def _keep_config(context: click.Context, _: click.Parameter, path: Path | None) -> None:
     """Let `--config` stand before or after the command. The later one wins."""
     if path is not None:
-        context.meta[_CONFIG] = path
-    given: Path | None = context.meta.get(_CONFIG)
-    return given
+        context.meta["keepwarm.config"] = path
 
 
-ConfigOption = Annotated[
-    Path | None,
-    typer.Option("--config", metavar="FILE", help="The settings file to use.", callback=_inherit),
-]
-HostOption = Annotated[
-    str, typer.Option(help="The address to listen on. Any but loopback needs an access token.")
-]
-PortOption = Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")]
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+def config_file() -> Path | None:
+    """The one that `--config` names. Every command has that option."""
+    return click.get_current_context().meta.get("keepwarm.config")
+
+
+def current_settings() -> Settings:
+    return load_settings(config_file())
+
+
+config_option = click.option(
+    "--config",
+    type=Path,
+    metavar="FILE",
+    help="The settings file to use.",
+    callback=_keep_config,
+    expose_value=False,
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+host_option = click.option(
+    "--host",
+    default="127.0.0.1",
+    help="The address to listen on. Any but loopback needs an access token.",
+)
+
+
+def port_option(default: int) -> Callable[[C], C]:
+    ports = click.IntRange(0, 65535)
+    return click.option(
+        "--port", type=ports, metavar="N", default=default, help="0 picks a free port."
+    )
+
+
+def when_option(name: str, meaning: str) -> Callable[[C], C]:
+    """The command is given seconds since 1970."""
+
+    def parse(context: click.Context, _: click.Parameter, text: str | None) -> float | None:
+        now = context.meta.setdefault("keepwarm.now", time.time())  # the same for all its options
+        return None if text is None else parse_since(text, now, name)
+
+    return click.option(name, metavar="WHEN", help=meaning, callback=parse)
+
+
+def parse_since(text: str, now: float, option: str = "--since") -> float:
+    text = text.strip()
+    try:
+        # A capital M could mean months, so it is refused.
+        if span := re.fullmatch(r"(\d{1,12}(?:\.\d+)?) ?([smhdwHDW])", text):
+            return max(now - float(span[1]) * _SECONDS[span[2].lower()], 0)
+        moment = datetime.fromisoformat(text)
+        seconds = moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC).timestamp()
+        return min(max(seconds, 0), _LATEST)
+    except (ValueError, OverflowError):
+        raise KeepwarmError(
+            f"{option} {text!r} is not a time. Give a span (30m, 12h, 7d, 2w), "
+            "a date (2026-12-01) or a time (2026-12-01T09:30, UTC unless it has an offset)."
+        ) from None
 
 
 def json_line(value: object) -> str:

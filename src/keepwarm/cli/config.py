@@ -5,19 +5,18 @@ import tomllib
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
+import click
 import msgspec
 import tomlkit
-import typer
 
-from keepwarm.cli.common import ConfigOption, print_json
+from keepwarm.cli.common import config_file, current_settings, print_json
 from keepwarm.errors import ConfigError
 from keepwarm.files import replace_file
 from keepwarm.runtime.config import (
     build_settings,
     from_text,
-    load_settings,
     put,
     read_file,
     setting_variables,
@@ -25,67 +24,72 @@ from keepwarm.runtime.config import (
 from keepwarm.runtime.folders import config_path
 from keepwarm.settings.table import Key, Table, dotted
 
-app = typer.Typer(help="Show, validate and set settings.")
 
-
-def _inherit(context: typer.Context, as_json: bool) -> bool:
+def _inherit(context: click.Context, _: click.Parameter, as_json: bool) -> bool:
     """Let `--json` stand before the subcommand as well as after it."""
-    context.meta["keepwarm.json"] = as_json or context.meta.get("keepwarm.json")
-    return bool(context.meta["keepwarm.json"])
+    return as_json or bool(context.parent and context.parent.params.get("as_json"))
 
 
-JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.", callback=_inherit)]
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.", callback=_inherit)
 
 
-@app.callback(invoke_without_command=True)
-def default(
-    context: typer.Context, config: ConfigOption = None, as_json: JsonOption = False
-) -> None:
+@click.group(invoke_without_command=True)
+@json_option
+@click.pass_context
+def config(context: click.Context, as_json: bool) -> None:
     if context.invoked_subcommand is None:
-        show(config, as_json)
+        context.invoke(show, as_json=as_json)
 
 
-@app.command()
-def show(config: ConfigOption = None, as_json: JsonOption = False) -> None:
+@config.command()
+@json_option
+def show(as_json: bool) -> None:
     """Print the settings in force, with secrets masked."""
-    values = _plain(load_settings(config))
+    values = _plain(current_settings())
     if as_json:
         print_json(values)
         return
-    if file := config_path(config):
-        typer.echo(f"# {file}" if os.path.exists(file) else f"# {file} (does not exist)")
+    if file := config_path(config_file()):
+        click.echo(f"# {file}" if os.path.exists(file) else f"# {file} (does not exist)")
     for variable in setting_variables(os.environ):
-        typer.echo(f"# and {variable}")
-    typer.echo(tomlkit.dumps(values), nl=False)
+        click.echo(f"# and {variable}")
+    click.echo(tomlkit.dumps(values), nl=False)
 
 
-@app.command()
-def validate(config: ConfigOption = None, as_json: JsonOption = False) -> None:
+@config.command()
+@json_option
+def validate(as_json: bool) -> None:
     """Check the file and the KEEPWARM_* variables."""
-    load_settings(config)
+    current_settings()
     found = "there is no home folder, and so no file"
-    if file := config_path(config):
+    if file := config_path(config_file()):
         found = str(file) if os.path.exists(file) else f"there is no file at {file}"
     _say(as_json, f"The settings are valid ({found}).", valid=True, path=file and str(file))
 
 
-@app.command()
-def path(config: ConfigOption = None, as_json: JsonOption = False) -> None:
+@config.command()
+@json_option
+def path(as_json: bool) -> None:
     """Print where the settings file is."""
-    file = _file(config)
+    file = _file()
     _say(as_json, str(file), path=str(file), exists=os.path.exists(file))
 
 
 # So that "-5" reaches validation as a value, and is not taken for an option.
-@app.command("set", context_settings={"ignore_unknown_options": True})
-def set_value(
-    key: Annotated[str, typer.Argument(help="Such as budgets.day_usd or 'models.\"a.b\".model'.")],
-    value: str,
-    config: ConfigOption = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Change one setting in the file, keeping its comments and other keys."""
-    file, parts = _file(config), _parse_key(key)
+@config.command(
+    "set",
+    short_help="Change one setting in the file.",
+    context_settings={"ignore_unknown_options": True},
+)
+@click.argument("key")
+@click.argument("value")
+@json_option
+def set_value(key: str, value: str, as_json: bool) -> None:
+    """Change one setting in the file, keeping its comments and other keys.
+
+    KEY is a name such as budgets.day_usd or 'models."a.b".model'.
+    """
+    file, parts = _file(), _parse_key(key)
     text = _edit(read_file(file) if os.path.exists(file) else "", file, parts, value)
     try:
         build_settings(text, file, {})
@@ -102,8 +106,8 @@ def set_value(
     _say(as_json, f"Set {dotted(parts)} in {file}", key=dotted(parts), path=str(file))
 
 
-def _file(config: Path | None) -> Path:
-    if (file := config_path(config)) is None:
+def _file() -> Path:
+    if (file := config_path(config_file())) is None:
         raise ConfigError("There is no home folder. Name a settings file with KEEPWARM_CONFIG.")
     return file
 
@@ -117,7 +121,7 @@ def _say(as_json: bool, text: str, **fields: Any) -> None:
     if as_json:
         print_json(fields)
     else:
-        typer.echo(text)
+        click.echo(text)
 
 
 def _plain(value: Any) -> Any:

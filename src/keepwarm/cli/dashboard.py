@@ -1,25 +1,22 @@
 """`keepwarm dashboard`: a page over the ledger, until a signal stops it."""
 
-from keepwarm.cli.common import ConfigOption, HostOption, PortOption
+import secrets
+
+import click
+from aiohttp import web
+from msgspec.structs import replace
+
+from keepwarm.access import is_loopback, listen
+from keepwarm.cli.common import current_settings, host_option, port_option
+from keepwarm.dashboard.server import application
+from keepwarm.runtime.recording import ledger_to_read
 
 
-def dashboard(
-    host: HostOption = "127.0.0.1",
-    port: PortOption = 7412,
-    config: ConfigOption = None,
-) -> None:
-    """Serve a page that shows spend, savings, misses and sessions as calls arrive."""
-    import secrets
-
-    from aiohttp import web
-    from msgspec.structs import replace
-
-    from keepwarm.access import is_loopback, listen
-    from keepwarm.dashboard.server import application
-    from keepwarm.runtime.config import load_settings
-    from keepwarm.runtime.recording import ledger_to_read
-
-    settings, host = load_settings(config), host.strip("[]")
+@click.command()
+@host_option
+@port_option(7412)
+def dashboard(host: str, port: int) -> None:
+    settings, host = current_settings(), host.strip("[]")
     ledger = ledger_to_read(settings, "no ledger is kept to show.")
     rules, fragment = settings.proxy, ""
     if not rules.token and is_loopback(host):

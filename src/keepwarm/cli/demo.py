@@ -1,20 +1,21 @@
 """`keepwarm demo`: a before-and-after run against the simulated provider."""
 
-from keepwarm.cli.common import SHADOW_LINE, WRAP_LINE, ConfigOption, JsonOption, print_json
+import click
+
+from keepwarm.cli import demo_agent
+from keepwarm.cli.common import SHADOW_LINE, WRAP_LINE, json_option, print_json
+from keepwarm.cli.display import dollars, figures, percent, plain_console
 
 
-def demo(as_json: JsonOption = False, config: ConfigOption = None) -> None:
-    """Run a made-up agent without and with keepwarm. Simulated: no key, no network."""
-    from keepwarm.cli import demo_agent
-
+@click.command()
+@json_option
+def demo(as_json: bool) -> None:
     before, after = demo_agent.run(cached=False), demo_agent.run(cached=True)
     saved = before.cost - after.cost
     if as_json:
         facts = {"simulated": True, "model": demo_agent.MODEL, "calls": after.calls}
         print_json(facts | {"before": before, "after": after, "saved": saved})
         return
-
-    from keepwarm.cli.display import dollars, figures, percent, plain_console
 
     rows = [
         ("Input tokens", *(f"{run.total_input:,}" for run in (before, after))),

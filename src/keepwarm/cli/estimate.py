@@ -3,51 +3,53 @@
 import time
 from decimal import Decimal
 from math import isfinite
-from typing import TYPE_CHECKING, Annotated
 
-import typer
+import click
+from msgspec.structs import asdict
 
-from keepwarm.cli.common import ConfigOption, JsonOption, print_json, printable
+from keepwarm.accounting.prices import PriceBook
+from keepwarm.cli.common import current_settings, json_option, print_json, printable
+from keepwarm.cli.display import dollars, figures, plain_console
 from keepwarm.errors import KeepwarmError
-
-if TYPE_CHECKING:
-    from keepwarm.tools.replay.estimate import Estimate
+from keepwarm.providers.catalog import Catalog
+from keepwarm.simulator.requests import home_url, usual_dialect
+from keepwarm.tools.replay import estimate as arithmetic
+from keepwarm.tools.replay.estimate import Estimate
 
 _MOST = 10**9
+_TOKENS = click.IntRange(0, _MOST)
 
 
+@click.command()
+@click.option(
+    "--fixed", type=_TOKENS, required=True, metavar="TOKENS", help="What every call starts with."
+)
+@click.option("--calls-per-day", type=click.FloatRange(0.001, _MOST), required=True, metavar="N")
+@click.option(
+    "--variable", type=_TOKENS, default=0, metavar="TOKENS", help="What is new in each call."
+)
+@click.option("--days", type=click.IntRange(1, 3660), default=30, metavar="N")
+@click.option("--model", default="claude-sonnet-4-6", metavar="NAME")
+@click.option(
+    "--price",
+    type=click.FloatRange(0, 10**4),
+    metavar="USD",
+    help="Per million input tokens, if not the model's.",
+)
+@json_option
 def estimate(
-    fixed: Annotated[
-        int, typer.Option(min=0, max=_MOST, metavar="TOKENS", help="What every call starts with.")
-    ],
-    calls_per_day: Annotated[float, typer.Option(min=0.001, max=_MOST, metavar="N")],
-    variable: Annotated[
-        int, typer.Option(min=0, max=_MOST, metavar="TOKENS", help="What is new in each call.")
-    ] = 0,
-    days: Annotated[int, typer.Option(min=1, max=3660, metavar="N")] = 30,
-    model: Annotated[str, typer.Option(metavar="NAME")] = "claude-sonnet-4-6",
-    price: Annotated[
-        float | None,
-        typer.Option(
-            min=0, max=10**4, metavar="USD", help="Per million input tokens, if not the model's."
-        ),
-    ] = None,
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
+    fixed: int,
+    calls_per_day: float,
+    variable: int,
+    days: int,
+    model: str,
+    price: float | None,
+    as_json: bool,
 ) -> None:
-    """Work out what caching would save, from sizes and a call rate."""
     if not isfinite(calls_per_day + (price or 0)):
         raise KeepwarmError("--calls-per-day and --price must be numbers.")
 
-    from msgspec.structs import asdict
-
-    from keepwarm.accounting.prices import PriceBook
-    from keepwarm.providers.catalog import Catalog
-    from keepwarm.runtime.config import load_settings
-    from keepwarm.simulator.requests import home_url, usual_dialect
-    from keepwarm.tools.replay import estimate as arithmetic
-
-    settings = load_settings(config)
+    settings = current_settings()
     catalog = Catalog(settings)
     target = catalog.resolve(model)[0]
     dialect = usual_dialect(target)
@@ -72,9 +74,7 @@ def estimate(
         _show(result, model, rules.minimum)
 
 
-def _show(result: "Estimate", model: str, minimum: int) -> None:
-    from keepwarm.cli.display import dollars, figures, plain_console
-
+def _show(result: Estimate, model: str, minimum: int) -> None:
     say, load = plain_console().print, result.load
     say(
         f"Estimated input cost of {load.calls:,.0f} evenly spaced calls in {load.days} days, "

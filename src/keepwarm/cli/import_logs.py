@@ -3,46 +3,38 @@
 import gc
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Any
 
-import typer
+import click
+from msgspec.structs import asdict
 
-from keepwarm.cli.common import ConfigOption, JsonOption, print_json, printable
-
-if TYPE_CHECKING:
-    from keepwarm.accounting.record import Record
-    from keepwarm.tools.importing.history import History
-    from keepwarm.tools.request_files import BadFile
+from keepwarm import __version__
+from keepwarm.accounting.prices import PriceBook
+from keepwarm.accounting.record import Record
+from keepwarm.cli.common import current_settings, json_option, print_json, printable
+from keepwarm.cli.display import counted, dollars, figures, plain_console, stages
+from keepwarm.misses.loss import total
+from keepwarm.runtime.folders import data_dir
+from keepwarm.runtime.recording import ledger_to_read
+from keepwarm.tools.importing.claude_code import RESOLD
+from keepwarm.tools.importing.files import find_logs
+from keepwarm.tools.importing.history import History
+from keepwarm.tools.importing.kept import kept_for
+from keepwarm.tools.importing.loading import load, losses
+from keepwarm.tools.importing.readings import read_logs
+from keepwarm.tools.request_files import BadFile
 
 SHOWN_LINES = 20
 
 
-def import_logs(
-    path: Annotated[Path, typer.Argument(help="A log, or a folder to search for .jsonl logs.")],
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-) -> None:
-    """Load Claude Code or Codex logs into the ledger: times and counts, and no text."""
+@click.command("import", epilog="PATH is a log, or a folder to search for .jsonl logs.")
+@click.argument("path", type=Path)
+@json_option
+def import_logs(path: Path, as_json: bool) -> None:
     # All that is built here is kept to the end, so frequent collections would only take time.
     gc.set_threshold(1_000_000)
 
-    from msgspec.structs import asdict
-
-    from keepwarm import __version__
-    from keepwarm.accounting.prices import PriceBook
-    from keepwarm.cli.display import stages
-    from keepwarm.misses.loss import total
-    from keepwarm.runtime.config import load_settings
-    from keepwarm.runtime.folders import data_dir
-    from keepwarm.runtime.recording import ledger_to_read
-    from keepwarm.tools.importing.files import find_logs
-    from keepwarm.tools.importing.history import History
-    from keepwarm.tools.importing.kept import kept_for
-    from keepwarm.tools.importing.loading import load, losses
-    from keepwarm.tools.importing.readings import read_logs
-    from keepwarm.tools.request_files import BadFile
-
-    settings = load_settings(config)
+    settings = current_settings()
     ledger = ledger_to_read(settings, "there is no ledger to import into.")
     problems: list[BadFile] = []
     files = find_logs(path, problems.append)
@@ -77,9 +69,7 @@ def import_logs(
         _show(result)
 
 
-def _notes(history: "History", records: list["Record"]) -> list[str]:
-    from keepwarm.tools.importing.claude_code import RESOLD
-
+def _notes(history: History, records: list[Record]) -> list[str]:
     notes = [
         "Dollars are API list prices. A subscription does not pay them.",
         "The cost is a floor: an agent does not log every call, such as those that write titles.",
@@ -97,7 +87,7 @@ def _notes(history: "History", records: list["Record"]) -> list[str]:
     return notes
 
 
-def _warn(problems: list["BadFile"]) -> None:
+def _warn(problems: list[BadFile]) -> None:
     """Every file is named, and the first few lines."""
     lines = [problem for problem in problems if problem.line]
     for problem in [problem for problem in problems if not problem.line] + lines[:SHOWN_LINES]:
@@ -107,8 +97,6 @@ def _warn(problems: list["BadFile"]) -> None:
 
 
 def _show(result: dict[str, Any]) -> None:
-    from keepwarm.cli.display import counted, dollars, figures, plain_console
-
     labels = {
         "sessions": "Sessions",
         "calls": "Calls",

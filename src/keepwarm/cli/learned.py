@@ -1,28 +1,26 @@
 """`keepwarm learned`: save what was learned to a file, and check such a file."""
 
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from keepwarm.cli.common import ConfigOption, JsonOption, print_json, printable
+from keepwarm.cli.common import current_settings, json_option, print_json, printable
 from keepwarm.errors import KeepwarmError
 from keepwarm.files import replace_file
-from keepwarm.runtime.config import load_settings
+from keepwarm.runtime.archive import Archive, lack_for_redis
 from keepwarm.runtime.folders import data_dir
+from keepwarm.sharing.learned import is_learned_file, pack
 
-app = typer.Typer(help="Save what was learned, to ship with a function.", no_args_is_help=True)
-
-FileArgument = Annotated[Path, typer.Argument(metavar="FILE", show_default=False)]
+learned = click.Group("learned")
 
 
-@app.command()
-def save(file: FileArgument, config: ConfigOption = None, as_json: JsonOption = False) -> None:
+@learned.command()
+@click.argument("file", type=Path)
+@json_option
+def save(file: Path, as_json: bool) -> None:
     """Write what has been learned to FILE. It holds no prompt, key or secret."""
-    from keepwarm.runtime.archive import Archive, lack_for_redis
-    from keepwarm.sharing.learned import is_learned_file, pack
 
-    settings, folder = load_settings(config), data_dir()
+    settings, folder = current_settings(), data_dir()
     if file.is_dir():
         raise KeepwarmError(f"{file} is a folder; name a file in it.")
     if not file.absolute().parent.is_dir():
@@ -57,19 +55,20 @@ def save(file: FileArgument, config: ConfigOption = None, as_json: JsonOption = 
         accounts = len(snapshot.accounts)
         print_json({"path": file, "bytes": len(data), "accounts": accounts, "needs": needs})
         return
-    typer.echo(printable(f"Saved {len(data):,} bytes to {file}. Where it is used, it needs:"))
+    click.echo(printable(f"Saved {len(data):,} bytes to {file}. Where it is used, it needs:"))
     for need in needs:
-        typer.echo(printable(f"  - {need}"))
+        click.echo(printable(f"  - {need}"))
 
 
-@app.command()
-def check(file: FileArgument, config: ConfigOption = None, as_json: JsonOption = False) -> None:
-    """Fail unless this keepwarm can read FILE, with the secret now in force."""
-    from keepwarm.runtime.archive import Archive
+@learned.command()
+@click.argument("file", type=Path)
+@json_option
+def check(file: Path, as_json: bool) -> None:
+    """Fail unless FILE can be read with the secret now in force."""
 
-    archive = Archive(load_settings(config), data_dir())
+    archive = Archive(current_settings(), data_dir())
     snapshot = archive.load(file, archive.new_engine())
     if as_json:
         print_json({"path": file, "usable": True, "accounts": len(snapshot.accounts)})
     else:
-        typer.echo(printable(f"{file} is whole, and was saved under this secret."))
+        click.echo(printable(f"{file} is whole, and was saved under this secret."))

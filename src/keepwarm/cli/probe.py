@@ -3,56 +3,55 @@
 import sys
 from collections.abc import Iterator
 from decimal import Decimal
-from typing import TYPE_CHECKING, Annotated
 
-import typer
+import click
+import tomlkit
+from msgspec.structs import asdict
 
-from keepwarm.cli.common import ConfigOption, JsonOption, confirm, print_json, printable, show_count
+from keepwarm.cli.common import (
+    confirm,
+    current_settings,
+    json_option,
+    print_json,
+    printable,
+    show_count,
+)
+from keepwarm.cli.display import dollars
+from keepwarm.tools.probe.advice import summary, tables_for
+from keepwarm.tools.probe.checks import check_assumptions, minutes_of_waiting, most_calls
+from keepwarm.tools.probe.target import find_target
+from keepwarm.tools.probe.trials import Findings, Probe, most_cost, prompt_size
 
-if TYPE_CHECKING:
-    from keepwarm.tools.probe.trials import Findings
 
-
+@click.command(epilog="Give a provider's name, or a base URL.")
+@click.argument("where", metavar="PROVIDER|URL")
+@click.option("--model", required=True, metavar="NAME", help="The model to call.")
+@click.option(
+    "--dialect", metavar="NAME", help="The API, such as anthropic. Default for a URL: openai-chat."
+)
+@click.option(
+    "--key-env", metavar="VARIABLE", help="The variable with a URL's key. Default: no key."
+)
+@click.option(
+    "--tokens",
+    type=int,
+    metavar="N",
+    help="The prompt's size. Default: 1.5 times the model's minimum.",
+)
+@click.option("--wait", is_flag=True, help="Also check lifetimes and pings, which takes a while.")
+@click.option("--yes", "-y", is_flag=True, help="Send without asking.")
+@json_option
 def probe(
-    where: Annotated[
-        str, typer.Argument(metavar="PROVIDER|URL", help="A provider's name, or a base URL.")
-    ],
-    model: Annotated[str, typer.Option(metavar="NAME", help="The model to call.")],
-    dialect: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME", help="The API, such as anthropic. Default for a URL: openai-chat."
-        ),
-    ] = None,
-    key_env: Annotated[
-        str | None,
-        typer.Option(metavar="VARIABLE", help="The variable with a URL's key. Default: no key."),
-    ] = None,
-    tokens: Annotated[
-        int | None,
-        typer.Option(
-            metavar="N", help="The prompt's size. Default: 1.5 times the model's minimum."
-        ),
-    ] = None,
-    wait: Annotated[
-        bool, typer.Option("--wait", help="Also check lifetimes and pings, which takes a while.")
-    ] = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Send without asking.")] = False,
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
+    where: str,
+    model: str,
+    dialect: str | None,
+    key_env: str | None,
+    tokens: int | None,
+    wait: bool,
+    yes: bool,
+    as_json: bool,
 ) -> None:
-    """Test how an endpoint caches, and print the settings to use. This sends billed calls."""
-    import tomlkit
-    from msgspec.structs import asdict
-
-    from keepwarm.cli.display import dollars
-    from keepwarm.runtime.config import load_settings
-    from keepwarm.tools.probe.advice import summary, tables_for
-    from keepwarm.tools.probe.checks import check_assumptions, minutes_of_waiting, most_calls
-    from keepwarm.tools.probe.target import find_target
-    from keepwarm.tools.probe.trials import Probe, most_cost, prompt_size
-
-    target = find_target(load_settings(config), where, model, dialect, key_env)
+    target = find_target(current_settings(), where, model, dialect, key_env)
     size = prompt_size(target, tokens)
     most = most_cost(target, size, limit := most_calls(wait))
     price = "No price is known" if most is None else f"At most about {dollars(most)} at list prices"
@@ -89,12 +88,10 @@ def probe(
         # As comments, so that the whole output loads as a settings file.
         print("".join(f"# {printable(line)}\n" for line in lines), toml, sep="\n", end="")
     if not found.caches:
-        raise typer.Exit(1)
+        sys.exit(1)
 
 
-def _proof(found: "Findings", wait: bool) -> Iterator[str]:
-    from keepwarm.cli.display import dollars
-
+def _proof(found: Findings, wait: bool) -> Iterator[str]:
     for name, outcome in found.checks.items():
         yield f"Check of {name}: {outcome.result}. {outcome.seen}"
     if found.caches and not wait:

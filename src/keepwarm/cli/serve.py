@@ -1,29 +1,24 @@
 """`keepwarm serve`: the proxy, until a signal stops it."""
 
+import asyncio
+import gc
+import logging
+import signal
 import sys
 from contextlib import suppress
 from importlib import import_module
-from typing import TYPE_CHECKING
 
-from keepwarm.cli.common import ConfigOption, HostOption, PortOption
+import click
 
-if TYPE_CHECKING:
-    from keepwarm.proxy import Proxy
+from keepwarm.cli.common import current_settings, host_option, port_option
+from keepwarm.proxy import Proxy
 
 
-def serve(
-    host: HostOption = "127.0.0.1",
-    port: PortOption = 7411,
-    settings_file: ConfigOption = None,
-) -> None:
-    """Run the proxy. Give a program URL/anthropic or URL/openai/v1 as its base URL."""
-    import asyncio
-    import logging
-
-    from keepwarm.proxy import Proxy
-    from keepwarm.runtime.config import load_settings
-
-    proxy = Proxy(load_settings(settings_file), host=host, port=port)
+@click.command()
+@host_option
+@port_option(7411)
+def serve(host: str, port: int) -> None:
+    proxy = Proxy(current_settings(), host=host, port=port)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%dT%H:%M:%S%z")
     logging.getLogger("keepwarm.proxy").setLevel(logging.INFO)
     _tune_process()
@@ -55,11 +50,7 @@ def _tune_process() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
 
 
-async def _until_signalled(proxy: "Proxy") -> None:
-    import asyncio
-    import gc
-    import signal
-
+async def _until_signalled(proxy: Proxy) -> None:
     loop, signals = asyncio.get_running_loop(), asyncio.Semaphore(0)
     for number in signal.SIGINT, signal.SIGTERM:
         try:

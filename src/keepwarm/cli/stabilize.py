@@ -2,31 +2,22 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from keepwarm.cli.common import ConfigOption, JsonOption, print_json, printable, show_count
+from keepwarm.accounting.record import Flag
+from keepwarm.cli.common import current_settings, json_option, print_json, printable, show_count
+from keepwarm.tools.preview import Preview
 
 
-def stabilize(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A request, or a log of them.")],
-    model: Annotated[str | None, typer.Option(help="In place of the file's model.")] = None,
-    bodies: Annotated[
-        bool, typer.Option("--bodies", help="Also show each edited request as it would be sent.")
-    ] = False,
-    split: Annotated[
-        bool, typer.Option("--split", help='Only the cuts, as with stabilize = "split".')
-    ] = False,
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-) -> None:
-    """Show what `stabilize` would edit in FILE's requests, and save. Nothing is sent."""
-    from keepwarm.accounting.record import Flag
-    from keepwarm.runtime.config import load_settings
-    from keepwarm.tools.preview import Preview
-
-    preview = Preview(file, model, load_settings(config), split=split)
+@click.command(epilog="FILE is a request, or a log of them.")
+@click.argument("file", type=Path)
+@click.option("--model", metavar="NAME", help="In place of the file's model.")
+@click.option("--bodies", is_flag=True, help="Also show each edited request as it would be sent.")
+@click.option("--split", is_flag=True, help='Only the cuts, as with stabilize = "split".')
+@json_option
+def stabilize(file: Path, model: str | None, bodies: bool, split: bool, as_json: bool) -> None:
+    preview = Preview(file, model, current_settings(), split=split)
     rows, count, edited = [], 0, 0
     for number, repairs, body in preview.edits():
         count += 1

@@ -1,39 +1,35 @@
 """`keepwarm warm`: write the prompts of a file to the provider's cache."""
 
+import sys
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Any
 
-import typer
+import click
 
-from keepwarm.cli.common import ConfigOption, JsonOption, print_json, printable, show_count
+from keepwarm.cli.common import current_settings, json_option, print_json, printable, show_count
+from keepwarm.cli.display import dollars
+from keepwarm.engine.call import Call
+from keepwarm.engine.core import Engine
 from keepwarm.errors import KeepwarmError
-
-if TYPE_CHECKING:
-    from keepwarm.engine.call import Call
-    from keepwarm.engine.core import Engine
-    from keepwarm.tools.request_files import SavedRequest
+from keepwarm.formats import DIALECTS
+from keepwarm.formats.pings import with_turn
+from keepwarm.runtime import runtime_for
+from keepwarm.tools.direct import address, send, without_key
+from keepwarm.tools.request_files import BadFile, SavedRequest, compact, read_requests
 
 MOST_REQUESTS = 100  # each is paid for, so a whole log is more likely a slip
 
 
-def warm(
-    file: Annotated[Path, typer.Argument(help="A request body, or several as JSON Lines.")],
-    provider: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Who serves it. Default: the model's maker.")
-    ] = None,
-    as_json: JsonOption = False,
-    config: ConfigOption = None,
-) -> None:
-    """Cache a prompt ahead of its first user. This sends a real, billed request."""
-    from keepwarm.runtime import runtime_for
-    from keepwarm.runtime.config import load_settings
-    from keepwarm.tools.request_files import BadFile, read_requests
-
+@click.command(epilog="FILE is a request body, or several as JSON Lines.")
+@click.argument("file", type=Path)
+@click.option("--provider", metavar="NAME", help="Who serves it. Default: the model's maker.")
+@json_option
+def warm(file: Path, provider: str | None, as_json: bool) -> None:
     entries = list(islice(read_requests(file), MOST_REQUESTS + 1))
     if len(entries) > MOST_REQUESTS:
         raise BadFile(file, None, f"holds more than {MOST_REQUESTS} requests; nothing was sent")
-    runtime = runtime_for(load_settings(config))
+    runtime = runtime_for(current_settings())
     for entry in entries:  # all are checked before any is paid for
         try:
             _prepare(runtime.engine, entry, provider)
@@ -51,15 +47,10 @@ def warm(
     if as_json:
         print_json({"requests": results, "not_sent": len(entries) - len(results)})
     if any(result["problem"] for result in results):
-        raise typer.Exit(1)
+        sys.exit(1)
 
 
-def _prepare(engine: "Engine", entry: "SavedRequest", provider: str | None) -> "Call":
-    from keepwarm.formats import DIALECTS
-    from keepwarm.formats.pings import with_turn
-    from keepwarm.tools.direct import address
-    from keepwarm.tools.request_files import compact
-
+def _prepare(engine: Engine, entry: SavedRequest, provider: str | None) -> Call:
     if entry.dialect is None or not (model := entry.model):
         raise KeepwarmError("is no model call, or names no model")
     dialect = DIALECTS[entry.dialect]
@@ -71,9 +62,7 @@ def _prepare(engine: "Engine", entry: "SavedRequest", provider: str | None) -> "
     return engine.prepare_warming(url, headers, compact(request))
 
 
-def _send(call: "Call") -> dict[str, Any]:
-    from keepwarm.tools.direct import send, without_key
-
+def _send(call: Call) -> dict[str, Any]:
     try:
         body = send(call).decode(errors="replace")
     except KeepwarmError as error:
@@ -100,8 +89,6 @@ def _send(call: "Call") -> dict[str, Any]:
 
 
 def _describe(result: dict[str, Any]) -> str:
-    from keepwarm.cli.display import dollars
-
     usage = result["usage"]
     opening = f"{result['model']}{' (simulated)' * result['simulated']}"
     if result["problem"]:

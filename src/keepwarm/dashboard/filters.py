@@ -9,8 +9,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from keepwarm.accounting.miss import Cause, Change
+from keepwarm.cli.common import parse_since
 from keepwarm.cli.display import moment
-from keepwarm.cli.report import parse_since
 from keepwarm.errors import KeepwarmError
 from keepwarm.ledger.rows import storable
 from keepwarm.ledger.selection import Selection
