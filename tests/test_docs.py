@@ -25,7 +25,6 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from typer.main import get_command
 
 import keepwarm
 from keepwarm import cli
@@ -165,7 +164,7 @@ def test_commands_and_their_options_exist(page):
     lines = re.findall(r"`(keepwarm [^`]+)`", text)
     script = re.sub("#.*", "", "".join(blocks(page, "sh", also_not_run=True))).replace("\\\n", "")
     lines += re.findall(r"(?m)(?:^ *|[|&] |bin/|[A-Z]=\S* )(keepwarm [^|&;)\n]+)", script)
-    root = get_command(cli.app)
+    root = cli.app
     for line in lines:
         command, words = root, shlex.split(line.split(" -- ")[0])[1:]
         while words and not words[0].startswith("-") and hasattr(command, "commands"):
@@ -210,7 +209,7 @@ def test_the_source_points_at_no_page_that_an_installed_copy_lacks():
 def test_every_command_and_option_is_listed():
     text = (ROOT / "docs" / "commands.md").read_text(encoding="utf-8")
     sections = dict(re.findall(r"(?ms)^## `keepwarm (\w+)`\n(.*?)(?=^## |\Z)", text))
-    for name, command in get_command(cli.app).commands.items():
+    for name, command in cli.app.commands.items():
         options = {each for option in command.params for each in option.opts if "--" in each}
         assert options - {"--config", "--json"} <= set(re.findall(r"--[\w-]+", sections[name]))
 

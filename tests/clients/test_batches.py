@@ -13,7 +13,7 @@ import anthropic
 import httpx2
 import openai
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 import keepwarm
 from keepwarm import Settings

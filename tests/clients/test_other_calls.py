@@ -5,8 +5,8 @@ from decimal import Decimal
 import boto3
 import openai
 import pytest
+from click.testing import CliRunner
 from google import genai
-from typer.testing import CliRunner
 
 import keepwarm
 from keepwarm.cli import app

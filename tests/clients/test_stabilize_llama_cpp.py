@@ -5,7 +5,7 @@ import secrets
 
 import openai
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 import keepwarm
 from keepwarm.cli import app

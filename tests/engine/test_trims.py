@@ -5,7 +5,7 @@ import random
 import re
 
 import pytest
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from keepwarm import Engine, Settings
 from keepwarm.cli import app

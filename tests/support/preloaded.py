@@ -27,8 +27,8 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 MODULES = """
-    aiohttp.web alembic.operations anthropic genai_prices.data openai.resources.chat rich.console
-    sqlalchemy.dialects.sqlite typer
+    aiohttp.web anthropic click genai_prices.data openai.resources.chat rich.console
+    sqlalchemy.dialects.sqlite
 """
 # Stands in for the program: hands the command to the server, and ends with the program's status.
 COMMAND = """
