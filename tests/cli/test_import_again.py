@@ -68,6 +68,14 @@ def test_importing_again_corrects_rows_and_their_totals(load, command):
     assert load()["known"] == 2
 
 
+@pytest.mark.parametrize("change", ["model = 'other'", "cost_femto = 7", "miss_fix = null"])
+def test_a_change_to_any_one_imported_column_is_corrected(load, change):
+    load(turn("a", 0, 0, 9000) + turn("b", 900, 0, 9100))
+    right = stored("*")
+    edit(f"update keepwarm_calls set {change} where id = 'claude-code:b'")
+    assert (load()["updated"], stored("*")) == (1, right)
+
+
 def test_calls_are_known_across_batches_and_queries(load, monkeypatch):
     monkeypatch.setattr(loading, "_BATCH", 4)
     monkeypatch.setattr(imports, "_MOST_IDS", 3)

@@ -1,9 +1,11 @@
 """Stores imported calls, and revises them when their log has grown or is read in a new way."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 from sqlalchemy import bindparam, select, update
+from xxhash import xxh3_64_intdigest
 
 from keepwarm.ledger import schema
 from keepwarm.ledger.database import Ledger
@@ -16,13 +18,14 @@ _BILLED = (
 # These rest on the call before. Sessions and conversations stay, as a copy names them otherwise.
 _COMPARED = ("shared_tokens", *(c.name for c in schema.calls.c if c.name.startswith("miss_")))
 _REVISED = (*_BILLED, *_COMPARED)
+_READ = ("id", "at", *_REVISED)
 _MOST_IDS = 999  # in a query, for SQLite before 3.32
 
 Inputs = tuple[int, int, int]  # uncached, read, written
 
 
-class Stored(Struct, frozen=True, array_like=True):
-    """Enough of a row to tell whose call it is, and whether it has changed."""
+class Stored(Struct, frozen=True):
+    """Enough of a row to tell whose call it is."""
 
     id: str
     at: float
@@ -31,10 +34,6 @@ class Stored(Struct, frozen=True, array_like=True):
     uncached: int
     cache_read: int
     cache_write: int
-    output: int
-    cost_micro: int | None
-    miss_cause: str | None
-    miss_tokens: int | None
 
     @property
     def inputs(self) -> Inputs:
@@ -42,21 +41,27 @@ class Stored(Struct, frozen=True, array_like=True):
 
 
 class RevisableLedger(Ledger):
-    def between(self, start: float, end: float) -> dict[str, Stored]:
-        """The real calls of a period, by id."""
+    def between(self, start: float, end: float) -> list[Stored]:
+        """The real calls of a period."""
         row = schema.calls.c
         query = select(*row[Stored.__struct_fields__]).where(
             row.at.between(start, end), row.uncached.is_not(None), row.simulated.is_(False)
         )
-        return {each[0]: Stored(*each) for each in self.fetch(query)}
+        return [Stored(*each) for each in self.fetch(query)]
 
     def columns(self, ids: Collection[str]) -> dict[str, Row]:
         """What may be revised of those calls that are stored, by id."""
-        names, row = ("id", "at", *_REVISED), schema.calls.c
-        query, wanted = select(*row[names]), sorted(ids)
+        return {row[0]: dict(zip(_READ, row, strict=True)) for row in self._rows(ids)}
+
+    def digests(self, ids: Collection[str]) -> dict[str, int]:
+        """A hash of those same columns, to tell later whether any has changed."""
+        return {row[0]: xxh3_64_intdigest(msgpack.encode(row[:])) for row in self._rows(ids)}
+
+    def _rows(self, ids: Collection[str]) -> Sequence[Sequence[Any]]:
+        row, wanted = schema.calls.c, sorted(ids)
+        query = select(*row[_READ])
         few = (wanted[start : start + _MOST_IDS] for start in range(0, len(ids), _MOST_IDS))
-        found = self.fetch(*(query.where(row.id.in_(each)) for each in few))
-        return {each[0]: dict(zip(names, each, strict=True)) for each in found}
+        return self.fetch(*(query.where(row.id.in_(each)) for each in few))
 
     def revise(self, revisions: Sequence[Row]) -> None:
         if not revisions:

@@ -36,6 +36,7 @@ _CHUNK = 2**18
 _LONGEST_LITERAL = 16  # a number, word or escape that the end of a chunk may have cut
 LATEST = 10**11  # seconds; a larger time is in milliseconds
 _SPACE = re.compile(r"[\s\ufeff]*")  # files that were joined each bring their byte-order mark
+_NUMBER = re.compile(r"[0-9]+(\.[0-9]*)?")
 _BODY_KEYS = ("request", "body", "params")
 _TIME_KEYS = ("at", "recorded_at", "timestamp")
 
@@ -224,13 +225,15 @@ def seconds(value: object) -> float | None:
     """A number of seconds, or an ISO time (UTC unless it has an offset). Raises ValueError."""
     if value is None:
         return None
-    if isinstance(value, str) and re.fullmatch(r"[0-9]+(\.[0-9]*)?", value):
+    if isinstance(value, str) and _NUMBER.fullmatch(value):
         value = float(value)
-    if isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < LATEST:
+    if isinstance(value, str):
+        try:
+            moment = datetime.fromisoformat(value)
+        except ValueError:
+            pass
+        else:
+            return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    elif isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < LATEST:
         return float(value)
-    try:
-        moment = datetime.fromisoformat(value if isinstance(value, str) else "")
-    except ValueError:
-        problem = f"the time {shown(value)} is neither a number of seconds nor an ISO time"
-        raise ValueError(problem) from None
-    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    raise ValueError(f"the time {shown(value)} is neither a number of seconds nor an ISO time")

@@ -3,8 +3,9 @@
 from functools import cache, partial
 from typing import Any
 
-from msgspec import Struct
+from msgspec import UNSET, Struct
 from msgspec.structs import replace
+from xxhash import xxh3_64_intdigest
 
 from keepwarm.accounting.miss import Cause
 from keepwarm.formats import DIALECTS
@@ -13,7 +14,8 @@ from keepwarm.formats.reply import Reply, dig
 from keepwarm.misses.causes import Sign
 from keepwarm.providers.catalog import rules_for
 from keepwarm.tools.importing.claude_code_signs import kinds_in, settings_in, signs_in
-from keepwarm.tools.importing.logged import SUMMARY, Logged, name_in, time_of
+from keepwarm.tools.importing.lines import Line, Progress, ToolResult, as_name
+from keepwarm.tools.importing.logged import SUMMARY, Logged
 from keepwarm.tools.request_files import Json
 
 AGENT = "claude-code"
@@ -41,57 +43,58 @@ class ClaudeCodeLog(Struct):
     calls: list[Logged] = []
     _threads: dict[Any, _Thread] = {}  # by sub-agent
     _replies: dict[Any, int | None] = {}  # by line, the place of the last reply before it
-    _lines: set[tuple[Any, Any, Any]] = set()
+    _seen: set[int] = set()  # a hash of each line
     _sidechains: dict[Any, str] = {}  # by line, where lines name no agent
 
-    def read(self, row: Json) -> None:
-        if "sessionId" not in row:
+    def read(self, line: Line) -> None:
+        if line.session_id is UNSET:
             return
-        session, data = name_in(row, "sessionId"), row.get("data")
-        agent = row.get("agentId")
-        if row.get("isSidechain") and not agent:
-            agent = self._sidechains.get(row.get("parentUuid", "")) or name_in(row, "uuid")
-            self._sidechains[row["uuid"]] = agent
-        self._take(row, session, agent)
-        if isinstance(data, dict) and data.get("type") == "agent_progress" and "agentId" in data:
-            self._take(data["message"], session, name_in(data, "agentId"))
+        session, agent, data = as_name(line.session_id), line.agent_id, line.data
+        if line.is_sidechain and not agent:
+            agent = self._sidechains.get(line.parent_uuid) or as_name(line.uuid)
+            self._sidechains[as_name(line.uuid)] = agent
+        self._take(line, session, agent)
+        if isinstance(data, Progress) and data.type == "agent_progress" and data.agent_id:
+            if not isinstance(data.message, Line):
+                raise ValueError
+            self._take(data.message, session, as_name(data.agent_id))
 
-    def _take(self, row: Json, session: str, agent: str | None) -> None:
-        thread, kind = self._thread(agent), row.get("type")
-        if self._is_repeat(row):
+    def _take(self, line: Line, session: str, agent: str | None) -> None:
+        thread, parent = self._thread(agent), line.parent_uuid
+        if line.uuid is not None and self._is_repeat(line):
             return
-        parent = row.get("parentUuid", "")
         follows = None if parent is None else self._replies.get(parent, thread.last)
-        if kind == "assistant":
-            if row["message"].get("model") != "<synthetic>":
-                self._reply(row, session, agent, follows)
+        if line.type == "assistant":
+            if line.message.get("model") != "<synthetic>":
+                self._reply(line, session, agent, follows)
                 follows = self._threads[agent].last
-            elif not row.get("isApiErrorMessage"):  # it closes a turn that a resume found open
+            elif not line.is_api_error_message:  # it closes a turn that a resume found open
                 thread.signs.add(Sign.RESUME)
         else:
-            thread.signs.update(signs_in(row))
-            thread.settings = settings_in(row, thread.settings)
-            if row.get("subtype") == "api_error":
-                thread.retried_at = time_of(row)
-            elif kind == "user":
-                thread.asked_at = time_of(row)
-                self._summary(row, session)
-        if "uuid" in row:
-            self._replies[row["uuid"]] = follows
+            thread.signs |= signs_in(line)
+            thread.settings = settings_in(line, thread.settings)
+            if line.subtype == "api_error":
+                thread.retried_at = line.at
+            elif line.type == "user":
+                thread.asked_at = line.at
+                self._summary(line, session)
+        if line.uuid is not None:
+            self._replies[line.uuid] = follows
 
     def _thread(self, agent: str | None) -> _Thread:
         return self._threads.get(agent) or self._threads.setdefault(agent, _Thread())
 
-    def _is_repeat(self, row: Json) -> bool:
+    def _is_repeat(self, line: Line) -> bool:
         """Earlier lines are written again after a resume or a compaction, and are no news."""
-        line = row.get("uuid"), row.get("timestamp"), dig(row, "message", "usage", "output_tokens")
-        seen = line in self._lines
-        self._lines.add(line)
-        return seen and "uuid" in row
+        output = dig(line.message, "usage", "output_tokens")
+        digest = xxh3_64_intdigest(f"{line.uuid!a}{line.timestamp!a}{output!a}".encode())
+        seen = digest in self._seen
+        self._seen.add(digest)
+        return seen
 
-    def _reply(self, row: Json, session: str, agent: str | None, follows: int | None) -> None:
-        thread, message = self._threads[agent], row["message"]
-        name, model, at = name_in(message, "id"), name_in(message, "model"), time_of(row)
+    def _reply(self, line: Line, session: str, agent: str | None, follows: int | None) -> None:
+        thread, message = self._threads[agent], line.message
+        name, model, at = as_name(message["id"]), as_name(message["model"]), line.at
         last = None if thread.last is None else self.calls[thread.last]
         if last and (last.id != f"{AGENT}:{name}" or _is_another_prompt(last, thread, message)):
             last = None
@@ -111,7 +114,7 @@ class ClaudeCodeLog(Struct):
             thread=f"agent-{agent}" if agent else "",
             **_billed(reply),
             sub_agent=bool(agent),
-            settings=settings_in(row, thread.settings),
+            settings=settings_in(line, thread.settings),
             providers_reason=(Cause(reason[0]), reason[1]) if reason else None,
             reasoned="thinking" in kinds_in(message),
             final=final,
@@ -135,17 +138,17 @@ class ClaudeCodeLog(Struct):
             settings=call.settings, has_image=has_image, last=len(self.calls) - 1, reply=reply
         )
 
-    def _summary(self, row: Json, session: str) -> None:
+    def _summary(self, line: Line, session: str) -> None:
         """A sub-agent's result holds the usage of its last call, with no id and no model."""
-        result = row.get("toolUseResult")
-        if isinstance(result, dict) and result.get("agentId") and result.get("usage"):
-            thread = f"agent-{name_in(result, 'agentId')}"
-            billed = _billed(_observed({"usage": result["usage"]}, None))
+        result = line.tool_use_result
+        if isinstance(result, ToolResult) and result.agent_id and result.usage:
+            thread = f"agent-{as_name(result.agent_id)}"
+            billed = _billed(_observed({"usage": result.usage}, None))
             self.calls.append(
                 _logged(
                     id=f"{AGENT}:{thread}:{billed['usage'].total_input}{SUMMARY}",
                     model="",
-                    at=self._thread(result["agentId"]).asked_at or time_of(row),
+                    at=self._thread(result.agent_id).asked_at or line.at,
                     session=session,
                     thread=thread,
                     **billed,

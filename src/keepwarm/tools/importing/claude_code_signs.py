@@ -5,6 +5,7 @@ import re
 from keepwarm.formats.document import objects
 from keepwarm.formats.reply import dig
 from keepwarm.misses.causes import Sign
+from keepwarm.tools.importing.lines import Line, Progress
 from keepwarm.tools.request_files import Json
 
 # By a line's subtype, its attachment's type, its hook, its command or a kind of block in it.
@@ -21,42 +22,50 @@ _SIGNS = {
     "/reload-plugins": Sign.TOOLS,
     "image": Sign.IMAGE,
 }
-_SETTINGS = ("version", Sign.VERSION), ("entrypoint", Sign.RESUME), ("effort", Sign.EFFORT)
 _COMMAND = re.compile(r"\s*<command-name>([^<]{1,40})<")
 _EFFORT_SET = re.compile(r"\s*<local-command-stdout>Set (effort level|model to .* effort)")
 
 
-def signs_in(row: Json) -> list[Sign]:
-    signs, names = [], [row.get("subtype"), dig(row, "data", "hookName")]
-    if isinstance(attachment := row.get("attachment"), dict):
+def signs_in(line: Line) -> set[Sign]:
+    signs, names = set(), [line.subtype]
+    if isinstance(line.data, Progress):
+        names.append(line.data.hook_name)
+    if isinstance(attachment := line.attachment, dict):
         names += attachment.get("type"), attachment.get("hookName")
         if attachment.get("isInitial"):  # a list that each new process sends
-            signs.append(Sign.RESUME)
-    if row.get("type") == "user":
-        message = row["message"]
-        names += kinds_in(message)
+            signs.add(Sign.RESUME)
+    if line.type == "user":
+        names += kinds_in(line.message)
         if "tool_result" not in names:
-            signs.append(Sign.REASONING)
-        for block in objects(message.get("content")):
+            signs.add(Sign.REASONING)
+        for block in objects(line.message.get("content")):
             names += kinds_in(block)
     # Commands and their output are logged as plain strings.
-    if isinstance(text := row.get("content") or dig(row, "message", "content"), str):
+    if isinstance(text := line.content or dig(line.message, "content"), str):
         if command := _COMMAND.match(text):
             names.append(command[1])
         if _EFFORT_SET.match(text):
-            signs.append(Sign.EFFORT)
-    if row.get("isCompactSummary"):
-        signs.append(Sign.COMPACTION)
-    return signs + [_SIGNS[name] for name in names if isinstance(name, str) and name in _SIGNS]
+            signs.add(Sign.EFFORT)
+    if line.is_compact_summary:
+        signs.add(Sign.COMPACTION)
+    for name in names:
+        if isinstance(name, str) and name in _SIGNS:
+            signs.add(_SIGNS[name])
+    return signs
 
 
-def settings_in(row: Json, settings: dict[Sign, object]) -> dict[Sign, object]:
+def settings_in(line: Line, settings: dict[Sign, object]) -> dict[Sign, object]:
     """The earlier `settings` are copied and never changed, since calls share them."""
-    for field, sign in _SETTINGS:
-        if (value := row.get(field)) is not None and value != settings.get(sign):
+    stated = (
+        (Sign.VERSION, line.version),
+        (Sign.RESUME, line.entrypoint),
+        (Sign.EFFORT, line.effort),
+    )
+    for sign, value in stated:
+        if value is not None and value != settings.get(sign):
             settings = settings | {sign: value}
-    if isinstance(thinking := row.get("thinkingMetadata"), dict):
-        settings = settings | {Sign.THINKING: thinking | {"triggers": None}}
+    if isinstance(line.thinking_metadata, dict):
+        settings = settings | {Sign.THINKING: line.thinking_metadata | {"triggers": None}}
     return settings
 
 

@@ -12,7 +12,8 @@ from keepwarm.formats.reply import Usage
 from keepwarm.misses.causes import Sign
 from keepwarm.providers.catalog import rules_for
 from keepwarm.providers.profiles import NAMED
-from keepwarm.tools.importing.logged import Logged, name_in, time_of
+from keepwarm.tools.importing.lines import Line, as_name
+from keepwarm.tools.importing.logged import Logged
 from keepwarm.tools.request_files import Json
 
 AGENT = "codex"
@@ -56,14 +57,14 @@ class CodexLog(Struct):
     _uncounted: Json | None = None  # the last usage record, until a total takes it in
     _summary: _Counts | None = None  # of the last compaction that had such a record
 
-    def read(self, row: Json) -> None:
-        kind, payload = row.get("type"), row.get("payload")
+    def read(self, line: Line) -> None:
+        kind, payload = line.type, line.payload
         if not isinstance(payload, dict):
             return
         if kind == "session_meta":
             self._open(payload)
         elif kind == "turn_context":
-            self._model, self._turn = name_in(payload, "model"), str(payload.get("turn_id") or "")
+            self._model, self._turn = as_name(payload["model"]), str(payload.get("turn_id") or "")
             self._settings, self._may_be_summary = {Sign.EFFORT: payload.get("effort")}, False
         elif payload.get("type") in _TURN_EDGES:
             self._may_be_summary = False
@@ -72,7 +73,7 @@ class CodexLog(Struct):
         elif kind == "token_usage_record":
             self._uncounted = {key: payload.get(key) for key in ("response_id", "usage")}
         elif kind == "compacted" or payload.get("type") == "context_compacted":
-            self._count_summary(payload.get("compaction_response_id"), row)
+            self._count_summary(payload.get("compaction_response_id"), line)
             self._signs.add(Sign.COMPACTION)
             if self._may_be_summary:  # that request has no tools, so it misses too
                 self.calls[-1].signs |= {Sign.COMPACTION}
@@ -81,7 +82,7 @@ class CodexLog(Struct):
         elif kind == "response_item":
             role = payload.get("role")
             if role in ("user", "developer") or str(payload.get("type")).endswith("_output"):
-                self._asked_at = time_of(row)
+                self._asked_at = line.at
                 if role == "user":
                     self._signs.add(Sign.REASONING)
                     self._began = None  # a reply that was broken off has no count
@@ -90,11 +91,11 @@ class CodexLog(Struct):
                 self._uses_tools |= str(payload.get("type")).endswith("_call")
                 self._fees = Counter(self._fees) + Counter(fees_in({"output": [payload]}))
         elif payload.get("type") == "token_count" and payload.get("info"):
-            self._count(payload["info"], time_of(row))
+            self._count(payload["info"], line.at)
 
     def _open(self, meta: Json) -> None:
         """A fork's log goes on with a copy of its parent's, which has this line too."""
-        self._origin = name_in(meta, "id")
+        self._origin = as_name(meta["id"])
         if self._thread:
             if self.calls and self._origin == self._thread:
                 self._signs.add(Sign.RESUME)
@@ -126,12 +127,12 @@ class CodexLog(Struct):
         name = blake2b(repr(astuple(total)).encode(), digest_size=8).hexdigest()
         self._add(f"{self._turn or self._origin}:{name}", last, began or self._asked_at or at)
 
-    def _count_summary(self, response: object, row: Json) -> None:
+    def _count_summary(self, response: object, line: Line) -> None:
         """A compaction's request has a usage record, and is left out of the running total."""
         if self._uncounted and response and self._uncounted.get("response_id") == response:
             self._summary = convert(self._uncounted["usage"], _Counts)
-            self._add(str(response), self._summary, self._asked_at or time_of(row))
-            self._asked_at = time_of(row)
+            self._add(str(response), self._summary, self._asked_at or line.at)
+            self._asked_at = line.at
 
     def _add(self, name: str, last: _Counts, at: float) -> None:
         read, written = last.cached_input_tokens, last.cache_write_input_tokens

@@ -21,6 +21,7 @@ from xxhash import xxh3_64
 
 from keepwarm.tools.importing.claude_code import ClaudeCodeLog
 from keepwarm.tools.importing.codex import CodexLog
+from keepwarm.tools.importing.lines import Line
 from keepwarm.tools.request_files import LONGEST_VALUE, BadFile
 
 if sys.version_info >= (3, 14):
@@ -33,6 +34,7 @@ Complain = Callable[[BadFile], None]
 _SUFFIXES = (".jsonl", ".jsonl.gz", ".jsonl.zst")
 _OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".zst": zstd.open}
 _PLAIN = partial(open, buffering=1 << 18)  # a line is often longer than the usual buffer
+_decode = msgspec.json.Decoder(Line).decode
 _ARRAY = "is one JSON array, and a log has one object on each line; convert it with jq -c '.[]'"
 _LOOKS_LIKE_A_LOG = re.compile(r"^rollout-|\.(jsonl|ndjson)\b|\.zst$", re.IGNORECASE)
 
@@ -119,21 +121,22 @@ def _lines(path: Path, fault: Callable[[str], None]) -> Generator[bytes, None, N
         fault(_unreadable(path, error).problem)
 
 
-def _read_line(line: bytes, reading: Reading) -> str | None:
+def _read_line(raw: bytes, reading: Reading) -> str | None:
+    """What is wrong with the line, if anything is."""
     try:
-        row = msgspec.json.decode(line)
+        line = _decode(raw)
     except (msgspec.DecodeError, ValueError, RecursionError):
         # The slower parser also takes half a character, which a log has where a text was cut.
-        if not (content := line.decode(errors="replace").lstrip("\ufeff").strip()):
+        if not (content := raw.decode(errors="replace").lstrip("\ufeff").strip()):
             return None
         try:
-            row = json.loads(content)
+            line = msgspec.convert(json.loads(content), Line)
+        except msgspec.ValidationError:
+            return "is not a JSON object"
         except (ValueError, RecursionError):
-            return "is not valid JSON" if line.endswith((b"\n", b"\r")) else "is cut short"
-    if not isinstance(row, dict):
-        return "is not a JSON object"
+            return "is not valid JSON" if raw.endswith((b"\n", b"\r")) else "is cut short"
     try:
-        (reading.codex if "payload" in row else reading.claude).read(row)
+        (reading.claude if line.payload is msgspec.UNSET else reading.codex).read(line)
     except (AttributeError, LookupError, TypeError, msgspec.ValidationError, ValueError):
         return "lacks a usable id, model, time or token count"
     return None

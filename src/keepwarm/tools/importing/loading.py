@@ -1,13 +1,10 @@
 """Puts imported calls into the ledger, once each."""
 
-import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from decimal import Decimal
-from importlib import metadata
 from pathlib import Path
 
 from msgspec import Struct
-from xxhash import xxh3_128_digest
 
 from keepwarm.accounting.record import Record
 from keepwarm.errors import KeepwarmError
@@ -18,8 +15,8 @@ from keepwarm.misses.loss import total
 from keepwarm.settings import Settings
 from keepwarm.tools.importing import claude_code, codex
 from keepwarm.tools.importing.history import History
-from keepwarm.tools.importing.kept import keep, packed, recall
 from keepwarm.tools.importing.logged import SUMMARY, Logged
+from keepwarm.tools.importing.settled import Settled, SettledCalls
 
 _BATCH = 3000  # calls to a transaction, during which other writers wait
 _SAME_MOMENT = 120  # seconds between two accounts of one call
@@ -38,14 +35,6 @@ class Loaded(Struct):
     metered: int = 0  # keepwarm recorded them as they were made
 
 
-class _Settled(Struct, array_like=True):
-    """A call's row as an import left it, and the call's exact prices."""
-
-    row: Stored
-    cost: Decimal | None
-    lost_usd: Decimal | None
-
-
 def load(
     records: Sequence[Record],
     history: History,
@@ -55,74 +44,79 @@ def load(
     settings: Settings,
     advance: Callable[[int], object],
 ) -> Loaded:
-    """A call is passed over while it, its row and the prices are as `file` says that they were."""
-    table = time.time() if settings.update_prices else metadata.version("genai-prices")
-    pricing = xxh3_128_digest(repr((version, table, settings.models)).encode())
-    ledger, times = RevisableLedger(location), [record.at for record in records]
-    period = min(times) - _SAME_MOMENT, max(times) + _SAME_MOMENT
-    earlier, rows = recall(file, dict[bytes, _Settled]), ledger.between(*period)
-    loader, kept, left = _Loader(ledger, history, rows.values()), dict[bytes, _Settled](), []
+    """`file` keeps the calls that the next import can pass over."""
+    ledger = RevisableLedger(location)
+    loader, settled = _Loader(ledger, history), SettledCalls(file, ledger, version, settings)
+    left = []
     for record in records:
         call = history.calls[record.id]
-        facts = packed((pricing, record, call, history.follows[call.id], loader.ids(call)))
-        key = facts and xxh3_128_digest(facts)
-        if (settled := earlier.get(key)) and rows.get(settled.row.id) == settled.row:
-            loader.pass_over(record, call, kept.setdefault(key, settled))
+        key = settled.key(record, call, history.follows[call.id], history.row_ids(call))
+        if found := settled.find(key):
+            loader.pass_over(record, found)
         else:
             left.append((key, record))
-    advance(len(kept))
-    for start in range(0, len(left), _BATCH):
-        loader.store(batch := [record for _, record in left[start : start + _BATCH]])
-        advance(len(batch))
+    advance(len(records) - len(left))
     if left:
-        rows = ledger.between(*period)
-        for key, record in left:
-            if key and (row := rows.get(loader.row_ids[record.id])):
-                lost = record.miss.lost_usd if record.miss else None
-                kept[key] = _Settled(row, record.cost, lost)
-        keep(file, kept)
+        loader.store([record for _, record in left], advance)
+        settled.save({key: loader.outcome(record) for key, record in left})
     return loader.result
 
 
 class _Loader:
-    def __init__(self, ledger: RevisableLedger, history: History, rows: Iterable[Stored]) -> None:
+    def __init__(self, ledger: RevisableLedger, history: History) -> None:
         self.result = Loaded()
-        self.row_ids: dict[str | None, str] = {}  # by a call's id
         self._ledger, self._history = ledger, history
+        self._row_ids: dict[str | None, str] = {}  # by a call's id
         self._taken: set[str] = set()  # rows that are known to be some call's
-        self._alike: dict[Inputs, dict[str, Stored]] = {}  # rows that may yet be a twin, by id
-        for row in rows:
-            self._alike.setdefault(row.inputs, {})[row.id] = row
+        self._twins: set[str] = set()  # those of them that have another id than their call
+        self._metered: set[str] = set()  # and those of the twins that keepwarm itself recorded
+        self._stored: dict[str, Row] = {}
+        self._alike: dict[Inputs, list[Stored]] = {}  # rows that may be a twin
 
-    def pass_over(self, record: Record, call: Logged, settled: _Settled) -> None:
-        record.cost, row = settled.cost, settled.row
+    def pass_over(self, record: Record, settled: Settled) -> None:
+        record.cost = settled.cost
         if record.miss:
             record.miss.lost_usd = settled.lost_usd
-        self.row_ids[call.id] = row.id
-        self._taken.add(row.id)
-        if row.id not in self.ids(call):
-            self._alike[row.inputs].pop(row.id, None)
-        self.result.metered += _was_metered(row)
-        self.result.known += not _was_metered(row)
+        self._assign(record, settled.row_id)
+        if settled.row_id not in self._history.row_ids(self._history.calls[record.id]):
+            self._twins.add(settled.row_id)
+        self.result.metered += settled.metered
+        self.result.known += not settled.metered
 
-    def store(self, batch: Sequence[Record]) -> None:
-        calls = [self._history.calls[record.id] for record in batch]
-        stored = self._ledger.columns({name for call in calls for name in self.ids(call)})
-        new, changed = [], []
-        for record, call in zip(batch, calls, strict=True):
-            name = self._row_id(call, stored)
+    def outcome(self, record: Record) -> Settled:
+        name, lost = self._row_ids[record.id], record.miss.lost_usd if record.miss else None
+        return Settled(name, name in self._metered, record.cost, lost)
+
+    def store(self, records: Sequence[Record], advance: Callable[[int], object]) -> None:
+        calls = [self._history.calls[record.id] for record in records]
+        ids = {name for call in calls for name in self._history.row_ids(call)}
+        self._stored = self._ledger.columns(ids)
+        times = [call.at for call in self._history.calls.values()]
+        for row in self._ledger.between(min(times) - _SAME_MOMENT, max(times) + _SAME_MOMENT):
+            self._alike.setdefault(row.inputs, []).append(row)
+        for start in range(0, len(records), _BATCH):
+            self._store_batch(batch := records[start : start + _BATCH])
+            advance(len(batch))
+
+    def _store_batch(self, batch: Sequence[Record]) -> None:
+        new, changed, stored = [], [], self._stored
+        for record in batch:
+            call = self._history.calls[record.id]
+            name = self._row_id(call)
             if name not in stored and (twin := self._twin(record, call)):
                 name = twin.id
+                self._twins.add(name)
                 if _was_metered(twin):
-                    self.row_ids[call.id] = name
+                    self._assign(record, name)
+                    self._metered.add(name)
                     self.result.metered += 1
                     continue
                 stored |= self._ledger.columns({name})
-            self.row_ids[call.id] = name
-            self._taken.add(name)
-            row = to_row(record) | {"id": name}
+            self._assign(record, name)
+            row = to_row(record)
+            row["id"] = name
             if record.miss is not None:
-                row["miss_against"] = self.row_ids.get(record.miss.against)
+                row["miss_against"] = self._row_ids.get(record.miss.against)
             if name not in stored:
                 new.append(row)
             elif revision := self._revision(call, row, stored[name]):
@@ -134,14 +128,13 @@ class _Loader:
         self.result.added += len(new)
         self.result.updated += len(changed)
 
-    def ids(self, call: Logged) -> tuple[str, str]:
-        """The one that the log gives it, and the one for when another call has that too."""
-        given = self._history.shared_ids.get(call.id, call.id)
-        return storable(given), storable(call.own_id or given)
+    def _assign(self, record: Record, row_id: str) -> None:
+        self._row_ids[record.id] = row_id
+        self._taken.add(row_id)
 
-    def _row_id(self, call: Logged, stored: dict[str, Row]) -> str:
+    def _row_id(self, call: Logged) -> str:
         """An earlier import may have seen fewer, or other, calls with the same id."""
-        given, own = self.ids(call)
+        (given, own), stored = self._history.row_ids(call), self._stored
         if own in stored or given not in stored:
             return own if own in stored else storable(call.id)
         row = stored[given]
@@ -150,9 +143,8 @@ class _Loader:
         return given if same and given not in self._taken else own
 
     def _twin(self, record: Record, call: Logged) -> Stored | None:
-        alike = self._alike.get(call.inputs, {})
-        twins = (name for name, other in alike.items() if _is_twin(record, other))
-        return alike.pop(next(twins, ""), None)
+        free = (row for row in self._alike.get(call.inputs, ()) if row.id not in self._twins)
+        return next((row for row in free if _is_twin(record, row)), None)
 
     def _revision(self, call: Logged, row: Row, stored: Row) -> Row | None:
         """None unless this account of the call differs, and is as full as the stored one."""

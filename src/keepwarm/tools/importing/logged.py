@@ -1,17 +1,13 @@
 """One model call, as an agent's log tells of it."""
 
-from typing import Any
-
 from msgspec import Struct
 
 from keepwarm.accounting.miss import Cause
 from keepwarm.formats.reply import Usage
 from keepwarm.misses.causes import Sign
 from keepwarm.providers.rules import DialectName
-from keepwarm.tools.request_files import seconds
 
 SUMMARY = ":summary"  # ends the id of a sub-agent's last call, when only its parent logged it
-_LATEST = 6e10  # seconds
 
 
 class Logged(Struct, array_like=True):
@@ -84,17 +80,3 @@ class Logged(Struct, array_like=True):
             self.fees, self.unbilled = other.fees, other.unbilled
             self.region = other.region or self.region
             self.service_tier = other.service_tier or self.service_tier
-
-
-def time_of(row: dict[str, Any]) -> float:
-    at = seconds(row.get("timestamp"))
-    if at is None or not 0 < at < _LATEST:
-        raise ValueError
-    return at
-
-
-def name_in(row: dict[str, Any], key: str) -> str:
-    name = row[key]
-    if not isinstance(name, str) or not name:
-        raise ValueError
-    return name

@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
 
-from msgspec import Struct, msgpack
+from msgspec import msgpack
 
 from keepwarm.tools.importing.files import Complain, Reading, read_log
 from keepwarm.tools.importing.kept import keep, packed, recall, unpacked
@@ -16,18 +16,6 @@ from keepwarm.tools.request_files import BadFile
 
 _WORTH_WORKERS = 8 << 20  # bytes; fewer are read before a process has started
 _MOST_WORKERS = 8
-
-
-class _Calls(Struct):
-    calls: list[Logged]
-
-
-class _Findings(Struct):
-    """A `Reading`, less the much larger part that is needed only to go on with it."""
-
-    claude: _Calls
-    codex: _Calls
-    problems: list[tuple[int | None, str]]
 
 
 def read_logs(
@@ -45,7 +33,7 @@ def read_logs(
     with closing(_read_all(unread)) as new:
         for log, (name, state) in stamps.items():
             read = next(new) if log in unread else earlier[name][1]
-            found = msgpack.decode(read, type=_Findings) if isinstance(read, bytes) else read
+            found = msgpack.decode(read, type=Reading) if isinstance(read, bytes) else read
             calls.append(found.claude.calls + found.codex.calls)
             # A log that gave no call may only have been out of reach.
             if name and calls[-1] and isinstance(read, bytes):
