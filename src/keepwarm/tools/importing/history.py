@@ -7,7 +7,6 @@ from msgspec.structs import replace
 from keepwarm.accounting.miss import Cause
 from keepwarm.accounting.prices import PriceBook
 from keepwarm.accounting.record import Flag, Record
-from keepwarm.ledger.rows import storable
 from keepwarm.misses.loss import pricer
 from keepwarm.providers.catalog import rules_for
 from keepwarm.providers.rules import Rules
@@ -55,11 +54,6 @@ class History:
         else:
             last = max(known.values(), key=lambda call: call.at)
             self._add(replace(summary, model=last.model, at=max(summary.at, last.at)), last.id)
-
-    def row_ids(self, call: Logged) -> tuple[str, str]:
-        """The id that the log gives a call, and the one for when another call has that too."""
-        given = self.shared_ids.get(call.id, call.id)
-        return storable(given), storable(call.own_id or given)
 
     def records(self, prices: PriceBook) -> Iterator[Record]:
         left: dict[str | None, Left] = {}

@@ -50,7 +50,7 @@ def load(
     left = []
     for record in records:
         call = history.calls[record.id]
-        key = settled.key(record, call, history.follows[call.id], history.row_ids(call))
+        key = settled.key(record, call, history.follows[call.id], history.shared_ids.get(call.id))
         if found := settled.find(key):
             loader.pass_over(record, found)
         else:
@@ -58,39 +58,29 @@ def load(
     advance(len(records) - len(left))
     if left:
         loader.store([record for _, record in left], advance)
-        settled.save({key: loader.outcome(record) for key, record in left})
+        settled.save({key: loader.outcomes[record.id] for key, record in left})
     return loader.result
 
 
 class _Loader:
     def __init__(self, ledger: RevisableLedger, history: History) -> None:
         self.result = Loaded()
+        self.outcomes: dict[str | None, Settled] = {}  # by a call's id
         self._ledger, self._history = ledger, history
-        self._row_ids: dict[str | None, str] = {}  # by a call's id
         self._taken: set[str] = set()  # rows that are known to be some call's
-        self._twins: set[str] = set()  # those of them that have another id than their call
-        self._metered: set[str] = set()  # and those of the twins that keepwarm itself recorded
-        self._stored: dict[str, Row] = {}
-        self._alike: dict[Inputs, list[Stored]] = {}  # rows that may be a twin
+        self._stored: dict[str, Row] = {}  # rows that have a call's id
+        self._alike: dict[Inputs, list[Stored]] = {}  # rows that may be a call's under another id
 
     def pass_over(self, record: Record, settled: Settled) -> None:
         record.cost = settled.cost
         if record.miss:
             record.miss.lost_usd = settled.lost_usd
-        self._assign(record, settled.row_id)
-        if settled.row_id not in self._history.row_ids(self._history.calls[record.id]):
-            self._twins.add(settled.row_id)
-        self.result.metered += settled.metered
+        self._settle(record, settled.row_id, settled.metered)
         self.result.known += not settled.metered
-
-    def outcome(self, record: Record) -> Settled:
-        name, lost = self._row_ids[record.id], record.miss.lost_usd if record.miss else None
-        return Settled(name, name in self._metered, record.cost, lost)
 
     def store(self, records: Sequence[Record], advance: Callable[[int], object]) -> None:
         calls = [self._history.calls[record.id] for record in records]
-        ids = {name for call in calls for name in self._history.row_ids(call)}
-        self._stored = self._ledger.columns(ids)
+        self._stored = self._ledger.columns({name for call in calls for name in self._ids(call)})
         times = [call.at for call in self._history.calls.values()]
         for row in self._ledger.between(min(times) - _SAME_MOMENT, max(times) + _SAME_MOMENT):
             self._alike.setdefault(row.inputs, []).append(row)
@@ -105,18 +95,15 @@ class _Loader:
             name = self._row_id(call)
             if name not in stored and (twin := self._twin(record, call)):
                 name = twin.id
-                self._twins.add(name)
                 if _was_metered(twin):
-                    self._assign(record, name)
-                    self._metered.add(name)
-                    self.result.metered += 1
+                    self._settle(record, name, metered=True)
                     continue
                 stored |= self._ledger.columns({name})
-            self._assign(record, name)
+            self._settle(record, name)
             row = to_row(record)
             row["id"] = name
             if record.miss is not None:
-                row["miss_against"] = self._row_ids.get(record.miss.against)
+                row["miss_against"] = self.outcomes[record.miss.against].row_id
             if name not in stored:
                 new.append(row)
             elif revision := self._revision(call, row, stored[name]):
@@ -128,13 +115,21 @@ class _Loader:
         self.result.added += len(new)
         self.result.updated += len(changed)
 
-    def _assign(self, record: Record, row_id: str) -> None:
-        self._row_ids[record.id] = row_id
+    def _settle(self, record: Record, row_id: str, metered: bool = False) -> None:
+        lost = record.miss.lost_usd if record.miss else None
+        self.outcomes[record.id] = Settled(row_id, metered, record.cost, lost)
         self._taken.add(row_id)
+        self.result.metered += metered
+
+    def _ids(self, call: Logged) -> tuple[str, str]:
+        """The one that the log gives it, and the one for when another call has that too."""
+        given = self._history.shared_ids.get(call.id, call.id)
+        return storable(given), storable(call.own_id or given)
 
     def _row_id(self, call: Logged) -> str:
         """An earlier import may have seen fewer, or other, calls with the same id."""
-        (given, own), stored = self._history.row_ids(call), self._stored
+        given, own = self._ids(call)
+        stored = self._stored
         if own in stored or given not in stored:
             return own if own in stored else storable(call.id)
         row = stored[given]
@@ -143,7 +138,7 @@ class _Loader:
         return given if same and given not in self._taken else own
 
     def _twin(self, record: Record, call: Logged) -> Stored | None:
-        free = (row for row in self._alike.get(call.inputs, ()) if row.id not in self._twins)
+        free = (row for row in self._alike.get(call.inputs, ()) if row.id not in self._taken)
         return next((row for row in free if _is_twin(record, row)), None)
 
     def _revision(self, call: Logged, row: Row, stored: Row) -> Row | None:

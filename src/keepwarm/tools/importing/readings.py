@@ -16,6 +16,7 @@ from keepwarm.tools.request_files import BadFile
 
 _WORTH_WORKERS = 8 << 20  # bytes; fewer are read before a process has started
 _MOST_WORKERS = 8
+_NO_INTERRUPTS = signal.SIGINT, signal.SIG_IGN  # in a worker, since the parent handles them
 
 
 def read_logs(
@@ -61,16 +62,12 @@ def _read_all(logs: dict[Path, bytes]) -> Generator[bytes | Reading, None, None]
     pool = None
     with suppress(OSError, NotImplementedError):  # some hosts cannot start workers
         if workers > 1 and sum(log.stat().st_size for log in logs) > _WORTH_WORKERS:
-            pool = ProcessPoolExecutor(workers, initializer=_leave_interrupts_to_the_parent)
+            pool = ProcessPoolExecutor(workers, initializer=signal.signal, initargs=_NO_INTERRUPTS)
     if pool is None:
         yield from map(_read, logs, logs.values())
         return
     with pool:
         yield from pool.map(_read, logs, logs.values(), chunksize=1 + len(logs) // (16 * workers))
-
-
-def _leave_interrupts_to_the_parent() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def _read(log: Path, earlier: bytes) -> bytes | Reading:
