@@ -50,7 +50,7 @@ def test_seconds_may_be_written_as_text(read):
     assert read('{"at": "20261231", "request": {"input": "a"}}')[0].at == 20_261_231
 
 
-def test_a_row_gives_its_time_session_url_and_usage(read):
+def test_a_row_gives_its_time_session_and_url(read):
     row = {
         "at": "1970-01-01T01:01:00+01:00",
         "session": 7,
@@ -60,7 +60,7 @@ def test_a_row_gives_its_time_session_url_and_usage(read):
     }
     (entry,) = read(json.dumps(row))
     assert (entry.at, entry.session, entry.dialect) == (60, "7", "converse")
-    assert (entry.model, entry.usage) == ("nova-pro", {"inputTokens": 5})
+    assert entry.model == "nova-pro"
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from keepwarm.ledger.database import Ledger
 from keepwarm.ledger.rows import to_row
 from keepwarm.misses.fixes import TOO_LONG, UNMARKABLE
 from keepwarm.misses.loss import input_cost
-from keepwarm.misses.problems import Part, dearest_fix
+from keepwarm.misses.problems import Part, typical
 from keepwarm.simulator.requests import home_url
 from keepwarm.tools.explain import agents
 from keepwarm.tools.replay.play import play
@@ -105,7 +105,7 @@ def test_the_fix_is_that_of_most_dollars_and_not_of_the_dearest_miss():
     def part(fix, usd):
         return Part(model=MODEL, fix=fix, lost_tokens=1, lost_usd=Decimal(usd))
 
-    assert dearest_fix([part("longer", 2), part("longer", 2), part(TOO_LONG, 3)]) == "longer"
+    assert typical([part("longer", 2), part("longer", 2), part(TOO_LONG, 3)]).fix == "longer"
 
 
 def test_text_shared_in_instructions_is_told_to_move_and_that_saves_the_loss(command):

@@ -63,17 +63,15 @@ class Part(Struct, frozen=True, kw_only=True):
     last_at: float = 0.0
 
 
-def weight(part: Part) -> tuple[Decimal, int]:
-    return part.lost_usd or Decimal(0), part.lost_tokens
-
-
-def dearest_fix(parts: Sequence[Part]) -> str:
-    """The one that most of the dollars call for; where none has a price, most of the tokens."""
+def typical(parts: Sequence[Part]) -> Part:
+    """The dearest of those whose fix would recover most dollars; or with no prices, most tokens."""
     usd, tokens = dict[str, Decimal](), Counter[str]()
     for part in parts:
         usd[part.fix] = usd.get(part.fix, Decimal(0)) + (part.lost_usd or 0)
         tokens[part.fix] += part.lost_tokens
-    return max(usd, key=lambda fix: (usd[fix], tokens[fix]))
+    fix = max(usd, key=lambda fix: (usd[fix], tokens[fix]))
+    fixed = (part for part in parts if part.fix == fix)
+    return max(fixed, key=lambda part: (part.lost_usd or 0, part.lost_tokens))
 
 
 class Occurrence(Struct, frozen=True):
@@ -122,9 +120,8 @@ def _by_culprit(cases: list[Occurrence]) -> list[list[Occurrence]]:
 
 def _problem(cases: list[Occurrence]) -> Problem:
     parts = [case.part for case in cases]
-    fix = dearest_fix(parts)
-    worst = max((case for case in cases if case.miss.fix == fix), key=lambda c: weight(c.part))
-    miss, excerpt = worst.miss, worst.excerpt
+    worst = cases[parts.index(typical(parts))]
+    miss, excerpt, fix = worst.miss, worst.excerpt, worst.miss.fix
     paths = {case.excerpt.path if case.excerpt else case.miss.path for case in cases}
     kinds = {case.miss.kind for case in cases}
     kind = miss.kind if len(kinds) == 1 else None

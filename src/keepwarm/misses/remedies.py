@@ -10,7 +10,6 @@ _REWRITES = (None, Change.TRIMMING, Change.OTHER)  # and not a clock, which is t
 class Remedy(NamedTuple):
     framework: str  # as a record names it
     cause: Cause
-    kinds: tuple[Change | None, ...]
     source: str  # the release and the file that it was checked against
     text: str
 
@@ -19,7 +18,6 @@ REMEDIES = (
     Remedy(
         "Strands",
         Cause.HISTORY_CHANGED,
-        _REWRITES,
         "strands-agents 1.70.0, agent/conversation_manager/sliding_window_conversation_manager.py",
         "By default an Agent keeps only its last 40 messages, so each later turn drops the oldest "
         'and loses the cache. Pass context_manager={"strategies": ["overflow_protection"]} to '
@@ -29,7 +27,6 @@ REMEDIES = (
     Remedy(
         "LlamaIndex",
         Cause.SYSTEM_CHANGED,
-        _REWRITES,
         "llama-index-core 0.14.26, chat_engine/utils.py",
         "A chat engine puts the retrieved text ahead of your system_prompt, so rules there are "
         "never cached. If you pass system_prompt, remove it, and pass your rules followed by "
@@ -40,7 +37,6 @@ REMEDIES = (
     Remedy(
         "smolagents",
         Cause.HISTORY_CHANGED,
-        _REWRITES,
         "smolagents 1.26.0, vision_web_browser.py",
         "Its save_screenshot step callback clears observations_images from older steps, which "
         "loses the cache from that step on. If you use it or a copy of it, keep the old "
@@ -51,6 +47,6 @@ REMEDIES = (
 
 def remedy_for(framework: str | None, cause: Cause, kind: Change | None) -> str | None:
     for remedy in REMEDIES:
-        if (remedy.framework, remedy.cause) == (framework, cause) and kind in remedy.kinds:
+        if (remedy.framework, remedy.cause) == (framework, cause) and kind in _REWRITES:
             return remedy.text
     return None

@@ -122,13 +122,14 @@ def _around(diff: TextDiff) -> tuple[str, str, str]:
     return lead[-_LEAD:], was[:_SHOWN], now[:_SHOWN]
 
 
-def _excerpt(found: Difference) -> Excerpt:
+def _excerpt(found: Difference, moved_to: str | None = None) -> Excerpt:
     lead, was, now = _around(found.diff) if found.diff else ("", "", "")
     return Excerpt(
         path=found.path,
         offset=found.offset,
         kind=found.kind or Change.OTHER,
         shape=found.shape,
+        moved_to=moved_to,
         lead=lead,
         old=was,
         new=now,
@@ -151,17 +152,8 @@ def _first_excerpt(old: Text, new: Text, found: Difference, has_others: bool) ->
     if offset is None:  # no one string differs, so the whole blocks are shown
         same = shared_length(before, after) if shape == "edited" else 0
         diff = TextDiff(kind, after, same, len(after), before[same:])
-    lead, was, now = _around(diff)
-    return Excerpt(
-        path=new.path(at),
-        offset=offset,
-        kind=kind,
-        shape=shape,
-        moved_to=moved_to,
-        lead=lead,
-        old=was,
-        new=now,
-    )
+    found = replace(found, path=new.path(at), offset=offset, kind=kind, shape=shape, diff=diff)
+    return _excerpt(found, moved_to)
 
 
 def _moved_to(old: Text, new: Text, at: int) -> str | None:

@@ -57,7 +57,6 @@ class SavedRequest(Struct, frozen=True, kw_only=True):
     tenant: str | None = None
     account: str | None = None  # any name for the key that it was sent with
     rejected: bool = False  # by the provider, as the file says
-    usage: Json | None = None  # as the file has it
 
     @property
     def model(self) -> str | None:
@@ -167,7 +166,7 @@ class _Scanner:
 
 
 def entry_from(path: Path, line: int, row: Json) -> SavedRequest:
-    """A bare body, or a row that holds one beside its time, session, URL and usage."""
+    """A bare body, or a row that holds one beside its time, session and URL."""
     try:
         entry = _entry(line, row)
         if entry.dialect and not entry.rejected:
@@ -179,10 +178,9 @@ def entry_from(path: Path, line: int, row: Json) -> SavedRequest:
 
 
 def _entry(line: int, row: Json) -> SavedRequest:
-    if row.keys() & TURNS_FIELDS:
-        return SavedRequest(line=line, request=row, dialect=infer_dialect(row))
     request = next((row[key] for key in _BODY_KEYS if isinstance(row.get(key), dict)), None)
-    if request is None and row.keys() & OPENING_FIELDS:  # a prefix alone, as `warm` takes it
+    is_prefix = request is None and row.keys() & OPENING_FIELDS  # as `warm` takes it
+    if is_prefix or row.keys() & TURNS_FIELDS:
         return SavedRequest(line=line, request=row, dialect=infer_dialect(row))
     if request is None:
         fields = ", ".join(f'"{field}"' for field in sorted(TURNS_FIELDS))
@@ -195,18 +193,16 @@ def _entry(line: int, row: Json) -> SavedRequest:
     if url:
         served = dialect_for(urlsplit(url).path.rstrip("/"))
         dialect = served.name if served else None
-    usage = row.get("usage") or row.get("expected")
     return SavedRequest(
         line=line,
         request=request,
         dialect=dialect if url else dialect or infer_dialect(request),
         url=url or None,
         at=seconds(next((row[key] for key in _TIME_KEYS if key in row), None)),
-        session=_name(row.get("session", row.get("recording"))),
+        session=_name(row.get("session")),
         tenant=_name(row.get("tenant")),
         account=_name(row.get("account")),
         rejected=bool(re.fullmatch(r"[45]\d\d", str(row.get("status")))),
-        usage=usage if isinstance(usage, dict) else None,
     )
 
 

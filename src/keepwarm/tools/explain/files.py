@@ -24,7 +24,7 @@ from keepwarm.tools.explain.explanation import Explanation
 from keepwarm.tools.recommending import recommend_for
 from keepwarm.tools.replay.logs import LoggedRequest, RequestLog
 from keepwarm.tools.replay.play import changed, play
-from keepwarm.tools.replay.policies import PEERS, Cache
+from keepwarm.tools.replay.policies import PEERS, played
 from keepwarm.tools.replay.sources import Stage, Trials, from_requests
 from keepwarm.tools.replay.traffic import Traffic
 from keepwarm.tools.request_files import BadFile, SavedRequest, read_requests
@@ -99,10 +99,7 @@ def _one_request(
 def _markers_add(calls: list[LoggedRequest]) -> float | None:
     if calls[0].rules.control is not Control.MARKERS:
         return None
-    cache = Cache(PEERS[_PEER])
-    for call in calls:
-        cache.send(call.laid_out())
-    return cache.outcome.share - 1
+    return played(map(LoggedRequest.laid_out, calls), PEERS[_PEER]).share - 1
 
 
 def _occurrences(

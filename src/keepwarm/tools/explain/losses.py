@@ -13,7 +13,7 @@ from keepwarm.ledger import captures, misses
 from keepwarm.ledger.database import Ledger
 from keepwarm.ledger.totals import Selection
 from keepwarm.misses.loss import total
-from keepwarm.misses.problems import Part, Problem, dearest_fix, weight
+from keepwarm.misses.problems import Part, Problem, typical
 from keepwarm.misses.texts import Excerpt, Text, Unreadable, excerpt_of
 from keepwarm.providers.catalog import Catalog, rules_for
 from keepwarm.providers.rules import Rules
@@ -53,12 +53,11 @@ def _problem(
     captured: Path | None,
 ) -> Problem | None:
     """None if its rows were deleted meanwhile."""
-    fix = dearest_fix(parts)
-    typical = max((part for part in parts if part.fix == fix), key=weight)
-    narrowed = replace(loss, last_at=typical.last_at, last_model=typical.model)
+    worst = typical(parts)
+    narrowed = replace(loss, last_at=worst.last_at, last_model=worst.model)
     if (example := misses.latest_example(ledger, selection, narrowed)) is None:
         return None
-    when = f"{datetime.fromtimestamp(typical.last_at, UTC):%Y-%m-%d %H:%M} UTC"
+    when = f"{datetime.fromtimestamp(worst.last_at, UTC):%Y-%m-%d %H:%M} UTC"
     has_text = loss.cause in misses.TEXT_CAUSES
     return Problem(
         cause=loss.cause,
@@ -69,9 +68,9 @@ def _problem(
         lost_tokens=sum(part.lost_tokens for part in parts),
         lost_usd=total(part.lost_usd for part in parts),
         unpriced=sum(part.unpriced for part in parts),
-        agent=typical.agent,
-        sites=() if typical.agent else tuple(misses.sites_of(ledger, selection, loss)),
-        fix=fix,
+        agent=worst.agent,
+        sites=() if worst.agent else tuple(misses.sites_of(ledger, selection, loss)),
+        fix=worst.fix,
         example=f"{when}, session {example.session}",
         path=example.path,
         offset=example.offset,

@@ -3,13 +3,11 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from decimal import Decimal
 from math import ceil
 
 from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
-from keepwarm.accounting.record import Record
 from keepwarm.engine.call import Call
 from keepwarm.engine.core import Engine
 from keepwarm.engine.hinting import Hints
@@ -19,6 +17,7 @@ from keepwarm.formats.blocks import Request
 from keepwarm.formats.document import Document
 from keepwarm.formats.reader import Keyed, Reader
 from keepwarm.formats.reply import Usage
+from keepwarm.misses.loss import input_cost
 from keepwarm.providers.rules import Control, Rules
 from keepwarm.settings import Settings
 from keepwarm.tools.probe.advice import tables_for
@@ -273,15 +272,5 @@ def _talk(bench: Bench, prompt_cache: str) -> Billed:
     return Billed(
         input_tokens=sum(usage.total_input for usage in usages),
         read_tokens=sum(usage.cache_read for usage in usages),
-        input_usd=_input_cost(bench.probe.records[-TURNS:]),
+        input_usd=input_cost(bench.probe.records[-TURNS:]),  # output varies by chance
     )
-
-
-def _input_cost(records: list[Record]) -> Decimal | None:
-    """The replies' lengths vary by chance, so output is left out."""
-    total = Decimal(0)
-    for record in records:
-        if record.cost is None or record.output_cost is None:
-            return None
-        total += record.cost - record.output_cost
-    return total

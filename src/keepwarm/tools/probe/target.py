@@ -2,6 +2,7 @@
 
 import os
 import re
+from itertools import chain, count
 
 from msgspec import Struct
 
@@ -83,12 +84,8 @@ def _by_url(
     if path.startswith("/v1/"):
         base = base.removesuffix("/v1")
     same = (n for n, p in settings.providers.items() if (p.base_url or "").rstrip("/") == base)
-    name = next(same, None)
-    if name is None:
-        names = (
-            _NEW_NAME + (f"-{n}" if n > 1 else "") for n in range(1, len(settings.providers) + 2)
-        )
-        name = next(each for each in names if each not in settings.providers)
+    names = chain([_NEW_NAME], (f"{_NEW_NAME}-{n}" for n in count(2)))
+    name = next(same, None) or next(each for each in names if each not in settings.providers)
     return name, base, dialect, headers
 
 

@@ -55,6 +55,13 @@ class Cache:
         return Option.of(layout, marking, along, call.at)
 
 
+def played(calls: Iterable[Call], policy: Policy) -> Outcome:
+    cache = Cache(policy)
+    for call in calls:
+        cache.send(call)
+    return cache.outcome
+
+
 def with_found_entries(calls: Iterable[Call]) -> Iterator[Call]:
     """Notes the reads of entries that no call in the traffic can have left.
 

@@ -22,7 +22,13 @@ from keepwarm.simulator.requests import has_markers, home_url, rules_at, usual_d
 from keepwarm.tools.replay.layouts import Call, calls_of
 from keepwarm.tools.replay.logs import LoggedRequest, RequestLog
 from keepwarm.tools.replay.play import Outcome, Tick, changed, out_of_shadow, play
-from keepwarm.tools.replay.policies import Cache, as_billed, as_written, planned, with_found_entries
+from keepwarm.tools.replay.policies import (
+    as_billed,
+    as_written,
+    planned,
+    played,
+    with_found_entries,
+)
 from keepwarm.tools.replay.rows import Row, billed_in, read_latest, read_trace
 from keepwarm.tools.replay.traffic import Traffic
 from keepwarm.tools.request_files import entry_from, read_objects
@@ -75,10 +81,7 @@ class Model(Struct):
             cap = float(settings.keep_alive_daily_usd) / float(self.price) if self.price else 0
             if endpoint.edits:
                 return planned(self.calls(tick), settings, endpoint.ttl, cap)
-        cache = Cache(as_written)
-        for call in self.calls(tick):
-            cache.send(call)
-        return cache.outcome
+        return played(self.calls(tick), as_written)
 
 
 class Cost(Struct, frozen=True):
@@ -127,11 +130,7 @@ class Trials:
 
     def as_billed(self) -> Cost:
         """With the markers and pings that really went."""
-        caches = [Cache(as_billed) for _ in self.source.models]
-        for cache, model in zip(caches, self.source.models, strict=True):
-            for call in model.billed:
-                cache.send(call)
-        return self.total([cache.outcome for cache in caches])
+        return self.total([played(model.billed, as_billed) for model in self.source.models])
 
     def outcomes(self, name: str, settings: Settings | None) -> list[Outcome]:
         if (key := repr(settings)) not in self._played:
@@ -187,8 +186,8 @@ def from_ledger(
     source = from_rows(rows, model, settings)
     if not is_sample:
         return source
-    played = sum(each.count for each in source.models)
-    sample = f"Only the latest conversations were played, with {played:,} calls."
+    count = sum(each.count for each in source.models)
+    sample = f"Only the latest conversations were played, with {count:,} calls."
     if source.billed and source.billed.input_usd:
         source.stands_for, paid = billed_in(location, recent)
         for each in source.models:
@@ -218,12 +217,12 @@ def from_rows(rows: list[Row], model: str | None, settings: Settings) -> Source:
             hit_rate=sum(row.read for row in calls) / sum(row.tokens for row in calls),
             pings=len(rows) - len(calls),
         )
-    played = [call for each in source.models for call in each.billed if not call.upkeep]
-    source.marked = any(call.layout.theirs.markers for call in played)
+    own = [call for each in source.models for call in each.billed if not call.upkeep]
+    source.marked = any(call.layout.theirs.markers for call in own)
     source.imported = all(Flag.IMPORTED in row.flags for row in calls)
     edited = any(row.edited or (row.markers and row.markers.sent) for row in calls)
     source.was_on = edited and not any(Flag.SHADOW in row.flags for row in calls)
-    source.notes += _ledger_notes(calls, found=sum(bool(call.found) for call in played))
+    source.notes += _ledger_notes(calls, found=sum(bool(call.found) for call in own))
     return source
 
 
