@@ -141,6 +141,12 @@ def test_bad_lines_are_named_and_lose_nothing_else(load, logs):
     assert load()["added"] == 1
 
 
+@pytest.mark.parametrize("value", ["text", 1, True, None, ["a"], {"message": "half \ud83d"}])
+def test_a_tools_result_or_progress_of_any_shape_is_no_problem(load, value):
+    result = load(turn("a", 0, 0, 9000, toolUseResult=value, data=value))
+    assert (result["added"], result["problems"]) == (1, [])
+
+
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "latin-1", "utf-16"])
 def test_no_encoding_or_line_ending_loses_a_call(load, logs, encoding, newline):

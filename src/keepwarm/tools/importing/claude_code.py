@@ -49,15 +49,16 @@ class ClaudeCodeLog(Struct):
     def read(self, line: Line) -> None:
         if line.session_id is UNSET:
             return
-        session, agent, data = as_name(line.session_id), line.agent_id, line.data
+        session, agent = as_name(line.session_id), line.agent_id
         if line.is_sidechain and not agent:
             agent = self._sidechains.get(line.parent_uuid) or as_name(line.uuid)
             self._sidechains[as_name(line.uuid)] = agent
         self._take(line, session, agent)
-        if isinstance(data, Progress) and data.type == "agent_progress" and data.agent_id:
-            if not isinstance(data.message, Line):
-                raise ValueError
-            self._take(data.message, session, as_name(data.agent_id))
+        match line.data:
+            case Progress(type="agent_progress") as progress if progress.agent_id is not UNSET:
+                if not isinstance(progress.message, Line):
+                    raise ValueError
+                self._take(progress.message, session, as_name(progress.agent_id))
 
     def _take(self, line: Line, session: str, agent: str | None) -> None:
         thread, parent = self._thread(agent), line.parent_uuid
@@ -87,7 +88,7 @@ class ClaudeCodeLog(Struct):
     def _is_repeat(self, line: Line) -> bool:
         """Earlier lines are written again after a resume or a compaction, and are no news."""
         output = dig(line.message, "usage", "output_tokens")
-        digest = xxh3_64_intdigest(f"{line.uuid!a}{line.timestamp!a}{output!a}".encode())
+        digest = xxh3_64_intdigest(f"{line.uuid} {line.timestamp} {output}".encode(errors="ignore"))
         seen = digest in self._seen
         self._seen.add(digest)
         return seen

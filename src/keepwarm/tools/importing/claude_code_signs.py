@@ -22,6 +22,7 @@ _SIGNS = {
     "/reload-plugins": Sign.TOOLS,
     "image": Sign.IMAGE,
 }
+_SETTINGS = ("version", Sign.VERSION), ("entrypoint", Sign.RESUME), ("effort", Sign.EFFORT)
 _COMMAND = re.compile(r"\s*<command-name>([^<]{1,40})<")
 _EFFORT_SET = re.compile(r"\s*<local-command-stdout>Set (effort level|model to .* effort)")
 
@@ -56,13 +57,8 @@ def signs_in(line: Line) -> set[Sign]:
 
 def settings_in(line: Line, settings: dict[Sign, object]) -> dict[Sign, object]:
     """The earlier `settings` are copied and never changed, since calls share them."""
-    stated = (
-        (Sign.VERSION, line.version),
-        (Sign.RESUME, line.entrypoint),
-        (Sign.EFFORT, line.effort),
-    )
-    for sign, value in stated:
-        if value is not None and value != settings.get(sign):
+    for field, sign in _SETTINGS:
+        if (value := getattr(line, field)) is not None and value != settings.get(sign):
             settings = settings | {sign: value}
     if isinstance(line.thinking_metadata, dict):
         settings = settings | {Sign.THINKING: line.thinking_metadata | {"triggers": None}}

@@ -23,7 +23,7 @@ class ToolResult(Struct, rename="camel", gc=False):
 class Progress(Struct, rename="camel", gc=False):
     type: Any = None
     hook_name: Any = None
-    agent_id: Any = None
+    agent_id: Any = UNSET
     message: "Line | _NoObject" = None  # a line of that sub-agent
 
 

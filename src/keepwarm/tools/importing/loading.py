@@ -49,8 +49,8 @@ def load(
     loader, settled = _Loader(ledger, history), SettledCalls(file, ledger, version, settings)
     left = []
     for record in records:
-        call = history.calls[record.id]
-        key = settled.key(record, call, history.follows[call.id], history.shared_ids.get(call.id))
+        ids = history.calls[record.id].own_id, history.shared_ids.get(record.id)
+        key = settled.key(record, ids, history.follows[record.id])
         if found := settled.find(key):
             loader.pass_over(record, found)
         else:

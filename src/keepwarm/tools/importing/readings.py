@@ -53,7 +53,7 @@ def _stamp(log: Path, version: str) -> tuple[str, str]:
         if log.is_file():
             it = log.stat()
             state = it.st_size, it.st_mtime_ns, it.st_ctime_ns
-            return repr((version, it.st_dev, it.st_ino)), repr(state)
+            return f"{version} {it.st_dev} {it.st_ino}", repr(state)
     return "", ""
 
 
