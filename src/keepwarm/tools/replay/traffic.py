@@ -1,37 +1,27 @@
 """Requests whose text is at hand, with their times."""
 
 from collections.abc import Iterator, Sequence
-from typing import Protocol
 
 from msgspec import Struct
 
 SESSION_GAP, REQUEST_GAP = 60, 15  # seconds, for requests that have no time
 
 
-class Request(Protocol):
+class TextRequest(Struct, frozen=True):
     """The URL only names a provider to the engine and the simulator: nothing is sent to it."""
 
-    @property
-    def at(self) -> float: ...
-    @property
-    def url(self) -> str: ...
-    @property
-    def body(self) -> bytes: ...
-
-
-class Traffic(Struct, frozen=True):
-    requests: Sequence[Request]  # in time order
-    bytes_per_token: float | None = None  # None: the model's own rates
-    shrink: int = 1  # real tokens for each simulated one
-
-    def __iter__(self) -> Iterator[Request]:
-        return iter(self.requests)
-
-
-class TextRequest(Struct, frozen=True):
     at: float
     url: str
     body: bytes
+
+
+class Traffic(Struct, frozen=True):
+    requests: Sequence[TextRequest]  # in time order
+    bytes_per_token: float | None = None  # None: the model's own rates
+    shrink: int = 1  # real tokens for each simulated one
+
+    def __iter__(self) -> Iterator[TextRequest]:
+        return iter(self.requests)
 
 
 class Timetable:
