@@ -30,7 +30,6 @@ from keepwarm.accounting.budgets import DAY
 from keepwarm.accounting.record import Record
 from keepwarm.errors import KeepwarmError
 from keepwarm.forks import in_each_child
-from keepwarm.lazy import lazy
 from keepwarm.ledger import migrations, schema
 from keepwarm.ledger.faults import LedgerBusy, LedgerDamaged
 from keepwarm.ledger.location import Database
@@ -123,6 +122,7 @@ class Ledger:
     def __init__(self, location: Database, patience: float | None = None) -> None:
         """`patience` is the seconds to wait for a SQLite file's lock."""
         self.location = location
+        self._insertion = lru_cache(32)(self._compile_insertion)
         self._database: _Sqlite | Postgres
         if isinstance(location, Path):
             self._database = _Sqlite(location, patience)
@@ -213,20 +213,22 @@ class Ledger:
         if (version := self._version(connection)) < schema.VERSION:
             migrations.upgrade(connection, version)
 
-    @lazy
-    def _insertion(self) -> Any:
+    def _compile_insertion(self, columns: tuple[str, ...]) -> Any:
         """For the driver itself, since SQLAlchemy takes as long over a row as SQLite does."""
         new = self._database.insert(calls).on_conflict_do_nothing(index_elements=["id"])
-        return new.compile(self._database.engine)
+        return new.compile(self._database.engine, column_keys=list(columns))
 
     def _try_insert(self, connection: Connection, rows: list[dict[str, Any]]) -> Exception | None:
         """The error, if a row is at fault. If the database is, it is raised."""
-        names = self._insertion.positiontup  # None where the driver takes values by name
-        values: list[Any] = list(map(itemgetter(*names), rows)) if names else rows
+        # Python's sqlite3 is slow to bind None, so a column that no row fills is left out.
+        held = {name: list(map(itemgetter(name), rows)) for name in rows[0]}
+        insertion = self._insertion(tuple(n for n in held if held[n].count(None) < len(rows)))
+        names = insertion.positiontup  # None where the driver takes values by name
+        values: list[Any] = list(zip(*map(held.get, names), strict=True)) if names else rows
         connection.exec_driver_sql("SAVEPOINT attempt")
         fault = None
         try:
-            connection.exec_driver_sql(self._insertion.string, values)
+            connection.exec_driver_sql(insertion.string, values)
         except (StatementError, OverflowError, UnicodeError) as error:
             if isinstance(error, DBAPIError) and not self._database.blames_row(error.orig):
                 raise

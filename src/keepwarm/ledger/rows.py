@@ -4,6 +4,7 @@ import json
 import logging
 from decimal import Decimal
 from hashlib import blake2b
+from operator import attrgetter
 from typing import Any
 
 from msgspec import to_builtins
@@ -23,6 +24,7 @@ COPIED = (
     *("estimated_input", "estimated_read", "shared_tokens", "wrote", "reused", "label"),
     *("site", "framework", "step_savings"),
 )
+_copied = attrgetter(*COPIED)
 TOKENS = ("uncached", "cache_read", "cache_write", "output")
 _COSTS = ("cost", "uncached_cost", "baseline_cost", "output_cost", "projected_cost")
 MONEY = (*_COSTS, "model_error", "checked_caching")
@@ -51,7 +53,8 @@ Row = dict[str, Any]
 
 
 def to_row(record: Record) -> Row:
-    row = {name: _checked(getattr(record, name)) for name in COPIED}
+    copied = zip(COPIED, _copied(record), strict=True)
+    row = {name: value and _checked(value) for name, value in copied}
     row |= _UNKNOWN | {"own_markers": to_builtins(record.own_markers)}
     row["uncacheable_tokens"] = _checked(record.uncacheable_tokens or None)
     if record.budgeted is not None:
