@@ -8,8 +8,7 @@ import pytest
 from hypothesis import settings
 
 from keepwarm.ledger import writer
-from keepwarm.runtime import budget_stores, process, sharing
-from tests.support.ledgers import upgrade_quickly
+from keepwarm.runtime import budget_stores, ladder, process, sharing
 from tests.support.postgres import postgres, postgres_cluster  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -62,6 +61,8 @@ def pytest_runtest_setup():
     budget_stores.close_all()  # or one would warn here that its Redis has stopped
     for left_over in process._recent, sharing._exchanges, writer._writers, budget_stores._stores:
         left_over.clear()
+    with ladder.pricer._lock:
+        ladder.pricer.start_afresh()
     gc.collect()
     gc.freeze()
     gc.set_threshold(20_000)  # the same for every test, though keepwarm's commands change it
@@ -79,13 +80,6 @@ def isolated(monkeypatch, tmp_path):
     monkeypatch.setenv("NO_GCE_CHECK", "true")
     monkeypatch.setenv("KEEPWARM_HOME", str(tmp_path / "keepwarm-home"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config-home"))
-
-
-@pytest.fixture(autouse=True)
-def new_ledgers(monkeypatch, request):
-    """The ledger's own tests, and those of releases, run the real migrations every time."""
-    if request.path.parent.name not in ("ledger", "released"):
-        monkeypatch.setattr("keepwarm.ledger.migrations.upgrade", upgrade_quickly)
 
 
 @pytest.hookimpl(wrapper=True)

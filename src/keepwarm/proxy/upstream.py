@@ -209,8 +209,8 @@ def _outbound_proxy(base: str) -> URL | None:
 def _trusted() -> ssl.SSLContext:
     context = ssl.create_default_context()
     context.set_alpn_protocols(["http/1.1"])
-    for variable in _CA_VARIABLES:
-        if path := os.environ.get(variable):
+    for path, variable in {os.environ.get(name): name for name in _CA_VARIABLES}.items():
+        if path:
             try:
                 context.load_verify_locations(
                     **{"capath" if os.path.isdir(path) else "cafile": path}

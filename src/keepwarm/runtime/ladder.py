@@ -242,22 +242,29 @@ class _Ladder:
 
 
 class Pricer:
-    """Works through what this process's engines have heard.
-
-    Append to `heard` only while there is `room`, and take each call's `weight` from that.
-    """
+    """Works through what this process's engines have heard."""
 
     def __init__(self) -> None:
-        self.routine = Routine("ladder", self._step, every=QUIET)
+        self._routine = Routine("ladder", self._step, every=QUIET)
         self._lock, self._notices = ForkLock(), Notices()
         self.start_afresh()
 
     def start_afresh(self) -> None:
-        self.heard: deque[tuple[Settings, Store, Heard, int]] = deque()
-        self.heard_at, self._calls = 0.0, 0
+        self._heard: deque[tuple[Settings, Store, Heard, int]] = deque()
+        self._heard_at, self._calls = 0.0, 0
         self._ladders: Bounded[tuple[Settings, Store], _Ladder] = Bounded(_MOST_SETTINGS)
         self._work: Iterator[None] = iter(())
-        self.room = BACKLOG
+        self._room = BACKLOG
+
+    def overhear(self, settings: Settings, store: Store, heard: Heard) -> None:
+        """All that pricing adds to a call: a place in the queue, while that has room."""
+        self._heard_at, weight = time.monotonic(), 0
+        if self._room > 0:
+            if isinstance(heard, Parsed):
+                weight = max(len(heard.body), LEAST_BYTES) * (1 if heard.projects else WHEN_ON)
+            self._room -= weight
+            self._heard.append((settings, store, heard, weight))
+            self._routine.use()
 
     def flush(self, timeout: float = PATIENCE) -> None:
         """Price the calls that wait, with at most so many seconds of this thread's own work."""
@@ -267,16 +274,16 @@ class Pricer:
 
     def end_stretch(self) -> None:
         """Flush, and let go of the spare engines and the thread."""
-        self.room = 0
+        self._room = 0
         self.flush()
-        self.routine.stop()
+        self._routine.stop()
 
     def _step(self) -> float | None:
         when_this_worker_ends(self.flush)
         began = time.thread_time()
         if not self._advance():
             return None
-        if time.monotonic() - self.heard_at > QUIET:
+        if time.monotonic() - self._heard_at > QUIET:
             return 0
         return min((time.thread_time() - began) / SHARE, 1)
 
@@ -290,18 +297,18 @@ class Pricer:
                 pass
             except Exception as error:
                 self._notices.fault("Other settings were not priced for a call", error)
-            if self.heard:
-                self._work = self._hear(*self.heard.popleft())
+            if self._heard:
+                self._work = self._hear(*self._heard.popleft())
                 return True
-            if self.room <= 0:
+            if self._room <= 0:
                 self.start_afresh()
             return False
 
     def _hear(self, settings: Settings, store: Store, heard: Heard, weight: int) -> Iterator[None]:
         self._calls += isinstance(heard, Parsed)
         ladder = self._ladders.get((settings, store)) or _Ladder(settings)
-        if self.room > 0:  # else something went unheard, so the stretch is over
-            self.room = 0 if self._calls >= STRETCH or ladder.is_full else self.room + weight
+        if self._room > 0:  # else something went unheard, so the stretch is over
+            self._room = 0 if self._calls >= STRETCH or ladder.is_full else self._room + weight
         yield from self._ladders.put((settings, store), ladder).hear(heard, store)
 
 

@@ -23,7 +23,6 @@ from keepwarm.settings import Budgets, Settings
 if TYPE_CHECKING:
     from keepwarm.accounting.record import Event, Subscriber
     from keepwarm.ledger.totals import Totals
-    from keepwarm.runtime.ladder import Heard, Store
     from keepwarm.runtime.sharing import Exchange
     from keepwarm.sharing.trading import TradingCounters
 
@@ -75,9 +74,9 @@ class Runtime:
             keep_prices_fresh()
             self.engine.subscribe(keep_prices_fresh)
         self.engine.subscribe(self._publish)
-        if settings.prompt_cache != "off" and self._recorder.writer is not None:
-            self.engine.services.overhear = _overhearer(settings, self._recorder.writer.put)
         self._pricer = ladder.pricer
+        if settings.prompt_cache != "off" and (writer := self._recorder.writer) is not None:
+            self.engine.services.overhear = partial(self._pricer.overhear, settings, writer.put)
         with _lock:
             _live.add(self)
 
@@ -127,23 +126,6 @@ class Runtime:
             except Exception as error:
                 # Only the type: the message is the subscriber's, and could hold anything.
                 log.warning("A subscriber raised %s.", type(error).__name__)
-
-
-def _overhearer(settings: Settings, store: "Store") -> Callable[["Heard"], None]:
-    """All that pricing the ladder adds to a call: a place in a queue, while that has room."""
-    from keepwarm.engine.values import Parsed
-    from keepwarm.runtime.ladder import LEAST_BYTES, WHEN_ON, pricer
-
-    def overhear(heard: "Heard") -> None:
-        pricer.heard_at, weight = time.monotonic(), 0
-        if pricer.room > 0:
-            if isinstance(heard, Parsed):
-                weight = max(len(heard.body), LEAST_BYTES) * (1 if heard.projects else WHEN_ON)
-            pricer.room -= weight
-            pricer.heard.append((settings, store, heard, weight))
-            pricer.routine.use()
-
-    return overhear
 
 
 def _new_exchange(settings: Settings, folder: Path, clock: Callable[[], float]) -> "Exchange":
