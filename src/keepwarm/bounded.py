@@ -2,35 +2,39 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
-from itertools import islice
 from typing import Generic, TypeVar
 
 K = TypeVar("K")
 V = TypeVar("V")
 
 
-class Bounded(dict[K, V]):
-    """Holds the `capacity` entries that were put last, and a few more until it next drops some.
-
-    Another thread may miss a key while it is being put again.
-    """
+class Bounded(OrderedDict[K, V]):
+    """Past `capacity`, `put` drops the entry that was put longest ago."""
 
     def __init__(self, capacity: int, items: Mapping[K, V] = {}) -> None:
         super().__init__(items)
         self.capacity = capacity
 
     def put(self, key: K, value: V) -> V:
-        self.pop(key, None)
         self[key] = value
-        # A dict is slow to find its first key after many deletions, so it drops several at a time.
-        if (excess := len(self) - self.capacity) > self.capacity // 256:
-            for oldest in list(islice(self, excess)):
-                self.pop(oldest, None)
+        self.move_to_end(key)
+        if len(self) > self.capacity:
+            self.popitem(last=False)
         return value
 
     def put_all(self, items: Iterable[tuple[K, V]]) -> None:
         for key, value in items:
             self.put(key, value)
+
+    def saved(self) -> dict[K, V]:
+        """A copy in the same order. Other threads may go on using the table while it is made."""
+        items = {}
+        for key in list(self):
+            try:
+                items[key] = self[key]
+            except KeyError:
+                continue
+        return items
 
 
 class Weighed(Generic[K, V]):

@@ -99,8 +99,8 @@ class Conversations:
             self._count_fingerprint(conversation)
 
     def save(self) -> SavedConversations:
-        tables = self._by_id.copy(), self._tails.copy(), self._clues.copy()
-        return SavedConversations(*tables, self.prints.sections.copy())
+        tables = self._by_id.saved(), self._tails.saved(), self._clues.saved()
+        return SavedConversations(*tables, self.prints.sections.saved())
 
     # Finding
 

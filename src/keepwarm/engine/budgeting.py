@@ -164,10 +164,8 @@ class Budgeting:
 
     def _cost(self, parsed: Parsed, record: Record, usage: Usage) -> Decimal | None:
         """Also under a limit in tokens: another process may limit the same total in dollars."""
-        route, served = (parsed.endpoint.origin, parsed.model), record.served_model
-        is_usual = (record.usage or served) and Flag.MODEL_FALLBACK not in record.flags
-        if is_usual and self._served.get(route) != served:
-            self._served.put(route, served)
+        if (record.usage or record.served_model) and Flag.MODEL_FALLBACK not in record.flags:
+            self._served.put((parsed.endpoint.origin, parsed.model), record.served_model)
         if (usage is record.usage or record.usage is None) and record.cost is not None:
             return record.cost
         if record.cost is not None and (guess := record.price_of(usage)) is not None:

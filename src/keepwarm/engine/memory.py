@@ -171,23 +171,22 @@ class Memory:
             self._absorb(lesson, is_mine=False)
 
     def snapshot(self) -> bytes:
-        """Call this without the lock. The tables are copied under it, and written as calls go on.
+        """Call this without the lock, so that calls go on meanwhile.
 
-        Those calls' turns and cache entries may get into the result, and be heard again from the
-        log, which changes nothing. Whatever is counted is never changed in place.
+        Their conversations, edits and cache entries may get into the result, and be heard again
+        from the log, which changes nothing. What is counted must not, and is copied under the lock.
         """
         with self.lock:
             untold = list(self._outbox)
             state = State(
                 planner=self.planner.save(),
-                conversations=self.conversations.save(),
-                past_edits=self.past_edits.save(),
                 rejections=self.trust.save(),
                 drift=list(self.drift.found),
                 outlines=self.outlines.save(),
-                batches=self.batches.by_name.copy(),
+                batches=self.batches.by_name.saved(),
                 per_model=self._per_model.copy(),
             )
+        state.conversations, state.past_edits = self.conversations.save(), self.past_edits.save()
         state.untold = set(map(self.keyed.of_bytes, untold))
         _write(state, data := bytearray([FORMAT]))
         return bytes(data)

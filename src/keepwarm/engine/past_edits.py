@@ -75,8 +75,8 @@ class PastEdits:
             self.endings.put(ending, name if self.endings.get(ending, name) == name else None)
 
     def save(self) -> SavedEdits:
-        tables = self.tries.copy(), self.forms.copy(), self.first_forms.copy()
-        return SavedEdits(*tables, self.endings.copy())
+        tables = self.tries.saved(), self.forms.saved(), self.first_forms.saved()
+        return SavedEdits(*tables, self.endings.saved())
 
     def restore(self, saved: SavedEdits) -> None:
         self.tries.put_all(saved.tries.items())

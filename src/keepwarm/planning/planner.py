@@ -111,7 +111,7 @@ class Planner:
     def save(self) -> Saved:
         """Later lessons add no visit, wait or cost to the result."""
         balances = {world: _copies(each.by_name) for world, each in self.balances.items()}
-        tables = self.tree.nodes.copy(), self._table.rows.copy(), _copies(self._applications)
+        tables = self.tree.nodes.copy(), self._table.rows.saved(), _copies(self._applications)
         return Saved(*tables, balances, _copies(self._lifetimes))
 
     def rename(self, old: Caller, new: Caller) -> None:

@@ -73,9 +73,8 @@ def announce(port: int, stores: Stores) -> ExitStack:
 
 def note_reply(url: str, status: int, headers: Mapping[str, str]) -> None:
     """An error with no receipt tells nothing, since a load balancer may have made it."""
-    names, mount = _names_in(headers), _mount(urlsplit(url))
-    if (names or status < 300) and _receipts.get(mount) != names:
-        _receipts.put(mount, names)
+    if (names := _names_in(headers)) or status < 300:
+        _receipts.put(_mount(urlsplit(url)), names)
 
 
 def relayed(url: str, headers: Mapping[str, str], settings: Settings) -> Relayed | None:

@@ -70,6 +70,6 @@ class Drift:
 
     def _finding(self, name: int, differs: bool) -> list[int]:
         if name in self.found:
-            self.found.put(name, None)
+            self.found.move_to_end(name)
             return []
         return [name] if differs else []
