@@ -4,8 +4,12 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
 
 from keepwarm.forks import ProcessLock, in_each_child
+
+T = TypeVar("T")
 
 IDLE_AFTER = 30.0  # seconds with no use, after which a routine rests
 CROWD = 16  # with more routines awake than this, each rests after one step with no use
@@ -14,6 +18,20 @@ _awake: dict["Routine", threading.Event] = {}  # each with the way to end its th
 _hooked: set[Callable[[], None]] = set()
 in_each_child(_awake.clear)
 in_each_child(_hooked.clear)
+
+
+def meanwhile(work: Callable[[], T]) -> Future[T]:
+    """Run `work` on a thread of its own. Unlike a pool's, that lets Ctrl-C end the process."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome
 
 
 class Routine:

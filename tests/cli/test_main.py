@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from decimal import Decimal
 from importlib.metadata import version
 
@@ -84,3 +86,17 @@ def test_help_lists_every_command_under_a_step_and_each_takes_config(command):
         for words in [name], *([name, sub] for sub in getattr(each, "commands", ())):
             code, text, _ = command(*words, "--help")
             assert (code, text.count("--config FILE")) == (0, 1)
+
+
+def test_an_interrupted_report_does_not_wait_for_its_query():
+    program = """
+import faulthandler, signal, threading
+from keepwarm.cli import main, report
+faulthandler.dump_traceback_later(30, exit=True)
+report.summarize = lambda *_, **__: threading.Event().wait()
+import keepwarm.tools.recommending as advice
+advice.recommend = lambda *_, **__: signal.default_int_handler(signal.SIGINT, None)
+main()
+"""
+    finished = subprocess.run([sys.executable, "-c", program, "report"], capture_output=True)
+    assert (finished.returncode, finished.stderr) == (130, b"")

@@ -3,7 +3,6 @@
 No other part of the engine has these rules. The simulator has its own model, to check this one.
 """
 
-from bisect import bisect_left
 from itertools import repeat
 
 from msgspec import Struct
@@ -78,16 +77,11 @@ def bill(layout: Layout, entries: dict[int, Entry], marking: Marking) -> Bill:
     # A read extends nothing, and an entry is not counted on to outlast the one that it rests on.
     longest = entries[read].seconds if read >= 0 and not is_free else rules.lifetimes[-1].seconds
     kept, writes = {read: entries[read].seconds} if read >= 0 else {}, []
-    obeyed = markers if is_automatic else markers[-rules.max_markers :]
-    too_short = bisect_left(obeyed, True, key=lambda marker: layout.is_cacheable(marker.index))
-    for marker in obeyed[too_short:]:
-        kept[marker.index] = min(marker.lifetime.seconds, longest)
-        if is_free:
-            continue
-        if marker.index > read:
-            writes.append(marker)
-        elif held := entries.get(marker.index):
-            kept[marker.index] = held.seconds
+    for marker in markers if is_automatic else markers[-rules.max_markers :]:
+        if layout.is_cacheable(index := marker.index):
+            held = entries.get(index) if index <= read and not is_free else None
+            kept[index] = held.seconds if held else min(marker.lifetime.seconds, longest)
+            writes += [marker] if index > read and not is_free else []
     return Bill(read, tuple(writes), dict(sorted(kept.items())), is_free)
 
 

@@ -50,8 +50,8 @@ class Layout:
         self.last = len(self.blocks) - 1
         self.scale = 1.0  # the application's real tokens for each estimated one
         self._accepts = accepts
-        self.counts: dict[int, int] = {}  # the provider's own, by block and in order
-        self._counted = [-1]  # those blocks
+        self.counts: dict[int, int] = {}  # the lengths that bills have shown, by block in order
+        self._counted = [-1]  # the keys of `counts`, after the empty prefix
         self._tokens: dict[int, int] = {-1: 0}
         # ids[i] names the prefix that ends with block i. Chains restart with each run, so that a
         # changed system prompt leaves the messages' hashes valid; the salt joins them up.

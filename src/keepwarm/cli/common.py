@@ -70,7 +70,7 @@ def port_option(default: int) -> Callable[[C], C]:
 
 
 def when_option(name: str, meaning: str) -> Callable[[C], C]:
-    """The command is given seconds since 1970."""
+    """An option for a time, which the command gets in Unix seconds."""
 
     def parse(context: click.Context, _: click.Parameter, text: str | None) -> float | None:
         now = context.meta.setdefault("keepwarm.now", time.time())  # the same for all its options
@@ -116,7 +116,7 @@ def printable(text: str) -> str:
 
 
 def confirm(question: str, *, unasked: str, declined: str) -> None:
-    """Raises `declined` unless the answer is yes, and `unasked` if there is no terminal."""
+    """Fail with the message `declined` on any answer but yes, or `unasked` with no terminal."""
     if not sys.stdin.isatty():
         raise KeepwarmError(unasked)
     print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)

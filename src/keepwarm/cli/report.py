@@ -1,13 +1,14 @@
 """`keepwarm report`: what was paid, and whether keepwarm helped."""
 
 import gc
-from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 import click
 from msgspec.structs import asdict
 
+from keepwarm.background import meanwhile
 from keepwarm.cli.common import ESTIMATE, current_settings, json_option, print_json, when_option
 from keepwarm.errors import KeepwarmError
 from keepwarm.ledger.database import Ledger
@@ -71,11 +72,10 @@ def report(
         return
     rows = limit or (None if as_json else _TABLE_ROWS)
     Ledger.at(ledger).fetch()  # which migrates an old ledger, before two threads can both try
-    with ThreadPoolExecutor(1) as pool:
-        summing = pool.submit(summarize, [ledger], selection, by=by, limit=rows)
-        from keepwarm.tools.recommending import recommend  # it loads as the database adds up
+    summing = meanwhile(partial(summarize, [ledger], selection, by=by, limit=rows))
+    from keepwarm.tools.recommending import recommend  # here, so that the import overlaps the query
 
-        advice = recommend(ledger, selection, settings, summary=summing)
+    advice = recommend(ledger, selection, settings, summary=summing)
     summary = summing.result()
     simulated, compared = summary.totals.simulated, None
     if compare is not None:

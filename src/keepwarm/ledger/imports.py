@@ -42,7 +42,7 @@ class Stored(Struct, frozen=True):
 
 class RevisableLedger(Ledger):
     def between(self, start: float, end: float) -> list[Stored]:
-        """The real calls of a period."""
+        """The calls of a period, less those that were simulated."""
         row = schema.calls.c
         query = select(*row[Stored.__struct_fields__]).where(
             row.at.between(start, end), row.uncached.is_not(None), row.simulated.is_(False)

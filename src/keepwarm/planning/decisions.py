@@ -286,9 +286,9 @@ def booked(decision: Decision, own: Usage, ours: dict[World, Usage]) -> Billed:
 def checked(
     lesson: Billed, decision: Decision, usage: Usage, expected: int, counted: list[Layout]
 ) -> Billed:
-    """Add where the bill departs from the model, which `expected` so many tokens to be read.
+    """Add where the bill departs from the model.
 
-    `counted` begins with the real layout.
+    `expected` is the model's cache read. `counted` begins with the real layout.
     """
     layout, at, real = counted[0], lesson.at, decision.real
     known = {layout.ids[i]: n for i, n in real.layout.counts.items() if i != layout.last}

@@ -68,7 +68,7 @@ class LifeTable:
     def __init__(self, nodes: dict[int, Node], rows: Mapping[int, list[Cell]] = {}) -> None:
         self._nodes = nodes
         self.rows = Bounded(MAX_CONTEXTS, rows)  # by context, then by age
-        # The prefixes whose waits reach a new age, by time. A request's prefixes share one.
+        # The prefixes whose waits reach a new age, by the time at which they do.
         self._due: defaultdict[float, list[int]] = defaultdict(list)
         self._times: list[float] = []  # a heap of those times
         for prefix, node in nodes.items():

@@ -257,7 +257,7 @@ class Pricer:
         self._room = BACKLOG
 
     def overhear(self, settings: Settings, store: Store, heard: Heard) -> None:
-        """All that pricing adds to a call: a place in the queue, while that has room."""
+        """Queue an event, while there is room. This is all that a call waits for."""
         self._heard_at, weight = time.monotonic(), 0
         if self._room > 0:
             if isinstance(heard, Parsed):

@@ -7,14 +7,16 @@ top of those below it, so the savings add up.
 import shlex
 from collections import defaultdict
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from decimal import Decimal
+from functools import partial
 from typing import TYPE_CHECKING
 
 from msgspec import Struct, json
 from msgspec.structs import replace
 from sqlalchemy import ColumnElement, select
 
+from keepwarm.background import meanwhile
 from keepwarm.errors import KeepwarmError
 from keepwarm.ledger.database import Ledger
 from keepwarm.ledger.location import Database
@@ -110,10 +112,10 @@ def recommend(
     else:
         lacked |= Trait.PROJECTED
     only, notes = _having(held, lacked), list[str]()
-    with ThreadPoolExecutor(1) as pool:  # the database adds up on one core, as Python replays
-        summed = pool.submit(totals_having, ledger, selection, held, lacked, summary)
-        live = _priced_live(ledger, selection, only)
-        prices = live or _replayed(ledger, selection, only, settings)
+    # The database adds up on one core, while Python replays on another.
+    summed = meanwhile(partial(totals_having, ledger, selection, held, lacked, summary))
+    live = _priced_live(ledger, selection, only)
+    prices = live or _replayed(ledger, selection, only, settings)
     totals = summed.result()
     if not (prices and totals.input_cost and totals.uncached_input_cost):
         return Recommendation()

@@ -10,9 +10,12 @@ from sqlalchemy import Connection, inspect, text
 
 
 def install(connection: Connection) -> None:
-    """In place of any earlier ones, for the columns that the sums now have."""
+    """In place of any earlier ones, for the columns that the sums now have.
+
+    A column that may be null, such as the model, tells the sums apart. Amounts are never null.
+    """
     columns = inspect(connection).get_columns("keepwarm_sums")
-    names = [column["name"] for column in columns if column["nullable"]]  # such as the model
+    names = [column["name"] for column in columns if column["nullable"]]
     unsummed = ("session", "hour", "day", "traits", "size", *names)
     summed = [column["name"] for column in columns if column["name"] not in unsummed]
     statements = {"sqlite": _sqlite, "postgresql": _postgresql}[connection.dialect.name]

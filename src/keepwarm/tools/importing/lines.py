@@ -9,7 +9,7 @@ from msgspec import UNSET, Struct
 
 from keepwarm.tools.request_files import seconds
 
-_LATEST = 6e10  # seconds
+_LATEST = 6e10  # seconds: a later time is a count of milliseconds, or nonsense
 _NoObject = str | float | bool | list[Any] | None
 
 
