@@ -179,6 +179,22 @@ def test_parallel_calls_are_never_held_and_would_have_written_once_if_they_were(
     assert reads == [False, held, held, held]
 
 
+@pytest.mark.parametrize(("words", "is_held"), [(300, False), (3000, True)])
+def test_a_call_would_have_been_held_only_where_it_really_is(words, is_held):
+    def overlapping(mode):
+        engine, simulator = Engine(Settings(prompt_cache=mode, hold_parallel=True)), Simulator()
+        opening, turns = chat("a", 0), [assistant("Yes?"), user(text(words))]
+        simulate(engine, simulator, opening)
+        longer = opening | {"messages": opening["messages"] + turns}
+        return [prepare(engine, longer) for _ in range(2)], simulator
+
+    calls, _ = overlapping("auto")
+    assert [call.hold(print) is not None for call in calls] == [False, is_held]
+    calls, simulator = overlapping("shadow")
+    first, second = (send(call, simulator).projected.cache_read for call in calls)
+    assert (second > first + words / 2) == is_held
+
+
 def switched_on(engine, turns, names=range(300)):
     simulator = Simulator()
     records = {name: simulate(engine, simulator, chat(name, turns)) for name in names}

@@ -47,9 +47,8 @@ class Gates:
 
     def _cold_entries(self, decision: Decision) -> list[int]:
         """Those that the call writes, where they are large enough to wait for."""
-        layout, billed, began = decision.real.layout, decision.real.bill, decision.question.at
-        worthwhile = layout.tokens(billed.read) + layout.rules.minimum * (billed.read >= 0)
-        new = (at for at in billed.kept if at > billed.read and layout.tokens(at) >= worthwhile)
+        real, layout, began = decision.real, decision.real.layout, decision.question.at
+        new = filter(real.is_worth_a_wait, real.bill.kept)
         # One that was written since this call was planned is no longer cold.
         return [layout.ids[at] for at in new if self._written.get(layout.ids[at], -1.0) < began]
 

@@ -80,6 +80,12 @@ class Option(Struct, dict=True):
         """The usage that the model expects, with the lengths in `counted`."""
         return bill(counted, self.held, self.marking).usage(counted, output)
 
+    def is_worth_a_wait(self, index: int) -> bool:
+        """Whether an entry at this block adds enough to what is read to hold a call for it."""
+        layout, read = self.layout, self.bill.read
+        least = layout.tokens(read) + layout.rules.minimum * (read >= 0)
+        return index > read and layout.tokens(index) >= least
+
     def entries(self, at: float) -> list[tuple[int, Entry]]:
         """What it leaves in the cache, by prefix."""
         ids, kept = self.layout.ids, self.bill.kept

@@ -231,9 +231,11 @@ class Planner:
             decision.shared_at, decision.extends = max(node.at, node.shadowed_at), node.is_end
 
     def project_again(self, decision: Decision) -> None:
-        """Had it been held, it would have met the entries of the calls ahead of it."""
-        options, world = decision.options, World.PROJECTED
-        options[world] = self._again(decision.question, world, options[world])
+        """It would have been held for the calls ahead of it, if they wrote enough to wait for."""
+        unheld = decision.options[World.PROJECTED]
+        held = self._again(decision.question, World.PROJECTED, unheld)
+        if unheld.is_worth_a_wait(held.bill.read):
+            decision.options[World.PROJECTED] = held
 
     def room(self, caller: Caller, tokens: int, now: float, world: World = World.REAL) -> float:
         """How much more may be put at risk."""
