@@ -45,29 +45,35 @@ __all__ = [
 
 # Names load on first use, so that a program pays only for the parts that it touches.
 _HOMES = {
-    "accounting.record": ("LedgerReconciled", "Record", "TokenUsage"),
-    "agent.conversation": ("Conversation",),
-    "agent.prompt": ("Prompt",),
-    "clients": ("wrap",),
-    "clients.everywhere": ("instrument", "uninstrument"),
-    "clients.warming": ("warm",),
-    "engine.call": ("Call",),
-    "engine.core": ("Engine",),
-    "engine.hinting": ("hints",),
-    "errors": ("BudgetExceeded", "ConfigError", "KeepwarmError"),
-    "formats.reply": ("Usage",),
-    "runtime": ("flush", "session_totals", "subscribe"),
-    "settings": ("Settings",),
+    "BudgetExceeded": "errors",
+    "Call": "engine.call",
+    "ConfigError": "errors",
+    "Conversation": "agent.conversation",
+    "Engine": "engine.core",
+    "KeepwarmError": "errors",
+    "LedgerReconciled": "accounting.record",
+    "Prompt": "agent.prompt",
+    "Record": "accounting.record",
+    "Settings": "settings",
+    "TokenUsage": "accounting.record",
+    "Usage": "formats.reply",
+    "flush": "runtime",
+    "hints": "engine.hinting",
+    "instrument": "clients.everywhere",
+    "session_totals": "runtime",
+    "subscribe": "runtime",
+    "uninstrument": "clients.everywhere",
+    "warm": "clients.warming",
+    "wrap": "clients",
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        for home, names in _HOMES.items():
-            if name in names:
-                value = globals()[name] = getattr(import_module(f"keepwarm.{home}"), name)
-                return value
-        raise AttributeError(f"module 'keepwarm' has no attribute {name!r}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'keepwarm' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"keepwarm.{_HOMES[name]}"), name)
+        return value
 
 
 def __dir__() -> list[str]:

@@ -3,8 +3,6 @@
 No other part of the engine has these rules. The simulator has its own model, to check this one.
 """
 
-from itertools import repeat
-
 from msgspec import Struct
 
 from keepwarm.cache.layout import Layout, Marker, Marking
@@ -58,7 +56,7 @@ def bill(layout: Layout, entries: dict[int, Entry], marking: Marking) -> Bill:
         return Bill()
     if is_automatic:
         ends = {layout.tools.stop - 1, layout.system.stop - 1, *layout.messages[-_AUTOMATIC_ENDS:]}
-        markers = tuple(map(Marker, sorted(ends), repeat(lifetime)))
+        markers = tuple(Marker(index, lifetime) for index in sorted(ends))
     elif is_implicit and not (markers and markers[-1].index == last):
         markers = (*markers, Marker(last, lifetime))
     elif control is Control.REQUEST_MARKER:

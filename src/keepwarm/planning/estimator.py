@@ -11,8 +11,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from functools import lru_cache
 from heapq import heappop, heappush
-from itertools import accumulate, pairwise, repeat, zip_longest
-from operator import mul, sub
+from itertools import accumulate, pairwise, zip_longest
+from operator import mul
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -46,7 +46,7 @@ class Odds:
 
     @lazy
     def _away(self) -> list[float]:
-        return list(accumulate(map(sub, repeat(1), self.rates), mul, initial=1.0))
+        return list(accumulate([1 - rate for rate in self.rates], mul, initial=1.0))
 
     def within(self, seconds: float) -> float:
         age, spent = _age_at(seconds)

@@ -97,9 +97,9 @@ def recommend(
     If another thread is adding up the same calls, give its `summary`, which saves a query.
     """
     ledger = Ledger.at(location)
+    kinds = (False, True) if simulated is None else (simulated,)
+    simulated = next((kind for kind in kinds if has_calls(ledger, selection, simulated=kind)), None)
     if simulated is None:
-        simulated = not has_calls(ledger, selection, simulated=False)
-    if not has_calls(ledger, selection, simulated=simulated):
         return Recommendation()  # the searches below would read every row
     held = Trait.SIMULATED if simulated else Trait(0)
     lacked = (Trait.SIMULATED & ~held) | Trait.NO_COST | Trait.NO_OUTPUT_COST | Trait.BATCH

@@ -26,7 +26,9 @@ class Settled(Struct, array_like=True):
 class SettledCalls:
     """A call stays settled while it, its row and the prices are as `file` says that they were."""
 
-    def __init__(self, file: Path, ledger: RevisableLedger, version: str, settings: Settings):
+    def __init__(
+        self, file: Path, ledger: RevisableLedger, version: str, settings: Settings
+    ) -> None:
         self._file, self._ledger = file, ledger
         table = time.time() if settings.update_prices else metadata.version("genai-prices")
         self._pricing = xxh3_128_digest(repr((version, table, settings.models)).encode())
